@@ -1,0 +1,16 @@
+workspace(name = "lockstep")
+
+load("//third_party:environments.bzl", "environments")
+
+environments(name = "environments")
+
+# Bazel would download these even for a plain cc_test. The stand-ins re-export its native rules.
+[local_repository(
+    name = name,
+    path = "third_party/" + name,
+) for name in [
+    "bazel_skylib",
+    "rules_cc",
+    "rules_java",
+    "rules_python",
+]]

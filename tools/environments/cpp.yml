@@ -1,0 +1,22 @@
+channels: [conda-forge, nodefaults]
+dependencies:
+  - mlir=21.1.8
+  - llvmdev=21.1.8
+  - llvm-tools=21.1.8
+  - clangxx=21.1.8
+  - clang-tools=21.1.8
+  - lld=21.1.8
+  - gxx_linux-64=14
+  - onednn=3.13.4
+  - openmpi=5.0.11
+  - libabseil=20260526.0
+  - cli11=2.7.2
+  - flatbuffers=25.12.19
+  - libzip=1.12.1
+  - nlohmann_json=3.12.0
+  - tomlplusplus=3.3.0
+  - xxhash=0.8.3
+  - gtest=1.17.0
+  - gmock=1.17.0
+  - buildifier=8.5.1
+  - shellcheck=0.11.0

@@ -1,0 +1,14 @@
+channels: [conda-forge, nodefaults]
+dependencies:
+  - python=3.12
+  - pytorch-cpu=2.10.0
+  - torchvision=0.25.0=cpu*
+  - transformers=5.17.0
+  - safetensors=0.8.0
+  - scikit-learn=1.9.1
+  - pytest=9.1.1
+  - ruff=0.16.9
+  - mypy=1.20.0
+  - pip
+  - pip:
+      - expecttest==0.3.0
