@@ -1,5 +1,7 @@
 load("@environments//:paths.bzl", "CPP_ENV")
 
+package(default_visibility = ["//runtime:users"])
+
 genrule(
     name = "schema_header",
     srcs = ["plan.fbs"],
@@ -12,4 +14,52 @@ cc_library(
     hdrs = ["plan_generated.h"],
     visibility = ["//visibility:public"],
     deps = ["//third_party:flatbuffers"],
+)
+
+cc_library(
+    name = "version",
+    hdrs = ["version.h"],
+)
+
+cc_library(
+    name = "dtype",
+    srcs = ["dtype.cc"],
+    hdrs = [
+        "dtype.h",
+        "elements.h",
+    ],
+    deps = [":schema"],
+)
+
+cc_library(
+    name = "access",
+    srcs = ["access.cc"],
+    hdrs = ["access.h"],
+    deps = [
+        ":dtype",
+        ":schema",
+        "//runtime/base:text",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
+    name = "plan_file",
+    srcs = [
+        "plan_file.cc",
+        "verify.cc",
+        "verify.h",
+    ],
+    hdrs = ["plan_file.h"],
+    deps = [
+        ":access",
+        ":dtype",
+        ":schema",
+        ":version",
+        "//runtime/base:status",
+        "//runtime/base:text",
+        "//runtime/io:files",
+        "//third_party:abseil",
+        "//third_party:xxhash",
+    ],
 )

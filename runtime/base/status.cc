@@ -1,0 +1,28 @@
+#include "runtime/base/status.h"
+
+#include <exception>
+#include <new>
+#include <stdexcept>
+
+namespace lockstep::runtime {
+
+absl::Status WithContext(std::string_view context, const absl::Status& status) {
+  if (status.ok()) return status;
+  return {status.code(), absl::StrCat(context, ": ", status.message())};
+}
+
+absl::Status CurrentExceptionAsStatus() {
+  try {
+    throw;
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("out of memory");
+  } catch (const std::length_error&) {
+    return absl::ResourceExhaustedError("out of memory: something is too large to hold");
+  } catch (const std::exception& error) {
+    return absl::UnknownError(error.what());
+  } catch (...) {
+    return absl::UnknownError("a library failed without saying why");
+  }
+}
+
+}  // namespace lockstep::runtime

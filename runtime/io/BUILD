@@ -1,0 +1,51 @@
+package(default_visibility = ["//runtime:users"])
+
+cc_library(
+    name = "files",
+    srcs = ["files.cc"],
+    hdrs = ["files.h"],
+    deps = [
+        "//runtime/base:status",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
+    name = "tensor",
+    srcs = [
+        "convert.cc",
+        "tensor.cc",
+    ],
+    hdrs = [
+        "convert.h",
+        "tensor.h",
+    ],
+    deps = [
+        "//runtime/base:status",
+        "//runtime/plan:dtype",
+        "//runtime/plan:schema",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
+    name = "safetensors",
+    srcs = [
+        "npy.cc",
+        "npy.h",
+        "npz.cc",
+        "npz.h",
+        "safetensors.cc",
+    ],
+    hdrs = ["safetensors.h"],
+    deps = [
+        ":files",
+        ":tensor",
+        "//runtime/base:status",
+        "//runtime/base:text",
+        "//runtime/plan:dtype",
+        "//third_party:abseil",
+        "//third_party:json",
+        "//third_party:zip",
+    ],
+)

@@ -1,0 +1,165 @@
+#include "runtime/io/files.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <functional>
+
+#include "runtime/base/status.h"
+
+namespace lockstep::runtime {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kWriteBufferBytes = size_t{1} << 18;
+
+fs::path FolderOf(const fs::path& path) {
+  return path.has_parent_path() ? path.parent_path() : fs::path(".");
+}
+
+// Opens a hidden file that did not exist, or leaves the cause in errno. Unlike mkstemp, it gives
+// the file the permissions that the user's umask asks for.
+Descriptor OpenTemporary(const fs::path& folder, fs::path& chosen) {
+  for (int attempt = 0;; ++attempt) {
+    chosen = folder / absl::StrCat(".lockstep-", getpid(), "-", attempt, ".partial");
+    const int number = open(chosen.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (number >= 0 || errno != EEXIST) return Descriptor(number);
+  }
+}
+
+}  // namespace
+
+absl::Status FileError(std::string_view verb, const fs::path& path) {
+  const int number = errno;
+  return absl::ErrnoToStatus(number, absl::StrCat("cannot ", verb, " ", path.string()));
+}
+
+Descriptor::~Descriptor() {
+  if (is_open()) close(number_);
+}
+
+absl::Status Descriptor::Write(std::span<const std::byte> bytes, const fs::path& path) const {
+  while (!bytes.empty()) {
+    const ssize_t written = write(number_, bytes.data(), bytes.size());
+    if (written >= 0) {
+      bytes = bytes.subspan(written);
+    } else if (errno != EINTR) {
+      return FileError("write", path);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void MappedFile::Unmap::operator()(std::byte* data) const { munmap(data, size); }
+
+absl::StatusOr<MappedFile> MappedFile::Open(const fs::path& path) {
+  // Without O_NONBLOCK, opening a pipe would wait for a writer before we could refuse it.
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!file.is_open()) return FileError("read", path);
+  return Map(file, path);
+}
+
+absl::StatusOr<MappedFile> MappedFile::Map(const Descriptor& file, const fs::path& path) {
+  struct stat facts{};
+  if (fstat(file.number(), &facts) != 0) return FileError("read", path);
+  if (!S_ISREG(facts.st_mode)) {
+    return Invalid("cannot read ", path.string(), ": it is ",
+                   S_ISDIR(facts.st_mode) ? "a folder" : "not a regular file");
+  }
+  if (facts.st_size == 0) return MappedFile(nullptr, 0);
+  void* data = mmap(nullptr, facts.st_size, PROT_READ, MAP_PRIVATE, file.number(), 0);
+  if (data == MAP_FAILED) return FileError("map", path);
+  return MappedFile(static_cast<std::byte*>(data), facts.st_size);
+}
+
+void MappedFile::Evict(std::span<const std::byte> part) const {
+  const std::span<const std::byte> all = bytes();
+  const std::less<> before;
+  if (part.empty() || before(part.data(), all.data()) ||
+      before(all.data() + all.size(), part.data() + part.size())) {
+    return;
+  }
+  const size_t offset = part.data() - all.data();
+  const size_t into_page = offset % sysconf(_SC_PAGESIZE);
+  madvise(data_.get() + (offset - into_page), part.size() + into_page, MADV_DONTNEED);
+}
+
+absl::StatusOr<AtomicFile> AtomicFile::Create(const fs::path& path) {
+  std::error_code ignored;
+  if (const fs::file_status old = fs::status(path, ignored);
+      fs::exists(old) && !fs::is_regular_file(old)) {
+    // Renaming would replace a device or a pipe, not write to it.
+    return Invalid("cannot write ", path.string(), ": it is ",
+                   fs::is_directory(old) ? "a folder" : "not a regular file");
+  }
+  fs::path temporary;
+  Descriptor file = OpenTemporary(FolderOf(path), temporary);
+  if (!file.is_open()) return FileError("write", path);
+  return AtomicFile(path, std::move(temporary), std::move(file));
+}
+
+AtomicFile::~AtomicFile() {
+  if (file_.is_open()) unlink(temporary_.c_str());
+}
+
+absl::Status AtomicFile::Append(std::span<const std::byte> bytes) {
+  if (pending_.size() + bytes.size() > kWriteBufferBytes) LOCKSTEP_RETURN_IF_ERROR(Flush());
+  if (bytes.size() > kWriteBufferBytes) return file_.Write(bytes, path_);
+  pending_ += AsText(bytes);
+  return absl::OkStatus();
+}
+
+absl::Status AtomicFile::Flush() {
+  LOCKSTEP_RETURN_IF_ERROR(file_.Write(AsBytes(pending_), path_));
+  pending_.clear();
+  return absl::OkStatus();
+}
+
+absl::Status AtomicFile::Commit() {
+  LOCKSTEP_RETURN_IF_ERROR(Flush());
+  if (fsync(file_.number()) != 0 || rename(temporary_.c_str(), path_.c_str()) != 0) {
+    return FileError("write", path_);
+  }
+  file_ = Descriptor();
+  // This makes the new name durable. Some file systems cannot, and the file is whole either way.
+  const Descriptor folder(open(FolderOf(path_).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (folder.is_open()) fsync(folder.number());
+  return absl::OkStatus();
+}
+
+absl::Status WriteFileAtomically(const fs::path& path, std::string_view contents) {
+  LOCKSTEP_ASSIGN_OR_RETURN(AtomicFile file, AtomicFile::Create(path));
+  LOCKSTEP_RETURN_IF_ERROR(file.Append(AsBytes(contents)));
+  return file.Commit();
+}
+
+absl::StatusOr<Descriptor> CreateScratchFile(const fs::path& folder) {
+  fs::path name;
+  Descriptor file = OpenTemporary(folder, name);
+  if (!file.is_open()) return FileError("write in", folder);
+  unlink(name.c_str());
+  return file;
+}
+
+absl::StatusOr<LineFile> LineFile::Create(const fs::path& path) {
+  Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666));
+  if (!file.is_open()) return FileError("write", path);
+  return LineFile(path, std::move(file));
+}
+
+absl::Status LineFile::Append(std::string line) {
+  line += '\n';
+  absl::Status status = file_.Write(AsBytes(line), path_);
+  if (status.ok()) {
+    size_ += static_cast<int64_t>(line.size());
+  } else if (ftruncate(file_.number(), size_) != 0) {  // A full disk may have taken a part.
+    return FileError("write", path_);
+  }
+  return status;
+}
+
+}  // namespace lockstep::runtime

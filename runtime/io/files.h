@@ -1,0 +1,132 @@
+// Reading files through a mapping, and writing them so that they appear whole or not at all.
+//
+// Every error message here names the file.
+
+#ifndef RUNTIME_IO_FILES_H_
+#define RUNTIME_IO_FILES_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+namespace lockstep::runtime {
+
+inline std::span<const std::byte> AsBytes(std::string_view text) {
+  return std::as_bytes(std::span(text));
+}
+
+inline std::string_view AsText(std::span<const std::byte> bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+// "cannot <verb> <path>: <what errno says>"
+absl::Status FileError(std::string_view verb, const std::filesystem::path& path);
+
+// Owns a file descriptor, or nothing if it is negative.
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  [[nodiscard]] int number() const { return number_; }
+  [[nodiscard]] bool is_open() const { return number_ >= 0; }
+
+  // Writes all the bytes. `path` is for the message.
+  [[nodiscard]] absl::Status Write(std::span<const std::byte> bytes,
+                                   const std::filesystem::path& path) const;
+
+ private:
+  int number_;
+};
+
+// A whole file, mapped read-only. Its bytes keep their address when this object moves.
+class MappedFile {
+ public:
+  static absl::StatusOr<MappedFile> Open(const std::filesystem::path& path);
+  static absl::StatusOr<MappedFile> Map(const Descriptor& file, const std::filesystem::path& path);
+
+  [[nodiscard]] std::span<const std::byte> bytes() const {
+    return {data_.get(), data_.get_deleter().size};
+  }
+
+  // Takes the pages of `part` out of resident memory. They stay readable, and come back when
+  // touched. Does nothing if `part` is not in this file.
+  void Evict(std::span<const std::byte> part) const;
+
+ private:
+  struct Unmap {
+    size_t size;
+    void operator()(std::byte* data) const;
+  };
+
+  MappedFile(std::byte* data, size_t size) : data_(data, Unmap{size}) {}
+
+  std::unique_ptr<std::byte, Unmap> data_;
+};
+
+// A file that takes its name, replacing any other, only when Commit succeeds. Until then it is a
+// hidden file in the same folder, which the destructor removes.
+class AtomicFile {
+ public:
+  static absl::StatusOr<AtomicFile> Create(const std::filesystem::path& path);
+
+  AtomicFile(AtomicFile&&) noexcept = default;
+  AtomicFile& operator=(AtomicFile&&) = delete;
+  ~AtomicFile();
+
+  absl::Status Append(std::span<const std::byte> bytes);
+  absl::Status Commit();
+
+ private:
+  AtomicFile(std::filesystem::path path, std::filesystem::path temporary, Descriptor file)
+      : path_(std::move(path)), temporary_(std::move(temporary)), file_(std::move(file)) {}
+
+  absl::Status Flush();
+
+  std::filesystem::path path_;
+  std::filesystem::path temporary_;
+  Descriptor file_;  // open for as long as the temporary exists
+  std::string pending_;
+};
+
+absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_view contents);
+
+// A file in `folder` that has no name, and so vanishes when closed.
+absl::StatusOr<Descriptor> CreateScratchFile(const std::filesystem::path& folder);
+
+// A new text file that grows by whole lines, so that others can follow it.
+class LineFile {
+ public:
+  // Fails if the file exists.
+  static absl::StatusOr<LineFile> Create(const std::filesystem::path& path);
+
+  // Adds the line and a newline, or nothing.
+  absl::Status Append(std::string line);
+
+  [[nodiscard]] bool empty() const { return size_ == 0; }
+
+ private:
+  LineFile(std::filesystem::path path, Descriptor file)
+      : path_(std::move(path)), file_(std::move(file)) {}
+
+  std::filesystem::path path_;
+  Descriptor file_;
+  int64_t size_ = 0;
+};
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_IO_FILES_H_

@@ -1,0 +1,54 @@
+// Small questions about the tables of a verified program.
+
+#ifndef RUNTIME_PLAN_ACCESS_H_
+#define RUNTIME_PLAN_ACCESS_H_
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/plan/plan_generated.h"
+
+namespace lockstep::runtime {
+
+using Strings = flatbuffers::Vector<flatbuffers::Offset<flatbuffers::String>>;
+using Extents = flatbuffers::Vector<flatbuffers::Offset<plan::Extent>>;
+
+// Each of these three takes a missing field as an empty one.
+template <typename Scalar>
+std::span<const Scalar> SpanOf(const flatbuffers::Vector<Scalar>* vector) {
+  if (vector == nullptr) return {};
+  return {vector->data(), vector->size()};
+}
+
+inline std::string_view TextOf(const flatbuffers::String* text) {
+  return text == nullptr ? std::string_view() : text->string_view();
+}
+
+std::vector<std::string> TextsOf(const Strings* texts);
+
+int64_t BytesOf(const plan::State& state);
+
+// Whether it belongs in PyTorch's state_dict.
+inline bool IsWeight(const plan::State& state) {
+  return state.kind() == plan::StateKind::Parameter || state.kind() == plan::StateKind::Buffer;
+}
+
+// Whether it has one element, whatever the batch.
+bool IsScalar(const plan::Program& program, const plan::Output& output);
+
+// Such as "[batch, 3, 2*n]".
+std::string FormatExtents(const Extents& shape);
+
+// Such as "model.py:41", or empty if the place is unknown.
+std::string FormatLine(const plan::Source* source);
+
+// "model.py:41: <message> (<detail>, in module 'head')", less whatever is unknown or empty.
+std::string AtSource(const plan::Source* source, std::string_view message,
+                     std::string_view detail = {});
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_PLAN_ACCESS_H_

@@ -1,0 +1,306 @@
+#include "runtime/plan/verify.h"
+
+#include <algorithm>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "runtime/plan/access.h"
+#include "runtime/plan/dtype.h"
+
+namespace lockstep::runtime {
+namespace {
+
+// Remembers the first broken rule and carries on, so no method follows an index that it has not
+// seen to be in range.
+class Verifier {
+ public:
+  Verifier(const plan::Program& program, int64_t weights_bytes)
+      : program_(program), weights_bytes_(weights_bytes), buffers_(program.buffers()->size()) {}
+
+  absl::Status Run() {
+    Enum(program_.target()->backend(), "back end");
+    Each("symbol", program_.symbols());
+    Each("size", program_.sizes());
+    Each("condition", program_.conditions());
+    Each("buffer", program_.buffers());
+    Each("input", program_.inputs());
+    Each("state", program_.states());
+    Each("check", program_.checks());
+    Each("command", program_.commands());
+    Each("output", program_.outputs());
+
+    part_ = "buffer";
+    for (index_ = 0; index_ < buffers_.size(); ++index_) {
+      Expect(buffers_[index_] != Role::kLive, "it is never freed");
+    }
+    if (!error_.ok()) return error_;
+    if (!committed_) return Invalid("it has no Commit");
+    if (program_.training() &&
+        (program_.outputs()->empty() || !IsScalar(program_, *program_.outputs()->Get(0)))) {
+      return Invalid("it trains, but its first output is not a scalar loss");
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  enum class Role : uint8_t { kDead, kLive, kInput, kState, kOutput };
+
+  template <typename... Parts>
+  bool Expect(bool holds, const Parts&... complaint) {
+    if (!holds && error_.ok()) error_ = Invalid(part_, " ", index_, ": ", complaint...);
+    return holds;
+  }
+
+  template <typename List>
+  void Each(std::string_view part, const List* list) {
+    part_ = part;
+    for (index_ = 0; index_ < list->size() && error_.ok(); ++index_) Verify(*list->Get(index_));
+  }
+
+  template <typename E>
+  void Enum(E value, std::string_view what) {
+    Expect(value <= E::MAX, "unknown ", what, " ", static_cast<int>(value));
+  }
+
+  bool Index(int64_t index, int64_t count, std::string_view what) {
+    return Expect(index >= 0 && index < count, what, " ", index, " is out of range");
+  }
+
+  void Size(int64_t size) { Index(size, program_.sizes()->size(), "size"); }
+
+  void Sizes(const flatbuffers::Vector<uint32_t>* sizes) {
+    for (const uint32_t size : *sizes) Size(size);
+  }
+
+  void Shape(const Extents& shape, int batch_axis) {
+    for (const plan::Extent* extent : shape) Size(extent->size());
+    if (batch_axis != -1) Index(batch_axis, shape.size(), "batch axis");
+  }
+
+  void Unique(std::set<std::string_view>& names, std::string_view name) {
+    Expect(names.insert(name).second, "the name ", Quoted(name), " is taken");
+  }
+
+  bool Exists(uint32_t buffer) { return Index(buffer, std::ssize(buffers_), "buffer"); }
+
+  void Claim(uint32_t buffer, Role role) {
+    if (!Exists(buffer)) return;
+    Expect(buffers_[buffer] == Role::kDead, "buffer ", buffer, " is already in use");
+    buffers_[buffer] = role;
+  }
+
+  bool Use(uint32_t buffer) {
+    return Exists(buffer) &&
+           Expect(buffers_[buffer] != Role::kDead, "buffer ", buffer, " is not allocated");
+  }
+
+  void Write(uint32_t buffer) {
+    if (!Use(buffer)) return;
+    Expect(buffers_[buffer] != Role::kInput, "it writes to an input");
+    Expect(buffers_[buffer] != Role::kState || committed_, "it writes to a state before Commit");
+  }
+
+  void Verify(const plan::Symbol& symbol) {
+    Enum(symbol.kind(), "kind");
+    if (symbol.kind() == plan::SymbolKind::Input &&
+        Index(symbol.input(), program_.inputs()->size(), "input")) {
+      Index(symbol.axis(), program_.inputs()->Get(symbol.input())->shape()->size(), "axis");
+    }
+  }
+
+  void Verify(const plan::SizeNode& node) {
+    Enum(node.op(), "operation");
+    if (node.op() == plan::SizeOp::Symbol) {
+      Index(node.a(), program_.symbols()->size(), "symbol");
+    } else if (node.op() != plan::SizeOp::Constant) {
+      Expect(std::min(node.a(), node.b()) >= 0 && std::max(node.a(), node.b()) < index_,
+             "its operands do not come before it");
+    }
+  }
+
+  void Verify(const plan::Condition& condition) { Size(condition.holds()); }
+
+  void Verify(const plan::Buffer& buffer) { Size(buffer.bytes()); }
+
+  void Verify(const plan::Input& input) {
+    Unique(input_names_, TextOf(input.name()));
+    Enum(input.dtype(), "element type");
+    Shape(*input.shape(), input.batch_axis());
+    Claim(input.buffer(), Role::kInput);
+  }
+
+  void Verify(const plan::State& state) {
+    Enum(state.kind(), "kind");
+    Enum(state.dtype(), "element type");
+    Claim(state.buffer(), Role::kState);
+    if (IsWeight(state)) {
+      Expect(!state.names()->empty(), "it has no name");
+      for (const flatbuffers::String* name : *state.names()) Unique(weight_names_, TextOf(name));
+    }
+    Expect(DenseBytes(ByteWidth(state.dtype()), SpanOf(state.shape())).has_value(),
+           "its shape is impossible");
+    const int64_t bytes = BytesOf(state);
+    Expect(
+        state.offset() == -1 || (state.offset() >= 0 && state.offset() <= weights_bytes_ - bytes),
+        "its initial value lies outside the file");
+    if (state.kind() == plan::StateKind::Step || state.kind() == plan::StateKind::Seed) {
+      Expect(state.dtype() == plan::DType::I64 && bytes == 8, "it must be an int64 scalar");
+    }
+  }
+
+  void Verify(const plan::Check& check) {
+    Size(check.lower());
+    Size(check.upper());
+  }
+
+  void Verify(const plan::Output& output) {
+    Unique(output_names_, TextOf(output.name()));
+    Enum(output.dtype(), "element type");
+    Shape(*output.shape(), output.batch_axis());
+    if (output.local_extent() != -1) {
+      Size(output.local_extent());
+      Expect(output.batch_axis() != -1, "it is split but has no batch axis");
+    }
+    if (Use(output.buffer())) buffers_[output.buffer()] = Role::kOutput;
+  }
+
+  void Verify(const plan::Command& command) {
+    switch (command.action_type()) {
+      case plan::Action::Allocate:
+        return Claim(command.action_as_Allocate()->buffer(), Role::kLive);
+      case plan::Action::Free:
+        return Verify(*command.action_as_Free());
+      case plan::Action::Launch:
+        return Verify(*command.action_as_Launch());
+      case plan::Action::MatMul:
+        return Verify(*command.action_as_MatMul());
+      case plan::Action::Convolution:
+        return Verify(*command.action_as_Convolution());
+      case plan::Action::Copy:
+        Use(command.action_as_Copy()->from());
+        return Write(command.action_as_Copy()->to());
+      case plan::Action::AllReduce:
+        return Verify(*command.action_as_AllReduce());
+      case plan::Action::AllGather:
+        return Verify(*command.action_as_AllGather());
+      case plan::Action::ReadSize:
+        return Verify(*command.action_as_ReadSize());
+      case plan::Action::Require:
+        Expect(!committed_, "it requires a condition after Commit");
+        return Verify(*command.action_as_Require()->condition());
+      case plan::Action::Commit:
+        Expect(!committed_, "it is a second Commit");
+        committed_ = true;
+        return;
+      case plan::Action::NONE:
+        break;
+    }
+    Expect(false, "this release does not know its action; upgrade Lockstep");
+  }
+
+  void Verify(const plan::Free& free) {
+    if (!Use(free.buffer())) return;
+    Expect(buffers_[free.buffer()] == Role::kLive, "it frees an input or a state");
+    buffers_[free.buffer()] = Role::kDead;
+  }
+
+  void Verify(const plan::Launch& launch) {
+    Index(launch.kernel(), program_.kernels()->size(), "kernel");
+    for (const uint32_t buffer : *launch.buffers()) Use(buffer);
+    Sizes(launch.sizes());
+    Size(launch.work_items());
+    Size(launch.cost());
+    for (const uint32_t check : SpanOf(launch.checks())) {
+      Index(check, program_.checks()->size(), "check");
+      Expect(!committed_, "it checks the data after Commit");
+    }
+  }
+
+  void Verify(const plan::MatMul& matmul) {
+    Enum(matmul.dtype(), "element type");
+    Sizes(matmul.batch());
+    for (const uint32_t size : {matmul.m(), matmul.n(), matmul.k()}) Size(size);
+    for (const plan::Strided* operand : {matmul.a(), matmul.b()}) {
+      Use(operand->buffer());
+      Size(operand->offset());
+      Sizes(operand->strides());
+      Expect(operand->strides()->size() == matmul.batch()->size() + 2,
+             "an operand does not have one stride for each axis");
+    }
+    Write(matmul.out());
+  }
+
+  void Verify(const plan::Convolution& convolution) {
+    using Kind = plan::ConvolutionKind;
+    Enum(convolution.kind(), "kind");
+    Enum(convolution.dtype(), "element type");
+    for (const uint32_t buffer :
+         {convolution.input(), convolution.filter(), convolution.output()}) {
+      Use(buffer);
+    }
+    Write(convolution.kind() == Kind::Forward         ? convolution.output()
+          : convolution.kind() == Kind::InputGradient ? convolution.input()
+                                                      : convolution.filter());
+    const size_t axes = convolution.strides()->size();
+    Expect(axes >= 1 && axes <= 3, "it does not have 1 to 3 spatial axes");
+    for (const auto* shape :
+         {convolution.input_shape(), convolution.filter_shape(), convolution.output_shape()}) {
+      Sizes(shape);
+      Expect(shape->size() == axes + 2, "a shape has the wrong number of axes");
+    }
+    const auto at_least = [&](const flatbuffers::Vector<int64_t>* values, int64_t least) {
+      return values->size() == axes &&
+             std::ranges::all_of(SpanOf(values), [&](int64_t value) { return value >= least; });
+    };
+    Expect(at_least(convolution.strides(), 1) && at_least(convolution.dilations(), 1) &&
+               at_least(convolution.padding(), 0) && convolution.groups() >= 1,
+           "its strides, padding, dilations or groups are impossible");
+  }
+
+  void Verify(const plan::AllReduce& reduce) {
+    for (const plan::Reduced* part : *reduce.parts()) {
+      Write(part->buffer());
+      Enum(part->dtype(), "element type");
+      Enum(part->reduction(), "reduction");
+    }
+  }
+
+  void Verify(const plan::AllGather& gather) {
+    Use(gather.from());
+    Write(gather.to());
+    Size(gather.outer());
+    Size(gather.piece());
+  }
+
+  void Verify(const plan::ReadSize& read) {
+    Use(read.buffer());
+    if (Index(read.symbol(), program_.symbols()->size(), "symbol")) {
+      Expect(program_.symbols()->Get(read.symbol())->kind() == plan::SymbolKind::Data,
+             "it sets a symbol that is not a Data symbol");
+    }
+  }
+
+  const plan::Program& program_;
+  const int64_t weights_bytes_;
+  std::vector<Role> buffers_;
+  std::set<std::string_view> input_names_;
+  std::set<std::string_view> weight_names_;
+  std::set<std::string_view> output_names_;
+  bool committed_ = false;
+
+  std::string_view part_ = "target";
+  uint32_t index_ = 0;
+  absl::Status error_;
+};
+
+}  // namespace
+
+absl::Status VerifyProgram(const plan::Program& program, int64_t weights_bytes) {
+  return Verifier(program, weights_bytes).Run();
+}
+
+}  // namespace lockstep::runtime
