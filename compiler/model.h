@@ -1,0 +1,29 @@
+// What an importer hands to the compiler.
+
+#ifndef COMPILER_MODEL_H_
+#define COMPILER_MODEL_H_
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/OwningOpRef.h"
+
+namespace lockstep {
+
+struct Model {
+  // Holds one ls.program.
+  mlir::OwningOpRef<mlir::ModuleOp> module;
+  // The row-major first value of each ls.state without an `init`, under its first name.
+  std::map<std::string, std::span<const std::byte>> weights;
+  // Whatever keeps those bytes alive.
+  std::vector<std::shared_ptr<const void>> storage;
+};
+
+}  // namespace lockstep
+
+#endif  // COMPILER_MODEL_H_

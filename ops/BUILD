@@ -1,0 +1,16 @@
+load("//third_party:mlir.bzl", "mlir_library")
+load(":family.bzl", "op_classes")
+
+FAMILIES = [path.removesuffix(".td") for path in glob(["*.td"])]
+
+[op_classes(name = family) for family in FAMILIES]
+
+# One library, because each family's gradients are written in the others' terms.
+mlir_library(
+    name = "ops",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    textual_hdrs = [family + "_classes" for family in FAMILIES],
+    visibility = ["//third_party:compiler_side"],
+    deps = ["//ops/core"],
+)

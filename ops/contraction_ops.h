@@ -1,0 +1,13 @@
+// The classes of contractions.td, for the plan writer.
+
+#ifndef OPS_CONTRACTION_OPS_H_
+#define OPS_CONTRACTION_OPS_H_
+
+#include <array>
+
+#include "ops/core/interfaces.h"
+
+#define GET_OP_CLASSES
+#include "ops/contractions.h.inc"
+
+#endif  // OPS_CONTRACTION_OPS_H_

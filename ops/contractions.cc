@@ -1,0 +1,209 @@
+#include "ops/contractions.h"
+
+#include "ops/contraction_ops.h"
+#include "ops/padding.h"
+#include "ops/pointwise.h"
+#include "ops/reductions.h"
+#include "ops/size/facts.h"
+#include "ops/view_ops.h"
+#include "ops/views.h"
+
+#define GET_OP_CLASSES
+#include "ops/contractions.cc.inc"
+
+namespace lockstep {
+namespace {
+
+using Index = llvm::ArrayRef<Size>;
+
+Tensor transposed(const Tensor& x) { return swapAxes(x, -1, -2); }
+
+bool isTransposed(mlir::Value value) {
+  auto op = value.getDefiningOp<TransposeOp>();
+  return op && op.getOrder().back() < op.getOrder().drop_back().back();
+}
+
+enum Role : uint8_t { kInput, kFilter, kOutput };
+constexpr std::array<llvm::StringLiteral, 3> kRoles = {"input", "filter", "output"};
+
+size_t madeRole(ConvolutionOp op) { return llvm::find(kRoles, op.getMakes()) - kRoles.begin(); }
+
+// `tensors` are the input, the filter and the output; that of `role` is ignored.
+Tensor convolve(std::array<Tensor, 3> tensors, size_t role, TensorType type,
+                const ConvolutionWindow& window) {
+  std::shift_left(tensors.begin() + role, tensors.end(), 1);
+  return tensors[0].builder().apply<ConvolutionOp>({tensors[0], tensors[1]},
+                                                   {{"makes", kRoles[role]},
+                                                    {"strides", window.strides},
+                                                    {"padding", window.padding},
+                                                    {"dilations", window.dilations},
+                                                    {"groups", window.groups}},
+                                                   type);
+}
+
+}  // namespace
+
+void addContractionOps(GraphDialect& dialect) {
+  dialect.addOperations<
+#define GET_OP_LIST
+#include "ops/contractions.cc.inc"
+      >();
+}
+
+// --------------------------------------------------------------------------------------- matmul
+
+void MatMulOp::inferShapes(ShapeInference& s) {
+  const Index a = s.operand(0).getShape();
+  const Index b = s.operand(1).getShape();
+  s.expectSameElements(0, 1);
+  expect(s.operand().getElement().isF32(), "ls.matmul takes float32");
+  expect(a.size() >= 2 && a.size() == b.size(), "matrices need one rank of at least 2");
+  auto reason = [&] { return "the matrices " + str(a) + " and " + str(b) + " must fit together"; };
+  Shape shape = s.same(a.drop_back(2), b.drop_back(2), reason);
+  s.same(a.back(), b[b.size() - 2], reason);
+  shape.append({a[a.size() - 2], b.back()});
+  s.result(s.operand().getElement(), shape);
+}
+
+// The gradient of a transposed operand is computed transposed, so that it lies in memory as the
+// tensor under it does.
+Tensor MatMulOp::gradient(Builder& b, unsigned operand, Tensor g) {
+  const Tensor left = operand == 0 ? g : transposed(b(getLhs()));
+  const Tensor right = operand == 0 ? transposed(b(getRhs())) : g;
+  if (!isTransposed(getOperand(operand))) return matmul(left, right);
+  return transposed(matmul(transposed(right), transposed(left)));
+}
+
+ShardingRule MatMulOp::shardingRule() {
+  const int64_t rank = getType().rank();
+  ShardingRule rule = ShardingRule::alike(2, rank);
+  rule.operands[0][rank - 1] = rule.operands[1][rank - 2] = rank;
+  return rule;
+}
+
+// Rows or columns must be contiguous, and must not overlap.
+bool MatMulOp::acceptsStrides(unsigned operand, Index strides) {
+  const Index shape = typeOf(getOperand(operand)).getShape().take_back(2);
+  const Facts nonEmpty = Facts().withSymbolsAtLeast(1);
+  auto spans = [&](int inner) {
+    const Size step = strides.take_back(2)[inner];
+    const Size leading = strides.take_back(2)[1 - inner];
+    return (step == 1 || shape[inner] == 1) &&
+           (shape[1 - inner] == 1 || nonEmpty.proves(lessEqual(shape[inner], leading)));
+  };
+  return (spans(0) || spans(1)) &&
+         llvm::all_of(strides, [&](const Size& stride) { return stride.typical() >= 0; });
+}
+
+Tensor matmul(const Tensor& a, const Tensor& b) {
+  expect(a.rank() >= 2 && b.rank() >= 2, "a matrix needs two axes");
+  if (b.rank() == 2 && a.rank() > 2) {
+    Shape shape(a.shape());
+    shape.back() = b.dim(1);
+    return reshape(matmul(flatten(a, 0, -2), b), shape);
+  }
+  Shape batch((a.rank() >= b.rank() ? a : b).shape().drop_back(2));
+  const Index shorter = (a.rank() >= b.rank() ? b : a).shape().drop_back(2);
+  for (auto [size, other] : llvm::zip(llvm::reverse(batch), llvm::reverse(shorter))) {
+    if (size == 1) size = other;
+  }
+  auto batched = [&](const Tensor& x, Index last) {
+    Shape shape = batch;
+    llvm::append_range(shape, last);
+    return broadcastTo(x, shape);
+  };
+  const Tensor left = batched(a, a.shape().take_back(2));
+  const Tensor right = batched(b, b.shape().take_back(2));
+  if (a.element().isF32()) return a.builder().apply<MatMulOp>({left, right});
+  // The libraries have no other types.
+  Shape terms(left.shape());
+  terms.push_back(b.dim(-1));
+  const int64_t rank = left.rank();
+  return sum(broadcast(left, terms, rank) * broadcast(right, terms, rank - 2), rank - 1);
+}
+
+// ---------------------------------------------------------------------------------- convolution
+
+std::array<mlir::Value, 3> ConvolutionOp::tensors() {
+  std::array<mlir::Value, 3> all = {getFirst(), getSecond(), getResult()};
+  std::rotate(all.begin() + madeRole(*this), all.end() - 1, all.end());
+  return all;
+}
+
+void ConvolutionOp::inferShapes(ShapeInference& s) {
+  const size_t places = getStrides().size();
+  s.expectSameElements(0, 1);
+  if (!s.operand().getElement().isF32()) {
+    throw ProgramError("convolutions take float32, not " + nameOf(s.operand().getElement()));
+  }
+  expect(places >= 1 && places <= 3 && getPadding().size() == places &&
+             getDilations().size() == places && getGroups() > 0 &&
+             llvm::none_of(getPadding(), [](int64_t padding) { return padding < 0; }),
+         "a convolution needs a stride, a padding and a dilation for each of 1 to 3 axes");
+  const size_t made = madeRole(*this);
+  std::array<Shape, 3> shapes;
+  for (auto [role, tensor] : llvm::enumerate(tensors())) {
+    if (role == kOutput && made == kOutput) continue;
+    shapes[role] = Shape(typeOf(tensor).getShape());
+    expect(
+        shapes[role].size() == places + 2,
+        "the " + kRoles[role] + " of this convolution needs " + llvm::Twine(places + 2) + " axes");
+  }
+  const auto& [input, filter, output] = shapes;
+  expect(product(filter).isConstant() && mod(filter[0], getGroups()) == 0,
+         "a filter needs a fixed shape, with output channels that the groups divide");
+  s.same(input.back(), filter[1] * getGroups(), [&] {
+    return "the filter " + str(filter) + " must match the input's " + input.back().str() +
+           " channels";
+  });
+
+  Shape expected = {input[0]};
+  for (size_t i = 0; i < places; ++i) {
+    expected.push_back(countWindows(s, input[i + 1] + 2 * getPadding()[i], filter[i + 2].offset(),
+                                    getStrides()[i], getDilations()[i]));
+  }
+  expected.push_back(filter[0]);
+  if (made != kOutput) {
+    s.same(output, expected, [&] {
+      return "the output " + str(output) + " of this convolution must be " + str(expected);
+    });
+  }
+  s.result(s.operand().getElement(), made == kOutput ? expected : shapes[made]);
+}
+
+// The sum of input * filter * output is linear in each of the three, and the op is its derivative
+// by one. So the gradient by another is the same op, with g in the result's place.
+Tensor ConvolutionOp::gradient(Builder& b, unsigned operand, Tensor g) {
+  const size_t made = madeRole(*this);
+  const std::array<mlir::Value, 3> values = tensors();
+  std::array<Tensor, 3> all = {b(values[0]), b(values[1]), b(values[2])};
+  all[made] = g;
+  return convolve(all, operand < made ? operand : operand + 1, typeOf(getOperand(operand)),
+                  {Axes(getStrides()), Axes(getPadding()), Axes(getDilations()), getGroups()});
+}
+
+ShardingRule ConvolutionOp::shardingRule() {
+  ShardingRule rule;
+  for (size_t role : {kInput, kFilter, kOutput}) {
+    Axes factors(getType().rank(), ShardingRule::kWhole);
+    if (role != kFilter) factors[0] = 0;
+    (role == madeRole(*this) ? rule.result : rule.operands.emplace_back()) = factors;
+  }
+  return rule;
+}
+
+Tensor convolution(const Tensor& input, const Tensor& filter, const ConvolutionWindow& window) {
+  return moveAxis(convolve({moveAxis(input, 1, -1), filter}, kOutput, {}, window), -1, 1);
+}
+
+Tensor transposedConvolution(const Tensor& x, const Tensor& filter, Index places,
+                             const ConvolutionWindow& window) {
+  Shape shape = {x.dim(0)};
+  llvm::append_range(shape, places);
+  shape.push_back(filter.dim(1) * window.groups);
+  return moveAxis(convolve({Tensor(), filter, moveAxis(x, 1, -1)}, kInput,
+                           checkedType(x.element(), shape), window),
+                  -1, 1);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,25 @@
+// Sums of products, which go to the vendor libraries.
+
+include "ops/core/interfaces.td"
+
+def MatMulOp : Primitive<"matmul", [Implements<Differentiable>, Implements<Shardable>,
+                                    Implements<LibraryCall>]> {
+  let summary = "[batch..., m, k] times [batch..., k, n]";
+  let arguments = (ins Tensor:$lhs, Tensor:$rhs);
+}
+
+def ConvolutionOp : Primitive<"convolution", [Implements<Differentiable>, Implements<Shardable>]> {
+  let summary = "A cross-correlation, or one of its two transposes";
+  let description = [{
+    A convolution relates an input [batch, places..., channels], a filter [output channels,
+    channels / groups, window...] and an output [batch, places..., output channels]. The op `makes`
+    one of the three from the other two, which are its operands in that order.
+  }];
+  let arguments = (ins Tensor:$first, Tensor:$second, OneOf<["input", "filter", "output"]>:$makes,
+                       DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$padding,
+                       DenseI64ArrayAttr:$dilations, IntAttr:$groups);
+  let extraClassDeclaration = [{
+    // The input, the filter and the output, one of which is the result.
+    std::array<mlir::Value, 3> tensors();
+  }];
+}

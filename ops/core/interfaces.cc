@@ -1,0 +1,3 @@
+#include "ops/core/interfaces.h"
+
+#include "ops/core/interfaces.cc.inc"

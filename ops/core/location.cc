@@ -1,0 +1,24 @@
+#include "ops/core/location.h"
+
+#include "mlir/IR/BuiltinAttributes.h"
+
+namespace lockstep {
+
+mlir::Location makeLocation(mlir::MLIRContext* context, const SourceLine& source) {
+  mlir::Location place = mlir::UnknownLoc::get(context);
+  if (!source.file.empty()) place = mlir::FileLineColLoc::get(context, source.file, source.line, 0);
+  if (source.module.empty()) return place;
+  return mlir::NameLoc::get(mlir::StringAttr::get(context, source.module), place);
+}
+
+SourceLine sourceOf(mlir::Location location) {
+  SourceLine source;
+  if (auto name = location->findInstanceOf<mlir::NameLoc>()) source.module = name.getName().str();
+  if (auto place = location->findInstanceOf<mlir::FileLineColLoc>()) {
+    source.file = place.getFilename().str();
+    source.line = place.getLine();
+  }
+  return source;
+}
+
+}  // namespace lockstep

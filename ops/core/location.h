@@ -1,0 +1,23 @@
+// Where an op came from in the user's program: loc("encoder.2"("model.py":41:0)).
+
+#ifndef OPS_CORE_LOCATION_H_
+#define OPS_CORE_LOCATION_H_
+
+#include <string>
+
+#include "mlir/IR/Location.h"
+
+namespace lockstep {
+
+struct SourceLine {
+  std::string file;  // empty if unknown
+  unsigned line = 0;
+  std::string module;  // such as "encoder.2"; empty for the top module
+};
+
+mlir::Location makeLocation(mlir::MLIRContext* context, const SourceLine& source);
+SourceLine sourceOf(mlir::Location location);
+
+}  // namespace lockstep
+
+#endif  // OPS_CORE_LOCATION_H_

@@ -1,0 +1,62 @@
+#include "ops/core/placement.h"
+
+#include <array>
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/Sequence.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::array<llvm::StringLiteral, 4> kReductions = {"sum", "product", "max", "min"};
+
+// A batch whose size was fixed at export has no symbol of its own.
+Size rowSymbol(const Size& rows, llvm::StringRef suffix) {
+  return Size::symbol(((rows.asSymbol().empty() ? "batch" : rows.asSymbol()) + suffix).str());
+}
+
+}  // namespace
+
+llvm::StringRef nameOf(Reduction reduction) { return kReductions[static_cast<int>(reduction)]; }
+
+std::optional<Reduction> parseReduction(llvm::StringRef name) {
+  const auto* found = llvm::find(kReductions, name);
+  if (found == kReductions.end()) return std::nullopt;
+  return static_cast<Reduction>(found - kReductions.begin());
+}
+
+Size localRows(const Size& rows) { return rowSymbol(rows, ".local"); }
+Size firstRow(const Size& rows) { return rowSymbol(rows, ".first"); }
+
+Shape Placement::localShape(llvm::ArrayRef<Size> shape) const {
+  Shape local(shape);
+  if (isSplit()) local[axis] = floorDiv(shape[axis], rows) * localRows(rows);
+  return local;
+}
+
+std::optional<Placement> Placement::reshaped(llvm::ArrayRef<Size> from,
+                                             llvm::ArrayRef<Size> to) const {
+  // How often the rows come round, in row-major order.
+  const Size rounds = product(from.take_front(axis)) * floorDiv(from[axis], rows * run);
+  for (int64_t candidate = 0; candidate < std::ssize(to); ++candidate) {
+    const std::optional<Size> own = exactDiv(rounds, product(to.take_front(candidate)));
+    if (!own) continue;
+    if (std::optional<Size> newRun = exactDiv(to[candidate], *own * rows); newRun && *newRun != 0) {
+      return split(candidate, rows, *newRun);
+    }
+  }
+  return std::nullopt;
+}
+
+ShardingRule::Factors ShardingRule::sequence(int64_t rank) {
+  return llvm::to_vector_of<int64_t, 4>(llvm::seq(rank));
+}
+
+ShardingRule ShardingRule::alike(size_t operands, int64_t rank, std::optional<int64_t> whole) {
+  ShardingRule rule{.result = sequence(rank)};
+  if (whole) rule.result[*whole] = kWhole;
+  rule.operands.assign(operands, rule.result);
+  return rule;
+}
+
+}  // namespace lockstep

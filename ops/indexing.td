@@ -1,0 +1,42 @@
+// Ops that pick elements by the values of another tensor.
+
+include "ops/core/interfaces.td"
+
+def GatherOp : Primitive<"gather", [Implements<Differentiable>, Implements<Shardable>,
+                                    Implements<Elemental, ["readsPerElement"]>]> {
+  let summary = "result[b..., p..., m..., q...] = operand[b..., p..., index[b..., m...], q...]";
+  let description = [{
+    There are `batch` axes b, and `axis` is the one that is indexed. An index out of range gives 0;
+    ls.check makes that an error.
+  }];
+  let arguments = (ins Tensor:$operand, Tensor:$index, IntAttr:$axis, IntAttr:$batch);
+}
+
+def ScatterOp : Primitive<"scatter", [UpdatesOperands, Implements<Differentiable>,
+                                      Implements<Shardable>, Implements<Sequential>]> {
+  let summary = "The transpose of gather: puts `updates` into `base`, in order";
+  let description = [{
+    An update is combined with what is there by `kind`, or without one replaces it. An index out of
+    range is skipped.
+  }];
+  let arguments = (ins Tensor:$base, Tensor:$index, Tensor:$updates, IntAttr:$axis, IntAttr:$batch,
+                       OptionalAttr<ReductionAttr>:$kind);
+}
+
+def CountOp : GraphOp<"count", [Implements<Shaped>, Implements<Shardable>]> {
+  let summary = "Defines a size symbol as the number of true elements in a vector";
+  let arguments = (ins Tensor:$mask, StrAttr:$symbol);
+}
+
+class MaskPrimitive<string mnemonic>
+    : Primitive<mnemonic, [Implements<Differentiable>, Implements<Shardable>, Implements<Composite>]> {
+  let arguments = (ins Tensor:$operand, Tensor:$mask);
+}
+
+def CompressOp : MaskPrimitive<"compress"> {
+  let summary = "The rows of the operand where the mask is true; ls.count gives their number";
+}
+
+def SpreadOp : MaskPrimitive<"spread"> {
+  let summary = "The transpose of compress: the operand's rows where the mask is true, else zeros";
+}

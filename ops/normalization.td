@@ -1,0 +1,16 @@
+// Normalisations. They stay whole until the gradient is taken, as theirs is far shorter than that
+// of their parts.
+
+include "ops/core/interfaces.td"
+
+def SoftmaxOp : Primitive<"softmax", [Implements<Differentiable>, Implements<Composite>]> {
+  let summary = "Softmax along `axis`, or its `log`. If `masked`, a row of -inf gives zeros, not NaN";
+  let arguments = (ins Tensor:$operand, IntAttr:$axis, UnitAttr:$log, UnitAttr:$masked);
+}
+
+def NormalizeOp : Primitive<"normalize", [Implements<Differentiable>, Implements<Composite>]> {
+  let summary = "(x - mean) / sqrt(variance + epsilon) over `axes`, and those two statistics";
+  let description = "The variance is the biased one. No gradient flows through the statistics.";
+  let arguments = (ins Tensor:$operand, DenseI64ArrayAttr:$axes, F64Attr:$epsilon);
+  let results = (outs Tensor:$result, Tensor:$mean, Tensor:$variance);
+}

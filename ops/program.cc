@@ -1,0 +1,160 @@
+#include "ops/program.h"
+
+#include "llvm/ADT/StringSet.h"
+#include "ops/generators.h"
+#include "ops/pointwise.h"
+#include "ops/views.h"
+
+#define GET_OP_CLASSES
+#include "ops/program.cc.inc"
+
+namespace lockstep {
+namespace {
+
+void inferAlike(ShapeInference& s, llvm::StringRef what) {
+  s.expectSameElements(0, 1);
+  s.same(s.operand(0).getShape(), s.operand(1).getShape(), [&] {
+    return what.str() + " " + str(s.operand(0).getShape()) + " must have the shape of the value " +
+           str(s.operand(1).getShape());
+  });
+}
+
+mlir::LogicalResult verifyIsState(mlir::Operation* op) {
+  if (op->getOperand(0).getDefiningOp<StateOp>()) return mlir::success();
+  return op->emitOpError("needs an ls.state as its first operand");
+}
+
+mlir::Block& programBody(Builder& b) { return *b.getInsertionBlock(); }
+
+Tensor findState(Builder& b, llvm::StringRef kind) {
+  for (StateOp state : programBody(b).getOps<StateOp>()) {
+    if (state.getKind() == kind) return b(state);
+  }
+  return {};
+}
+
+}  // namespace
+
+void addProgramOps(GraphDialect& dialect) {
+  dialect.addOperations<
+#define GET_OP_LIST
+#include "ops/program.cc.inc"
+      >();
+}
+
+mlir::LogicalResult ProgramOp::verifyRegions() {
+  llvm::StringSet<> inputs;
+  llvm::StringSet<> states;
+  llvm::StringSet<> outputs;
+  llvm::DenseSet<mlir::Value> updated;
+  for (mlir::Operation& op : *getBody()) {
+    if (op.getDialect() != (*this)->getDialect()) return op.emitOpError("is not a graph op");
+    bool fresh = true;
+    if (auto input = llvm::dyn_cast<InputOp>(op)) fresh = inputs.insert(input.getName()).second;
+    if (auto output = llvm::dyn_cast<OutputOp>(op)) fresh = outputs.insert(output.getName()).second;
+    if (auto state = llvm::dyn_cast<StateOp>(op)) {
+      for (llvm::StringRef name : state.getNames().getAsValueRange<mlir::StringAttr>()) {
+        fresh &= states.insert(name).second;
+      }
+    }
+    if (!fresh) return op.emitOpError("repeats a name");
+    if (llvm::isa<UpdateOp>(op) && !updated.insert(op.getOperand(0)).second) {
+      return op.emitOpError("is the second update of its state");
+    }
+  }
+  return mlir::success();
+}
+
+mlir::LogicalResult InputOp::verify() {
+  const std::optional<int64_t> axis = getBatchAxis();
+  if (axis && (*axis < 0 || *axis >= getType().rank())) return emitOpError("has no axis ") << *axis;
+  if (llvm::any_of(getType().getShape(), [](const Size& size) { return size.isUnknown(); })) {
+    return emitOpError("must name each of its sizes");
+  }
+  return mlir::success();
+}
+
+mlir::LogicalResult StateOp::verify() {
+  if (getNames().empty()) return emitOpError("needs a name");
+  if (!getType().elements().isConstant() ||
+      !llvm::all_of(getType().getShape(), [](const Size& size) { return size.isConstant(); })) {
+    return emitOpError("must have a fixed shape");
+  }
+  if (getTrainable() && !isFloat(getType().getElement())) {
+    return emitOpError("can only be trainable if it holds floats");
+  }
+  if (getInit() && !isNumber(*getInit(), getType().getElement())) {
+    return emitOpError("needs an `init` of its own element type");
+  }
+  return mlir::success();
+}
+
+mlir::LogicalResult UpdateOp::verify() { return verifyIsState(*this); }
+mlir::LogicalResult GradientOp::verify() { return verifyIsState(*this); }
+
+void UpdateOp::inferShapes(ShapeInference& s) { inferAlike(s, "the state"); }
+void GradientOp::inferShapes(ShapeInference& s) { inferAlike(s, "the parameter"); }
+void WriteOp::inferShapes(ShapeInference& s) { inferAlike(s, "the target"); }
+
+void IfTrainingOp::inferShapes(ShapeInference& s) {
+  inferAlike(s, "the training result");
+  s.result(s.operand());
+}
+
+void ReadSizeOp::inferShapes(ShapeInference& s) {
+  expect(s.operand().rank() == 0 && s.operand().getElement().isInteger(64),
+         "a size must be an int64 scalar");
+}
+
+Tensor addState(Builder& b, llvm::StringRef name, llvm::StringRef kind, TensorType type,
+                double value) {
+  const mlir::OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(&programBody(b));
+  return b.apply<StateOp>({},
+                          {{"names", b.getStrArrayAttr(name)},
+                           {"kind", kind},
+                           {"init", numberAttr(type.getElement(), value)}},
+                          type);
+}
+
+Tensor stepCounter(Builder& b) {
+  if (Tensor existing = findState(b, "step")) return existing;
+  const Tensor step = addState(b, "lockstep.step", "step", TensorType::of(b.getI64Type(), {}), 0);
+  update(step, step + 1);
+  return step;
+}
+
+Tensor seed(Builder& b) {
+  if (Tensor existing = findState(b, "seed")) return existing;
+  return addState(b, "lockstep.seed", "seed", TensorType::of(b.getI64Type(), {}), 0);
+}
+
+void update(const Tensor& state, const Tensor& value) {
+  state.builder().make<UpdateOp>({state.value(), value.value()}, {}, {});
+}
+
+void write(const Tensor& target, const Tensor& value) {
+  target.builder().make<WriteOp>({target.value(), broadcastTo(value, target.shape()).value()}, {},
+                                 {});
+}
+
+Tensor ifTraining(const Tensor& training, const Tensor& evaluation) {
+  return training.builder().apply<IfTrainingOp>({training, evaluation});
+}
+
+void require(Builder& b, const Condition& condition, const llvm::Twine& reason) {
+  b.make<RequireOp>({}, {{"condition", condition}, {"reason", b.getStringAttr(reason)}}, {});
+}
+
+Size readSize(const Tensor& scalar, llvm::StringRef symbol) {
+  Builder& b = scalar.builder();
+  b.make<ReadSizeOp>(cast(reshape(scalar, {}), b.getI64Type()).value(), {{"symbol", symbol}}, {});
+  return Size::symbol(symbol);
+}
+
+llvm::StringRef definedSymbol(mlir::Operation* op) {
+  const auto symbol = op->getAttrOfType<mlir::StringAttr>("symbol");
+  return symbol ? symbol.getValue() : llvm::StringRef();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,36 @@
+// The frame of a step; see program.td.
+
+#ifndef OPS_PROGRAM_H_
+#define OPS_PROGRAM_H_
+
+#include "ops/core/interfaces.h"
+
+#define GET_OP_CLASSES
+#include "ops/program.h.inc"
+
+namespace lockstep {
+
+void addProgramOps(GraphDialect& dialect);
+
+// A new state at the top of the program that starts as `value` everywhere.
+Tensor addState(Builder& b, llvm::StringRef name, llvm::StringRef kind, TensorType type,
+                double value);
+// The i64 scalars for the steps finished so far and for the run's seed, made on first use.
+Tensor stepCounter(Builder& b);
+Tensor seed(Builder& b);
+
+void update(const Tensor& state, const Tensor& value);
+// `value` is broadcast to the target's shape.
+void write(const Tensor& target, const Tensor& value);
+Tensor ifTraining(const Tensor& training, const Tensor& evaluation);
+void require(Builder& b, const Condition& condition, const llvm::Twine& reason);
+// The value of an integer scalar, as a new symbol.
+Size readSize(const Tensor& scalar, llvm::StringRef symbol);
+
+// The symbol that `op` defines from the data, or nothing. No op that mentions the symbol may move
+// above it.
+llvm::StringRef definedSymbol(mlir::Operation* op);
+
+}  // namespace lockstep
+
+#endif  // OPS_PROGRAM_H_

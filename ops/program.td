@@ -1,0 +1,86 @@
+// The frame of a step: what goes in, what persists, what comes out and what must hold.
+
+include "ops/core/interfaces.td"
+
+def ProgramOp : GraphOp<"program", [NoTerminator, SingleBlock, NoRegionArguments, IsolatedFromAbove]> {
+  let summary = "One step. `stage` is the last pass that ran, and `weights` a file of first values";
+  let arguments = (ins OptionalAttr<StrAttr>:$stage, OptionalAttr<StrAttr>:$recipe,
+                       OptionalAttr<StrAttr>:$weights);
+  let regions = (region SizedRegion<1>:$region);
+  let hasRegionVerifier = 1;
+}
+
+class StepOp<string mnemonic, list<Trait> traits = []>
+    : GraphOp<mnemonic, [HasParent<"ProgramOp">] # traits>;
+
+def InputOp : StepOp<"input"> {
+  let summary = "A tensor of the batch. `whole` is its shape once its type is one rank's part";
+  let arguments = (ins StrAttr:$name, OptionalAttr<IntAttr>:$batch_axis,
+                       OptionalAttr<ShapeAttr>:$whole);
+  let results = (outs Tensor:$result);
+  let hasVerifier = 1;
+}
+
+def StateOp : StepOp<"state"> {
+  let summary = "A tensor that outlives the step, as it is when the step begins";
+  let description = [{
+    Tied tensors have several names. The first value is `init` everywhere, or else the tensor of
+    that name in the program's weights.
+  }];
+  let arguments = (ins
+    StrArrayAttr:$names,
+    OneOf<["parameter", "buffer", "constant", "optimizer", "hyperparameter", "step", "seed"]>:$kind,
+    UnitAttr:$trainable, OptionalAttr<TypedAttrInterface>:$init);
+  let results = (outs Tensor:$result);
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    llvm::StringRef firstName() { return llvm::cast<mlir::StringAttr>(getNames()[0]).getValue(); }
+  }];
+}
+
+def OutputOp : StepOp<"output"> {
+  let summary = "A result of the step. In training the first is the loss";
+  let arguments = (ins Tensor:$value, StrAttr:$name, OptionalAttr<IntAttr>:$batch_axis,
+                       OptionalAttr<ShapeAttr>:$whole);
+}
+
+def UpdateOp : StepOp<"update", [Implements<Shaped>]> {
+  let summary = "The value that a state has when the step ends";
+  let arguments = (ins Tensor:$state, Tensor:$value);
+  let hasVerifier = 1;
+}
+
+def GradientOp : StepOp<"gradient", [Implements<Shaped>]> {
+  let summary = "Hands the loss's gradient for a parameter to the optimiser";
+  let arguments = (ins Tensor:$state, Tensor:$value);
+  let hasVerifier = 1;
+}
+
+def WriteOp : StepOp<"write", [Implements<Shaped>]> {
+  let summary = "Stores `value` in the memory of `target`, as every view of that memory then sees";
+  let arguments = (ins Tensor:$target, Tensor:$value);
+}
+
+def IfTrainingOp : Primitive<"if_training"> {
+  let summary = "The first operand in a training plan, the second in an evaluation plan";
+  let arguments = (ins Tensor:$training, Tensor:$evaluation);
+}
+
+def RequireOp : StepOp<"require"> {
+  let summary = "A condition on sizes, checked on the whole batch before any state changes";
+  let arguments = (ins ConditionAttr:$condition, StrAttr:$reason);
+}
+
+def ReadSizeOp : StepOp<"read_size", [Implements<Shaped>]> {
+  let summary = "Defines a size symbol as the value of a scalar, for the ops after this one";
+  let arguments = (ins Tensor:$value, StrAttr:$symbol);
+}
+
+def CommitOp : StepOp<"commit"> {
+  let summary = "All checks come before this point, and all writes to state after it";
+}
+
+def FreeOp : StepOp<"free"> {
+  let summary = "Returns the operand's buffer to the allocator";
+  let arguments = (ins Tensor:$value);
+}

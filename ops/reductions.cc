@@ -1,0 +1,261 @@
+#include "ops/reductions.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "ops/core/scalars.h"
+#include "ops/generators.h"
+#include "ops/indexing.h"
+#include "ops/pointwise.h"
+#include "ops/reduction_ops.h"
+#include "ops/views.h"
+
+#define GET_OP_CLASSES
+#include "ops/reductions.cc.inc"
+
+namespace lockstep {
+namespace {
+
+using mlir::Value;
+using Index = llvm::ArrayRef<Size>;
+
+Reduction reductionNamed(llvm::StringRef name) {
+  return parseReduction(name).value_or(Reduction::Sum);
+}
+
+Tensor isExtreme(const Tensor& x, const Tensor& extreme) {
+  return isFloat(x.element()) ? equal(x, extreme) | isNan(x) : equal(x, extreme);
+}
+
+Tensor sumFromEnd(const Tensor& x, int64_t axis) {
+  return flip(scan(flip(x, axis), Reduction::Sum, axis), axis);
+}
+
+// Declares every axis but one parallel, and returns a function from a place on that axis to an
+// index.
+auto linesAlong(Emitter& e, TensorType type, int64_t axis) {
+  Shape others(type.getShape());
+  others.erase(others.begin() + axis);
+  return [line = e.parallel(others), axis](const Size& place) {
+    Shape index = line;
+    index.insert(index.begin() + axis, place);
+    return index;
+  };
+}
+
+}  // namespace
+
+void addReductionOps(GraphDialect& dialect) {
+  dialect.addOperations<
+#define GET_OP_LIST
+#include "ops/reductions.cc.inc"
+      >();
+}
+
+// --------------------------------------------------------------------------------------- reduce
+
+Reduction ReduceOp::reduction() { return reductionNamed(getKind()); }
+
+void ReduceOp::inferShapes(ShapeInference& s) {
+  s.expectAxes(getAxes(), s.operand().rank());
+  Shape shape(s.operand().getShape());
+  if (const std::optional<int64_t> block = getBlock()) {
+    expect(*block > 0 && getAxes().size() == 1, "blocks need one axis and a positive size");
+    shape[getAxes()[0]] = ceilDiv(shape[getAxes()[0]], *block);
+  } else {
+    for (int64_t axis : llvm::reverse(getAxes())) shape.erase(shape.begin() + axis);
+  }
+  s.result(s.operand().getElement(), shape);
+}
+
+Tensor ReduceOp::gradient(Builder& b, unsigned, Tensor g) {
+  expect(!getBlock(), "a reduction in blocks has no gradient");
+  const Tensor x = b(getOperand());
+  auto spread = [&](const Tensor& reduced) { return unreduce(reduced, x, getAxes()); };
+  if (reduction() == Reduction::Sum) return spread(g);
+  if (reduction() != Reduction::Product) {
+    const Tensor chosen = isExtreme(x, spread(b(getResult())));
+    return select(chosen, spread(g / sum(cast(chosen, x.element()), getAxes())), 0);
+  }
+  // The product of the others: 0 if one of them is, which dividing by x would miss.
+  const Tensor zero = equal(x, 0);
+  const Tensor nonzero = select(zero, 1, x);
+  const Tensor own = cast(zero, b.getI64Type());
+  return select(equal(spread(sum(own, getAxes())), own),
+                spread(g * reduce(nonzero, Reduction::Product, getAxes())) / nonzero, 0);
+}
+
+ShardingRule ReduceOp::shardingRule() {
+  ShardingRule rule = ShardingRule::alike(1, typeOf(getOperand()).rank(),
+                                          getBlock() ? std::optional(getAxes()[0]) : std::nullopt);
+  llvm::erase_if(rule.result, [&](int64_t axis) { return llvm::is_contained(getAxes(), axis); });
+  rule.reduction = reduction();
+  rule.linear = reduction() == Reduction::Sum;
+  return rule;
+}
+
+Tensor ReduceOp::simplify(Builder& b) {
+  const Tensor x = b(getOperand());
+  return extentOf(x, getAxes()) == 1 ? reshape(x, getType().getShape()) : Tensor();
+}
+
+Axes sortedAxes(const Tensor& x, llvm::ArrayRef<int64_t> axes) {
+  Axes sorted = llvm::map_to_vector<4>(axes, [&](int64_t axis) { return x.axis(axis); });
+  llvm::sort(sorted);
+  expect(std::ranges::adjacent_find(sorted) == sorted.end(), "an axis is named twice");
+  return sorted;
+}
+
+Size extentOf(const Tensor& x, llvm::ArrayRef<int64_t> axes) {
+  return product(llvm::map_to_vector(axes, [&](int64_t axis) { return x.dim(axis); }));
+}
+
+Tensor reduce(const Tensor& x, Reduction reduction, llvm::ArrayRef<int64_t> axes) {
+  if (axes.empty()) return x;
+  return x.builder().apply<ReduceOp>({x},
+                                     {{"axes", sortedAxes(x, axes)}, {"kind", nameOf(reduction)}});
+}
+
+Tensor mean(const Tensor& x, llvm::ArrayRef<int64_t> axes) {
+  const Tensor total = sum(x, axes);
+  return total / sizeLike(total, extentOf(x, axes));
+}
+
+Tensor unreduce(const Tensor& reduced, const Tensor& x, llvm::ArrayRef<int64_t> axes) {
+  return broadcast(reduced, x.shape(), sortedAxes(x, axes));
+}
+
+Extreme firstExtreme(const Tensor& x, Reduction reduction, int64_t axis) {
+  Builder& b = x.builder();
+  axis = x.axis(axis);
+  const Tensor value = reduce(x, reduction, axis);
+  // The index waits in memory for the backward pass, so a short axis gets a narrow one.
+  const bool narrow = x.dim(axis).constant().value_or(INT64_MAX) <= INT32_MAX;
+  const Tensor places = cast(iota(b, x.shape(), axis), narrow ? b.getI32Type() : b.getI64Type());
+  const Tensor candidates =
+      select(isExtreme(x, unreduce(value, x, axis)), places, sizeLike(places, x.dim(axis)));
+  const Tensor index = cast(reduce(candidates, Reduction::Min, axis), b.getI64Type());
+  const Tensor path = gather(moveAxis(x, axis, -1), index, x.rank() - 1, x.rank() - 1);
+  return {straightThrough(value, path), index};
+}
+
+// ----------------------------------------------------------------------------------------- scan
+
+void ScanOp::inferShapes(ShapeInference& s) {
+  s.expectAxis(getAxis(), s.operand().rank());
+  s.result(s.operand());
+}
+
+Tensor ScanOp::gradient(Builder& b, unsigned, Tensor g) {
+  const Tensor x = b(getOperand());
+  const Tensor r = b(getResult());
+  const int64_t axis = getAxis();
+  const Reduction reduction = reductionNamed(getKind());
+  if (reduction == Reduction::Sum) return sumFromEnd(g, axis);
+  if (reduction != Reduction::Product) {
+    return scatterAlong(fullLike(x, 0), scanIndices(x, r, axis), g, axis, Reduction::Sum);
+  }
+  // Before the first zero, divide by x. At it, take it out of the products. After it, nothing
+  // flows.
+  const Tensor zero = equal(x, 0);
+  const Tensor zeros = scan(cast(zero, b.getI64Type()), Reduction::Sum, axis);
+  const Tensor first = zero & equal(zeros, 1);
+  const Tensor skipping = scan(select(first, 1, x), Reduction::Product, axis);
+  return select(equal(zeros, 0), sumFromEnd(g * r, axis) / x,
+                select(first, sumFromEnd(g * skipping, axis), 0));
+}
+
+ShardingRule ScanOp::shardingRule() { return ShardingRule::alike(1, getType().rank(), getAxis()); }
+
+void ScanOp::emitKernel(Emitter& e) {
+  const Reduction reduction = reductionNamed(getKind());
+  const mlir::Type element = getType().getElement();
+  const auto at = linesAlong(e, getType(), getAxis());
+  // Like PyTorch, keep the running total of floats in double precision.
+  const mlir::Type wide = isFloat(element) ? e.builder().getF64Type() : element;
+  Scalars s(e.builder(), e.location(), element);
+  Scalars w(e.builder(), e.location(), wide);
+  e.inOrder(getType().dim(getAxis()), w.identity(reduction), [&](Index i, mlir::ValueRange before) {
+    const Value total =
+        w.combine(reduction, before[0], s.cast(e.element(getOperand(), at(i[0])), wide));
+    e.storeResult(at(i[0]), allOf({}), w.cast(total, element));
+    return Emitter::Values{total};
+  });
+}
+
+Tensor scan(const Tensor& x, Reduction reduction, int64_t axis) {
+  return x.builder().apply<ScanOp>({x}, {{"axis", x.axis(axis)}, {"kind", nameOf(reduction)}});
+}
+
+Tensor scanIndices(const Tensor& x, const Tensor& scanned, int64_t axis) {
+  return scan(select(isExtreme(x, scanned), iota(x.builder(), x.shape(), axis), 0), Reduction::Max,
+              axis);
+}
+
+// -------------------------------------------------------------------------------------- argsort
+
+void ArgSortOp::inferShapes(ShapeInference& s) {
+  expect(s.operand().rank() > 0, "a scalar has no axis to sort");
+  s.result(s.operand().with(mlir::IntegerType::get(getContext(), 64)));
+}
+
+ShardingRule ArgSortOp::shardingRule() {
+  return ShardingRule::alike(1, getType().rank(), getType().rank() - 1);
+}
+
+// A bitonic network, in the form where every comparison puts the lesser first. Places past the end
+// then act as infinities, so any length works. Its steps do not depend on the data.
+void ArgSortOp::emitKernel(Emitter& e) {
+  namespace arith = mlir::arith;
+  const Size length = getType().getShape().back();
+  const auto at = linesAlong(e, getType(), getType().rank() - 1);
+  Scalars integers(e.builder(), e.location(), e.builder().getI64Type());
+  Scalars keys(e.builder(), e.location(), typeOf(getOperand()).getElement());
+  e.inOrder(length, {}, [&](Index i, mlir::ValueRange) {
+    e.storeResult(at(i[0]), allOf({}), e.valueOf(i[0]));
+    return Emitter::Values();
+  });
+
+  auto precedes = [&](Value a, Value b) {
+    const Value lastNan = e.make<arith::AndIOp>(keys.equal(a, a), keys.notEqual(b, b));
+    return e.make<arith::OrIOp>(keys.less(a, b), lastNan);
+  };
+  auto exchange = [&](const Size& stage, const Size& round, const Size& i) {
+    const Value one = integers.integer(1);
+    const Value bit = integers.shiftLeft(one, e.valueOf(stage - round));
+    const Value mirror = integers.subtract(integers.shiftLeft(bit, one), one);
+    const Value flips =
+        integers.select(integers.equal(e.valueOf(round), integers.integer(0)), mirror, bit);
+    const Size j = e.sizeOf(e.make<arith::XOrIOp>(e.valueOf(i), flips));
+    const Condition paired = allOf({less(i, j), less(j, length)});
+    const Value first = e.loadResult(at(i), paired);
+    const Value second = e.loadResult(at(j), paired);
+    Value a = e.elementOrZero(getOperand(), at(e.sizeOf(first)), paired);
+    Value b = e.elementOrZero(getOperand(), at(e.sizeOf(second)), paired);
+    if (getDescending()) std::swap(a, b);
+    const Value swap = integers.select(
+        integers.less(second, first),
+        e.make<arith::XOrIOp>(
+            precedes(a, b), Scalars(e.builder(), e.location(), e.builder().getI1Type()).integer(1)),
+        precedes(b, a));
+    e.storeResult(at(i), paired, integers.select(swap, second, first));
+    e.storeResult(at(j), paired, integers.select(swap, first, second));
+  };
+
+  Size stages;  // log2 of the length, rounded up
+  for (int bit = 0; bit < 40; ++bit)
+    stages += min(1, floorDiv(max(length - 1, 0), int64_t{1} << bit));
+  e.inOrder(stages, {}, [&](Index stage, mlir::ValueRange) {
+    e.inOrder({stage[0] + 1, length}, {}, [&](Index i, mlir::ValueRange) {
+      exchange(stage[0], i[0], i[1]);
+      return Emitter::Values();
+    });
+    return Emitter::Values();
+  });
+}
+
+Tensor argsort(const Tensor& x, int64_t axis, bool descending) {
+  Builder& b = x.builder();
+  return moveAxis(b.apply<ArgSortOp>({moveAxis(x, axis, -1)}, {{"descending", b.flag(descending)}}),
+                  -1, axis);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,25 @@
+// Ops that combine the elements along axes.
+
+include "ops/core/interfaces.td"
+
+def ReduceOp : Primitive<"reduce", [Implements<Differentiable>, Implements<Shardable>,
+                                    Implements<Simplifiable>]> {
+  let summary = "Combines the elements along `axes`, which the result lacks";
+  let description = [{
+    With `block`, there is one axis, and the result keeps it: each run of `block` elements gives one.
+  }];
+  let arguments = (ins Tensor:$operand, DenseI64ArrayAttr:$axes, ReductionAttr:$kind,
+                       OptionalAttr<IntAttr>:$block);
+  let extraClassDeclaration = [{ Reduction reduction(); }];
+}
+
+def ScanOp : Primitive<"scan", [AxisWise, Implements<Differentiable>, Implements<Shardable>,
+                                Implements<Sequential>]> {
+  let summary = "Element i along `axis` combines the elements 0 to i";
+  let arguments = (ins Tensor:$operand, IntAttr:$axis, ReductionAttr:$kind);
+}
+
+def ArgSortOp : Primitive<"argsort", [Implements<Shardable>, Implements<Sequential>]> {
+  let summary = "The indices that sort the last axis. Ties keep their order; a NaN is the largest";
+  let arguments = (ins Tensor:$operand, UnitAttr:$descending);
+}

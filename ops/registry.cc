@@ -1,0 +1,28 @@
+#include "ops/registry.h"
+
+#include "ops/collectives.h"
+#include "ops/contractions.h"
+#include "ops/fusion.h"
+#include "ops/generators.h"
+#include "ops/indexing.h"
+#include "ops/normalization.h"
+#include "ops/padding.h"
+#include "ops/pointwise.h"
+#include "ops/program.h"
+#include "ops/reductions.h"
+#include "ops/views.h"
+
+namespace lockstep {
+
+void registerGraphDialect(mlir::DialectRegistry& registry) {
+  registry.insert<GraphDialect>();
+  registry.addExtension(+[](mlir::MLIRContext*, GraphDialect* dialect) {
+    for (auto* add : {addCollectiveOps, addContractionOps, addFusionOps, addGeneratorOps,
+                      addIndexingOps, addNormalizationOps, addPaddingOps, addPointwiseOps,
+                      addProgramOps, addReductionOps, addViewOps}) {
+      add(*dialect);
+    }
+  });
+}
+
+}  // namespace lockstep

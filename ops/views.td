@@ -1,0 +1,54 @@
+// Ops that renumber elements, and the ops that steer aliasing and gradients through them.
+
+include "ops/core/interfaces.td"
+
+class ViewPrimitive<string mnemonic, list<string> optional, list<Trait> traits = []>
+    : Primitive<mnemonic, [Implements<View, optional>, Implements<Differentiable>,
+                           Implements<Shardable>, Implements<Simplifiable>] # traits>;
+
+def TransposeOp : ViewPrimitive<"transpose", ["writeBack"]> {
+  let summary = "Axis i of the result is axis order[i] of the operand";
+  let arguments = (ins Tensor:$operand, DenseI64ArrayAttr:$order);
+}
+
+def ReshapeOp : ViewPrimitive<"reshape", ["writeBack"]> {
+  let summary = "The same elements in row-major order, in the result's shape";
+  let description = [{
+    Until views are legalised it is PyTorch's `reshape`, which shares memory when the strides allow,
+    or with `alias` its `view`, which must.
+  }];
+  let arguments = (ins Tensor:$operand, UnitAttr:$alias);
+}
+
+def BroadcastOp : ViewPrimitive<"broadcast", ["repeatsElements", "writeBack"]> {
+  let summary = "Repeats the operand along `axes`, which only the result has";
+  let arguments = (ins Tensor:$operand, DenseI64ArrayAttr:$axes);
+}
+
+def SliceOp : ViewPrimitive<"slice", ["writeBack"]> {
+  let summary = "Element i along `axis` is the operand's start + i*step";
+  let arguments = (ins Tensor:$operand, IntAttr:$axis, SizeAttr:$start, IntAttr:$step);
+}
+
+def WindowsOp : ViewPrimitive<"windows", ["repeatsElements"]> {
+  let summary = "Sliding windows along `axis`; a new last axis runs through each";
+  let arguments = (ins Tensor:$operand, IntAttr:$axis, IntAttr:$size, IntAttr:$step,
+                       IntAttr:$dilation);
+}
+
+def DetachOp : Primitive<"detach", [Implements<View, ["writeBack"]>, Implements<Differentiable>,
+                                    Implements<Composite>]> {
+  let summary = "A view through which no gradient flows";
+  let arguments = (ins Tensor:$operand);
+}
+
+def StraightThroughOp : Primitive<"straight_through", [Implements<Differentiable>,
+                                                       Implements<Composite>]> {
+  let summary = "Equals `value`, but its gradient goes to `path`";
+  let arguments = (ins Tensor:$value, Tensor:$path);
+}
+
+def CopyOp : Primitive<"copy", [Implements<Differentiable>, Implements<Elemental>]> {
+  let summary = "A tensor with memory of its own, whose axes lie in `order`, or else row-major";
+  let arguments = (ins Tensor:$operand, OptionalAttr<DenseI64ArrayAttr>:$order);
+}
