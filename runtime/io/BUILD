@@ -49,3 +49,17 @@ cc_library(
         "//third_party:zip",
     ],
 )
+
+cc_test(
+    name = "io_test",
+    size = "small",
+    srcs = ["io_test.cc"],
+    deps = [
+        ":files",
+        ":safetensors",
+        ":tensor",
+        "//runtime/base:text",
+        "//runtime/testing:helpers",
+        "//third_party:zip",
+    ],
+)

@@ -63,3 +63,15 @@ cc_library(
         "//third_party:xxhash",
     ],
 )
+
+cc_test(
+    name = "plan_file_test",
+    size = "small",
+    srcs = ["plan_file_test.cc"],
+    deps = [
+        ":plan_file",
+        "//runtime/testing:helpers",
+        "//runtime/testing:programs",
+        "//third_party:xxhash",
+    ],
+)

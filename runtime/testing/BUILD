@@ -1,0 +1,33 @@
+package(
+    default_testonly = True,
+    default_visibility = ["//runtime:users"],
+)
+
+cc_library(
+    name = "helpers",
+    hdrs = ["helpers.h"],
+    deps = [
+        "//runtime/io:tensor",
+        "//third_party:abseil",
+        "//third_party:gtest_main",
+    ],
+)
+
+cc_binary(
+    name = "libkernels.so",
+    srcs = ["kernels.cc"],
+    linkshared = True,
+)
+
+cc_library(
+    name = "programs",
+    srcs = ["programs.cc"],
+    hdrs = ["programs.h"],
+    data = [":libkernels.so"],
+    deps = [
+        "//runtime/base:status",
+        "//runtime/io:files",
+        "//runtime/io:tensor",
+        "//runtime/plan:plan_file",
+    ],
+)

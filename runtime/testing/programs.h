@@ -1,0 +1,38 @@
+// Small programs, built without the compiler, whose kernels are those of kernels.cc.
+
+#ifndef RUNTIME_TESTING_PROGRAMS_H_
+#define RUNTIME_TESTING_PROGRAMS_H_
+
+#include <filesystem>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "runtime/io/tensor.h"
+#include "runtime/plan/plan_file.h"
+
+namespace lockstep::runtime {
+
+struct TestProgram {
+  [[nodiscard]] absl::Status Write(const std::filesystem::path& path) const;
+  [[nodiscard]] absl::StatusOr<Plan> WriteAndLoad(const std::filesystem::path& path) const;
+
+  plan::ProgramT program;
+  std::vector<Tensor> initial_values;
+};
+
+// Least squares. The inputs are x, float32 [n, 3], and y, int64 [n], with n <= 100 and each y in
+// [0, 10). The outputs are loss = sum((x @ w - y)^2) and prediction = x @ w. The weight, named both
+// "w" and "tied.w", starts as (1, 0, -1); training subtracts 0.01 * x.T @ (x @ w - y) from it.
+TestProgram Regression(bool training);
+
+// Rows for it, numbered from `first`: x = (i/10, 1, -i/5) and y = i % 10.
+TensorSet RegressionRows(int64_t first, int64_t count);
+
+// Sizes that the data decides. The input is counts, int64 [n]. Each rank sums its rows into `kept`,
+// which must be at most 50, and counts that many numbers up from 100 times its first row. The
+// outputs are those numbers, split; the ranks' counts, gathered; and the seed.
+TestProgram Counting();
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_TESTING_PROGRAMS_H_
