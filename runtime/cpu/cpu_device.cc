@@ -1,0 +1,100 @@
+#include "runtime/cpu/cpu_device.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/base/status.h"
+#include "runtime/cpu/convolution.h"
+#include "runtime/cpu/kernel_library.h"
+#include "runtime/cpu/matmul.h"
+#include "runtime/cpu/onednn.h"
+#include "runtime/cpu/parallel.h"
+#include "runtime/device/call_cache.h"
+#include "runtime/memory/host_regions.h"
+
+namespace lockstep::runtime {
+namespace {
+
+// Below these, starting the other threads costs more than it saves.
+constexpr int64_t kParallelCost = 30'000;
+constexpr int64_t kParallelBytes = int64_t{256} << 10;
+
+constexpr size_t kCallsAGeneration = 1024;
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(int threads) : threads_(threads), library_(threads) {}
+
+  RegionSource& regions() override { return regions_; }
+
+  absl::Status LoadKernels(const plan::Program& program) override {
+    LOCKSTEP_ASSIGN_OR_RETURN(kernels_, KernelLibrary::Load(program));
+    return absl::OkStatus();
+  }
+
+  absl::Status Upload(const HostPieces& from, std::byte* to) override {
+    if (from.bytes == 0) return absl::OkStatus();
+    if (from.count == 1) return Copy(from.host, to, from.bytes);
+    for (int64_t piece = 0; piece < from.count; ++piece) {
+      std::memcpy(to + piece * from.bytes, from.host + piece * from.stride, from.bytes);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Download(const std::byte* from, std::span<std::byte> host) override {
+    std::copy_n(from, host.size(), host.data());
+    return absl::OkStatus();
+  }
+
+  absl::Status Copy(const std::byte* from, std::byte* to, int64_t bytes) override {
+    if (from == to) return absl::OkStatus();
+    ParallelFor(bytes < kParallelBytes ? 1 : threads_, bytes, [&](int, int64_t begin, int64_t end) {
+      std::memcpy(to + begin, from + begin, end - begin);
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status Zero(std::byte* to, int64_t bytes) override {
+    ParallelFor(bytes < kParallelBytes ? 1 : threads_, bytes,
+                [&](int, int64_t begin, int64_t end) { std::memset(to + begin, 0, end - begin); });
+    return absl::OkStatus();
+  }
+
+  absl::Status Launch(const KernelCall& call) override {
+    const KernelLibrary::Function kernel = kernels_->function(call.kernel);
+    ParallelFor(call.cost < kParallelCost ? 1 : threads_, call.work_items,
+                [&](int, int64_t begin, int64_t end) {
+                  kernel(call.buffers.data(), call.sizes.data(), call.faults, begin, end);
+                });
+    return absl::OkStatus();
+  }
+
+  absl::Status Synchronize() override { return absl::OkStatus(); }
+
+  absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const MatMulShape& shape) override {
+    return matmuls_.Get(shape, [&](const auto& key) { return PrepareMatMul(library_, key); });
+  }
+
+  absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const ConvolutionShape& shape) override {
+    return convolutions_.Get(shape,
+                             [&](const auto& key) { return PrepareConvolution(library_, key); });
+  }
+
+ private:
+  const int threads_;
+  HostRegions regions_;
+  OneDnn library_;
+  std::unique_ptr<KernelLibrary> kernels_;
+  CallCache<MatMulShape> matmuls_{kCallsAGeneration};
+  CallCache<ConvolutionShape> convolutions_{kCallsAGeneration};
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(int threads) {
+  return CatchExceptions([&]() -> absl::StatusOr<std::unique_ptr<Device>> {
+    return std::make_unique<CpuDevice>(threads);
+  });
+}
+
+}  // namespace lockstep::runtime

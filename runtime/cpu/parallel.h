@@ -1,0 +1,23 @@
+// A rank's threads. They are libgomp's, which oneDNN also uses, so that kernels and library calls
+// share one team rather than fight over the cores.
+
+#ifndef RUNTIME_CPU_PARALLEL_H_
+#define RUNTIME_CPU_PARALLEL_H_
+
+#include <cstdint>
+
+#include "absl/functional/function_ref.h"
+
+namespace lockstep::runtime {
+
+// Sets how many threads oneDNN plans for and uses when this thread calls it.
+void SetLibraryThreads(int threads);
+
+// Gives each of up to `threads` threads, the caller among them, one even share of [0, items), and
+// waits for all. Empty shares are skipped. `body` must not throw.
+void ParallelFor(int threads, int64_t items,
+                 absl::FunctionRef<void(int thread, int64_t begin, int64_t end)> body);
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_CPU_PARALLEL_H_

@@ -1,0 +1,83 @@
+// What a back end provides to one rank.
+//
+// A device is a queue: work runs in the order given, but may run after the call has returned. Only
+// Download and Synchronize wait, and an error in earlier work may surface there. Pointers are to
+// the device's memory unless they are called `host`. One thread at a time uses a device.
+//
+// A device allocates no tensor memory. It supplies regions to the rank's allocator, and gets even
+// its libraries' workspace from the caller.
+
+#ifndef RUNTIME_DEVICE_DEVICE_H_
+#define RUNTIME_DEVICE_DEVICE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "runtime/device/library_shapes.h"
+#include "runtime/memory/region_source.h"
+#include "runtime/plan/plan_generated.h"
+
+namespace lockstep::runtime {
+
+// A Launch command with its buffers and sizes looked up. The arrays are the host's.
+struct KernelCall {
+  uint32_t kernel;
+  std::span<void* const> buffers;
+  std::span<const int64_t> sizes;
+  int64_t* faults;
+  int64_t work_items;  // at least 1
+  int64_t cost;
+};
+
+// `count` pieces of the host's memory, each `bytes` long and `stride` after the one before.
+struct HostPieces {
+  const std::byte* host;
+  int64_t bytes;
+  int64_t count = 1;
+  int64_t stride = 0;
+};
+
+// A matrix product or a convolution, ready for one shape. It must not outlive its device.
+class LibraryCall {
+ public:
+  virtual ~LibraryCall() = default;
+
+  [[nodiscard]] virtual int64_t workspace_bytes() const = 0;
+
+  // The library's name for the algorithm that it chose.
+  [[nodiscard]] virtual std::string_view algorithm() const = 0;
+
+  // The two operands come in the order of the command's fields, skipping the one it writes.
+  virtual absl::Status Run(const std::byte* first, const std::byte* second, std::byte* result,
+                           std::byte* workspace) = 0;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual RegionSource& regions() = 0;
+
+  // Fails, saying what to do about it, if this device cannot run the program's kernels.
+  virtual absl::Status LoadKernels(const plan::Program& program) = 0;
+
+  // Packs the pieces together at `to`. The host's memory may be reused on return.
+  virtual absl::Status Upload(const HostPieces& from, std::byte* to) = 0;
+  virtual absl::Status Download(const std::byte* from, std::span<std::byte> host) = 0;
+  virtual absl::Status Copy(const std::byte* from, std::byte* to, int64_t bytes) = 0;
+  virtual absl::Status Zero(std::byte* to, int64_t bytes) = 0;
+  virtual absl::Status Launch(const KernelCall& call) = 0;
+  virtual absl::Status Synchronize() = 0;
+
+  // No size in the shape is 0. These need neither kernels nor memory, so a dry run may call them.
+  virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const MatMulShape& shape) = 0;
+  virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const ConvolutionShape& shape) = 0;
+};
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_DEVICE_DEVICE_H_
