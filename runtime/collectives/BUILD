@@ -1,0 +1,37 @@
+package(default_visibility = ["//runtime:__subpackages__"])
+
+cc_library(
+    name = "communicator",
+    hdrs = ["communicator.h"],
+    deps = [
+        "//runtime/plan:schema",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
+    name = "shared_memory",
+    srcs = [
+        "reduce.cc",
+        "reduce.h",
+        "shared_memory.cc",
+    ],
+    hdrs = ["shared_memory.h"],
+    deps = [
+        ":communicator",
+        "//runtime/base:status",
+        "//runtime/base:threads",
+        "//runtime/plan:dtype",
+        "//runtime/plan:schema",
+    ],
+)
+
+cc_test(
+    name = "shared_memory_test",
+    size = "small",
+    srcs = ["shared_memory_test.cc"],
+    deps = [
+        ":shared_memory",
+        "//runtime/testing:helpers",
+    ],
+)

@@ -1,0 +1,51 @@
+// One rank's link to the others.
+//
+// All ranks make the same calls in the same order, each in turn with the work on its device. A rank
+// that cannot go on calls Abort instead; the others' calls then fail with kAborted rather than
+// wait for it. Pointers are to the device's memory.
+
+#ifndef RUNTIME_COLLECTIVES_COMMUNICATOR_H_
+#define RUNTIME_COLLECTIVES_COMMUNICATOR_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "absl/status/status.h"
+#include "runtime/plan/plan_generated.h"
+
+namespace lockstep::runtime {
+
+struct ReducedBuffer {
+  std::byte* data;
+  int64_t bytes;
+  plan::DType dtype;
+  plan::Reduction reduction;
+};
+
+// `from` is [outer, piece] bytes, and `to` becomes [outer, the ranks' pieces one after another].
+struct GatheredBuffer {
+  const std::byte* from;
+  int64_t outer;
+  int64_t piece;
+  std::span<std::byte> to;
+};
+
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  // Combines each buffer over the ranks, in place and in rank order. All get the same bits.
+  virtual absl::Status AllReduce(std::span<const ReducedBuffer> buffers) = 0;
+
+  virtual absl::Status AllGather(const GatheredBuffer& buffer) = 0;
+
+  // Waits for every rank, and returns to all the error of the first that brought one.
+  virtual absl::Status Agree(const absl::Status& own) = 0;
+
+  virtual void Abort() = 0;
+};
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_COLLECTIVES_COMMUNICATOR_H_

@@ -1,0 +1,21 @@
+// The arithmetic of an allreduce in the host's memory.
+
+#ifndef RUNTIME_COLLECTIVES_REDUCE_H_
+#define RUNTIME_COLLECTIVES_REDUCE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "runtime/plan/plan_generated.h"
+
+namespace lockstep::runtime {
+
+// Combines the elements in bytes [begin, end) of the copies, first to last, and stores the result
+// in all of them. 16-bit floats are combined in float32 and rounded once. Integers wrap.
+void ReduceCopies(std::span<std::byte* const> copies, int64_t begin, int64_t end, plan::DType dtype,
+                  plan::Reduction reduction);
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_COLLECTIVES_REDUCE_H_

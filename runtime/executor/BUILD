@@ -1,0 +1,55 @@
+package(default_visibility = ["//runtime:users"])
+
+cc_library(
+    name = "sizes",
+    srcs = ["sizes.cc"],
+    hdrs = ["sizes.h"],
+    deps = [
+        "//runtime/base:status",
+        "//runtime/plan:access",
+        "//runtime/plan:schema",
+    ],
+)
+
+cc_library(
+    name = "batch",
+    srcs = ["batch.cc"],
+    hdrs = ["batch.h"],
+    deps = [
+        ":sizes",
+        "//runtime/base:status",
+        "//runtime/base:text",
+        "//runtime/io:tensor",
+        "//runtime/plan:access",
+        "//runtime/plan:dtype",
+        "//runtime/plan:schema",
+    ],
+)
+
+cc_library(
+    name = "executor",
+    srcs = [
+        "executor.cc",
+        "faults.cc",
+        "library_command.cc",
+        "predict_memory.cc",
+    ],
+    hdrs = [
+        "executor.h",
+        "faults.h",
+        "library_command.h",
+        "predict_memory.h",
+    ],
+    deps = [
+        ":batch",
+        ":sizes",
+        "//runtime/base:status",
+        "//runtime/base:text",
+        "//runtime/collectives:communicator",
+        "//runtime/device",
+        "//runtime/memory:bin_allocator",
+        "//runtime/plan:access",
+        "//runtime/plan:dtype",
+        "//runtime/plan:schema",
+    ],
+)

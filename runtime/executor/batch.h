@@ -1,0 +1,51 @@
+// Matching a batch with a program's inputs. Everything that shapes and types can get wrong is found
+// here, on the whole batch, before any rank starts the step.
+
+#ifndef RUNTIME_EXECUTOR_BATCH_H_
+#define RUNTIME_EXECUTOR_BATCH_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "runtime/executor/sizes.h"
+#include "runtime/io/tensor.h"
+#include "runtime/plan/plan_generated.h"
+
+namespace lockstep::runtime {
+
+// Checks that every input is there with the right number of axes, and that they have equally many
+// rows, at least one. Returns that count, which is 1 if no input has a batch axis.
+absl::StatusOr<int64_t> CountRows(const plan::Program& program, const TensorMap& tensors);
+
+// Gives each input that is present the element type that the program wants, if that is safe.
+absl::Status ConvertInputs(const plan::Program& program, TensorSet& batch);
+
+// A batch that the program accepts. It points into the tensors last bound.
+class BoundBatch {
+ public:
+  explicit BoundBatch(const plan::Program& program);
+
+  // Tensors that are not inputs are ignored.
+  absl::Status Bind(const TensorMap& tensors);
+
+  [[nodiscard]] int64_t rows() const { return rows_; }
+  [[nodiscard]] const TensorView& input(uint32_t index) const { return *inputs_[index]; }
+  [[nodiscard]] const std::vector<int64_t>& symbols() const { return symbols_; }
+
+ private:
+  [[nodiscard]] absl::Status CheckShape(const plan::Input& input, const TensorView& tensor) const;
+
+  const plan::Program& program_;
+  std::vector<std::string> names_;
+  std::vector<const TensorView*> inputs_;
+  std::vector<int64_t> symbols_;
+  int64_t rows_ = 0;
+  Sizes sizes_;
+  TensorSet converted_;
+};
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_EXECUTOR_BATCH_H_

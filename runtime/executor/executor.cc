@@ -1,0 +1,211 @@
+#include "runtime/executor/executor.h"
+
+#include "runtime/base/status.h"
+#include "runtime/plan/access.h"
+#include "runtime/plan/dtype.h"
+
+namespace lockstep::runtime {
+namespace {
+
+absl::Status WrongSize(std::string_view what) {
+  return absl::InternalError(absl::StrCat("the plan's buffer for ", what, " has the wrong size"));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(const plan::Program& program,
+                                                           Device& device, BinAllocator& allocator,
+                                                           Communicator& communicator) {
+  LOCKSTEP_RETURN_IF_ERROR(device.LoadKernels(program));
+  std::unique_ptr<Executor> executor(new Executor(program, device, allocator, communicator));
+  for (const plan::State* state : *program.states()) {
+    executor->is_state_[state->buffer()] = true;
+    LOCKSTEP_ASSIGN_OR_RETURN(executor->buffers_[state->buffer()],
+                              allocator.Allocate(BytesOf(*state)));
+  }
+  LOCKSTEP_ASSIGN_OR_RETURN(executor->device_faults_,
+                            allocator.Allocate(std::ssize(executor->faults_.bytes())));
+  return executor;
+}
+
+Executor::Executor(const plan::Program& program, Device& device, BinAllocator& allocator,
+                   Communicator& communicator)
+    : program_(program),
+      device_(device),
+      allocator_(allocator),
+      communicator_(communicator),
+      sizes_(program),
+      buffers_(program.buffers()->size()),
+      is_state_(buffers_.size()),
+      faults_(program) {
+  int64_t fault_words = 0;
+  instructions_.reserve(program.commands()->size());
+  for (const plan::Command* command : *program.commands()) {
+    instructions_.push_back(Decode(*command, fault_words));
+  }
+}
+
+Executor::~Executor() {
+  for (Allocation& buffer : buffers_) allocator_.Free(buffer);
+  allocator_.Free(device_faults_);
+}
+
+Executor::Instruction Executor::Decode(const plan::Command& command, int64_t& fault_words) const {
+  switch (command.action_type()) {
+    case plan::Action::Allocate: {
+      const uint32_t buffer = command.action_as_Allocate()->buffer();
+      return Allocate{buffer, program_.buffers()->Get(buffer)->bytes()};
+    }
+    case plan::Action::Free:
+      return Free{command.action_as_Free()->buffer()};
+    case plan::Action::Launch: {
+      const plan::Launch& launch = *command.action_as_Launch();
+      const int64_t first_word = fault_words;
+      fault_words += FaultTable::kWordsACheck * std::ssize(SpanOf(launch.checks()));
+      return Launch{launch.kernel(),        SpanOf(launch.buffers()),
+                    SpanOf(launch.sizes()), launch.work_items(),
+                    launch.cost(),          first_word};
+    }
+    case plan::Action::MatMul:
+    case plan::Action::Convolution:
+      return std::make_unique<LibraryCommand>(command);
+    case plan::Action::Copy:
+      return command.action_as_Copy();
+    case plan::Action::AllReduce:
+      return command.action_as_AllReduce();
+    case plan::Action::AllGather:
+      return command.action_as_AllGather();
+    case plan::Action::ReadSize:
+      return command.action_as_ReadSize();
+    case plan::Action::Require:
+      return command.action_as_Require();
+    case plan::Action::Commit:
+    case plan::Action::NONE:  // refused when the plan was loaded
+      break;
+  }
+  return command.action_as_Commit();
+}
+
+absl::Status Executor::Step(const BoundBatch& batch, RowRange rows) {
+  committed_ = false;
+  absl::Status status = CatchExceptions([&] { return RunStep(batch, rows); });
+  if (!status.ok()) communicator_.Abort();
+  return status;
+}
+
+absl::Status Executor::RunStep(const BoundBatch& batch, RowRange rows) {
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    if (buffers_[i].block >= 0 && !is_state_[i]) allocator_.Free(buffers_[i]);
+  }
+  LOCKSTEP_RETURN_IF_ERROR(sizes_.Bind(batch.symbols(), rows));
+  LOCKSTEP_RETURN_IF_ERROR(device_.Zero(device_faults_.data, device_faults_.bytes));
+  for (uint32_t i = 0; i < program_.inputs()->size(); ++i) {
+    LOCKSTEP_RETURN_IF_ERROR(FillInput(*program_.inputs()->Get(i), batch.input(i), rows));
+  }
+  for (uint32_t i = 0; i < instructions_.size(); ++i) {
+    absl::Status status =
+        std::visit([this](const auto& instruction) { return Run(instruction); }, instructions_[i]);
+    if (status.ok()) continue;
+
+    const plan::Command& command = *program_.commands()->Get(i);
+    if (command.action_type() == plan::Action::Commit) return status;
+    // A kernel carries on past a bad value, which may be what led to this.
+    LOCKSTEP_RETURN_IF_ERROR(FirstFault());
+    if (command.action_type() == plan::Action::Require) return status;
+    return {status.code(), AtSource(command.source(), status.message())};
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Executor::FillInput(const plan::Input& input, const TensorView& tensor,
+                                 RowRange rows) {
+  HostPieces pieces{tensor.bytes.data(), std::ssize(tensor.bytes)};
+  if (input.batch_axis() >= 0 && !tensor.bytes.empty()) {
+    const AxisCut cut = CutAtAxis(tensor.dtype, tensor.shape, input.batch_axis());
+    pieces = {tensor.bytes.data() + rows.first * cut.inner_bytes, rows.count * cut.inner_bytes,
+              cut.outer, cut.extent * cut.inner_bytes};
+  }
+  LOCKSTEP_RETURN_IF_ERROR(
+      Run(Allocate{input.buffer(), program_.buffers()->Get(input.buffer())->bytes()}));
+  const Allocation& buffer = buffers_[input.buffer()];
+  if (buffer.bytes < pieces.bytes * pieces.count) return WrongSize(TextOf(input.name()));
+  return device_.Upload(pieces, buffer.data);
+}
+
+absl::Status Executor::FirstFault() {
+  if (faults_.bytes().empty()) return absl::OkStatus();
+  LOCKSTEP_RETURN_IF_ERROR(device_.Download(device_faults_.data, faults_.bytes()));
+  return faults_.FirstFault(sizes_);
+}
+
+absl::Status Executor::Run(const Allocate& allocate) {
+  LOCKSTEP_ASSIGN_OR_RETURN(buffers_[allocate.buffer], allocator_.Allocate(sizes_[allocate.bytes]));
+  return absl::OkStatus();
+}
+
+absl::Status Executor::Run(const Free& free) {
+  allocator_.Free(buffers_[free.buffer]);
+  return absl::OkStatus();
+}
+
+absl::Status Executor::Run(const Launch& launch) {
+  const int64_t work_items = sizes_[launch.work_items];
+  if (work_items <= 0) return absl::OkStatus();
+  launch_buffers_.clear();
+  for (const uint32_t buffer : launch.buffers) launch_buffers_.push_back(buffers_[buffer].data);
+  launch_sizes_.clear();
+  for (const uint32_t size : launch.sizes) launch_sizes_.push_back(sizes_[size]);
+  int64_t* faults = reinterpret_cast<int64_t*>(device_faults_.data) + launch.first_fault_word;
+  return device_.Launch(
+      {launch.kernel, launch_buffers_, launch_sizes_, faults, work_items, sizes_[launch.cost]});
+}
+
+absl::Status Executor::Run(const std::unique_ptr<LibraryCommand>& command) {
+  LOCKSTEP_RETURN_IF_ERROR(command->Resolve(sizes_, device_));
+  return command->Run(buffers_, device_, allocator_);
+}
+
+absl::Status Executor::Run(const plan::Copy* copy) {
+  const Allocation& from = buffers_[copy->from()];
+  const Allocation& to = buffers_[copy->to()];
+  if (from.bytes != to.bytes) return WrongSize("a copy");
+  return device_.Copy(from.data, to.data, to.bytes);
+}
+
+absl::Status Executor::Run(const plan::AllReduce* reduce) {
+  reduced_.clear();
+  for (const plan::Reduced* part : *reduce->parts()) {
+    const Allocation& buffer = buffers_[part->buffer()];
+    reduced_.push_back({buffer.data, buffer.bytes, part->dtype(), part->reduction()});
+  }
+  return communicator_.AllReduce(reduced_);
+}
+
+absl::Status Executor::Run(const plan::AllGather* gather) {
+  const Allocation& from = buffers_[gather->from()];
+  const Allocation& to = buffers_[gather->to()];
+  const std::array shape = {sizes_[gather->outer()], sizes_[gather->piece()]};
+  if (DenseBytes(1, shape).value_or(INT64_MAX) > from.bytes) return WrongSize("a gather");
+  return communicator_.AllGather({from.data, shape[0], shape[1], std::span(to.data, to.bytes)});
+}
+
+absl::Status Executor::Run(const plan::ReadSize* read) {
+  const Allocation& buffer = buffers_[read->buffer()];
+  int64_t value = 0;
+  if (std::cmp_less(buffer.bytes, sizeof(value))) return WrongSize("a size");
+  LOCKSTEP_RETURN_IF_ERROR(
+      device_.Download(buffer.data, std::as_writable_bytes(std::span(&value, 1))));
+  return sizes_.SetDataSymbol(read->symbol(), value);
+}
+
+absl::Status Executor::Run(const plan::Require* require) {
+  return sizes_.Require(*require->condition());
+}
+
+absl::Status Executor::Run(const plan::Commit* commit) {
+  LOCKSTEP_RETURN_IF_ERROR(communicator_.Agree(FirstFault()));
+  committed_ = true;
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep::runtime

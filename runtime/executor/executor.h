@@ -1,0 +1,112 @@
+// Runs a program's commands on one rank.
+//
+// The commands are decoded once, and a step at sizes already seen takes nothing from the system.
+// States are allocated for the executor's life. Inputs and outputs stay allocated after a step,
+// whether it failed or not, until the next one begins; so every step starts from the same memory,
+// and PredictMemory can replay it.
+
+#ifndef RUNTIME_EXECUTOR_EXECUTOR_H_
+#define RUNTIME_EXECUTOR_EXECUTOR_H_
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "runtime/collectives/communicator.h"
+#include "runtime/device/device.h"
+#include "runtime/executor/batch.h"
+#include "runtime/executor/faults.h"
+#include "runtime/executor/library_command.h"
+#include "runtime/executor/sizes.h"
+#include "runtime/memory/bin_allocator.h"
+
+namespace lockstep::runtime {
+
+class Executor {
+ public:
+  // Loads the kernels and allocates the states, for the caller to fill. All arguments must outlive
+  // the executor.
+  static absl::StatusOr<std::unique_ptr<Executor>> Create(const plan::Program& program,
+                                                          Device& device, BinAllocator& allocator,
+                                                          Communicator& communicator);
+
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  ~Executor();
+
+  // Every rank calls this with the same batch. If it fails, it makes the others fail too.
+  absl::Status Step(const BoundBatch& batch, RowRange rows);
+
+  // Whether the last step got past its Commit, and so may have changed the states.
+  [[nodiscard]] bool committed() const { return committed_; }
+
+  [[nodiscard]] const Allocation& buffer(uint32_t index) const { return buffers_[index]; }
+  [[nodiscard]] const Sizes& sizes() const { return sizes_; }
+
+ private:
+  struct Allocate {
+    uint32_t buffer;
+    uint32_t bytes;
+  };
+  struct Free {
+    uint32_t buffer;
+  };
+  struct Launch {
+    uint32_t kernel;
+    std::span<const uint32_t> buffers;
+    std::span<const uint32_t> sizes;
+    uint32_t work_items;
+    uint32_t cost;
+    int64_t first_fault_word;
+  };
+  // The rarer commands are read from the plan as they run.
+  using Instruction =
+      std::variant<Allocate, Free, Launch, std::unique_ptr<LibraryCommand>, const plan::Copy*,
+                   const plan::AllReduce*, const plan::AllGather*, const plan::ReadSize*,
+                   const plan::Require*, const plan::Commit*>;
+
+  Executor(const plan::Program& program, Device& device, BinAllocator& allocator,
+           Communicator& communicator);
+
+  Instruction Decode(const plan::Command& command, int64_t& fault_words) const;
+  absl::Status RunStep(const BoundBatch& batch, RowRange rows);
+  absl::Status FillInput(const plan::Input& input, const TensorView& tensor, RowRange rows);
+  absl::Status FirstFault();
+
+  absl::Status Run(const Allocate& allocate);
+  absl::Status Run(const Free& free);
+  absl::Status Run(const Launch& launch);
+  absl::Status Run(const std::unique_ptr<LibraryCommand>& command);
+  absl::Status Run(const plan::Copy* copy);
+  absl::Status Run(const plan::AllReduce* reduce);
+  absl::Status Run(const plan::AllGather* gather);
+  absl::Status Run(const plan::ReadSize* read);
+  absl::Status Run(const plan::Require* require);
+  absl::Status Run(const plan::Commit* commit);
+
+  const plan::Program& program_;
+  Device& device_;
+  BinAllocator& allocator_;
+  Communicator& communicator_;
+
+  std::vector<Instruction> instructions_;  // one for each command
+  Sizes sizes_;
+  std::vector<Allocation> buffers_;
+  std::vector<bool> is_state_;
+  FaultTable faults_;
+  Allocation device_faults_;
+  bool committed_ = false;
+
+  // Kept from command to command for their capacity.
+  std::vector<void*> launch_buffers_;
+  std::vector<int64_t> launch_sizes_;
+  std::vector<ReducedBuffer> reduced_;
+};
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_EXECUTOR_EXECUTOR_H_

@@ -1,0 +1,26 @@
+// A session's parameters and buffers as PyTorch's state_dict: every one, under each of its names.
+
+#ifndef RUNTIME_SESSION_WEIGHTS_H_
+#define RUNTIME_SESSION_WEIGHTS_H_
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "runtime/io/tensor.h"
+#include "runtime/session/session.h"
+
+namespace lockstep::runtime {
+
+// Sets all the weights, or on an error in `tensors` none. One name is enough for a tied weight, and
+// element types are converted where that is safe. Returns the names that the plan has no use for.
+absl::StatusOr<std::vector<std::string>> LoadWeights(Session& session, const TensorMap& tensors);
+
+// Writes a .safetensors file, holding only a small part of it in memory at a time.
+absl::Status SaveWeights(Session& session, const std::filesystem::path& path);
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_SESSION_WEIGHTS_H_
