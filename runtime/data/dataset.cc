@@ -1,0 +1,171 @@
+#include "runtime/data/dataset.h"
+
+#include <algorithm>
+
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "runtime/data/shuffle.h"
+#include "runtime/executor/batch.h"
+
+namespace lockstep::runtime {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Files stay open from epoch to epoch up to this total. Opening one matters only beside a very
+// short step, and those have small batches.
+constexpr int64_t kKeptBytes = int64_t{16} << 20;
+constexpr int64_t kPageBytes = 4096;
+
+// Takes the page faults now, so that the step does not.
+void Touch(std::span<const std::byte> bytes) {
+  const volatile std::byte* data = bytes.data();
+  for (size_t i = 0; i < bytes.size(); i += kPageBytes) static_cast<void>(std::byte{data[i]});
+}
+
+class Folder final : public Dataset {
+ public:
+  Folder(const plan::Program& program, const DataOptions& options, std::vector<fs::path> paths)
+      : Dataset(program, options, std::ssize(paths), std::ssize(paths)),
+        paths_(std::move(paths)),
+        kept_(paths_.size()) {}
+
+ private:
+  absl::StatusOr<Batch> ReadInEpoch(int64_t index) override {
+    const int64_t item = ItemAt(index);
+    Batch batch{{}, kept_[item], paths_[item].string()};
+    if (batch.file == nullptr) {
+      LOCKSTEP_ASSIGN_OR_RETURN(TensorFile file, TensorFile::Open(paths_[item]));
+      batch.file = std::make_shared<const TensorFile>(std::move(file));
+      int64_t bytes = kPageBytes;
+      for (const auto& [name, tensor] : batch.file->tensors()) {
+        Touch(tensor.bytes);
+        bytes += std::ssize(tensor.bytes);
+      }
+      if (kept_bytes_ + bytes <= kKeptBytes) {
+        kept_bytes_ += bytes;
+        kept_[item] = batch.file;
+      }
+    }
+    batch.contents.tensors = batch.file->tensors();
+    return batch;
+  }
+
+  const std::vector<fs::path> paths_;
+  std::vector<std::shared_ptr<const TensorFile>> kept_;
+  int64_t kept_bytes_ = 0;
+};
+
+class WholeArrays final : public Dataset {
+ public:
+  WholeArrays(const plan::Program& program, const DataOptions& options, fs::path path,
+              TensorFile file, int64_t rows, int64_t batch_size)
+      : Dataset(program, options, rows, (rows - 1) / batch_size + 1),
+        path_(std::move(path)),
+        file_(std::make_shared<const TensorFile>(std::move(file))),
+        batch_size_(batch_size) {}
+
+ private:
+  absl::StatusOr<Batch> ReadInEpoch(int64_t index) override {
+    const int64_t first = index * batch_size_;
+    const int64_t count = std::min(batch_size_, items_ - first);
+    Batch batch{{}, file_, {}};
+    batch.origin = options_.shuffle
+                       ? absl::StrCat(path_.string(), ", shuffled batch ", index + 1)
+                       : absl::StrCat(path_.string(), ", rows ", first, " to ", first + count - 1);
+    for (const plan::Input* input : *program_.inputs()) {
+      const std::string name = input->name()->str();
+      const TensorView& whole = file_->tensors().at(name);
+      if (input->batch_axis() < 0) {
+        batch.contents.tensors[name] = whole;
+      } else {
+        batch.contents.Keep(name, Gather(whole, input->batch_axis(), first, count));
+      }
+    }
+    return batch;
+  }
+
+  [[nodiscard]] Tensor Gather(const TensorView& whole, size_t axis, int64_t first,
+                              int64_t count) const {
+    Tensor rows{whole.dtype, whole.shape, {}};
+    rows.shape[axis] = count;
+    if (whole.bytes.empty()) return rows;
+    const AxisCut cut = CutAtAxis(whole.dtype, whole.shape, axis);
+    rows.bytes.resize(cut.outer * count * cut.inner_bytes);
+    std::byte* to = rows.bytes.data();
+    for (int64_t outer = 0; outer < cut.outer; ++outer) {
+      for (int64_t position = first; position < first + count; ++position) {
+        const int64_t row = outer * cut.extent + ItemAt(position);
+        to = std::copy_n(whole.bytes.data() + row * cut.inner_bytes, cut.inner_bytes, to);
+      }
+    }
+    return rows;
+  }
+
+  const fs::path path_;
+  const std::shared_ptr<const TensorFile> file_;
+  const int64_t batch_size_;
+};
+
+absl::StatusOr<std::unique_ptr<Dataset>> OpenFolder(const fs::path& path,
+                                                    const plan::Program& program,
+                                                    const DataOptions& options) {
+  if (options.batch_size) {
+    return Invalid(path.string(), " is a folder, in which each file is one batch; leave out ",
+                   "--batch-size, or give one file of whole arrays");
+  }
+  std::vector<fs::path> paths;
+  std::error_code error;
+  for (fs::directory_iterator entry(path, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const fs::path& file = entry->path();
+    if ((file.extension() == ".safetensors" || file.extension() == ".npz") &&
+        !file.filename().string().starts_with('.')) {
+      paths.push_back(file);
+    }
+  }
+  if (error) return Invalid("cannot read ", path.string(), ": ", error.message());
+  if (paths.empty()) return Invalid(path.string(), " holds no .safetensors or .npz files");
+  std::ranges::sort(paths);
+  return std::make_unique<Folder>(program, options, std::move(paths));
+}
+
+absl::StatusOr<std::unique_ptr<Dataset>> OpenWholeArrays(const fs::path& path,
+                                                         const plan::Program& program,
+                                                         const DataOptions& options) {
+  LOCKSTEP_ASSIGN_OR_RETURN(TensorFile file, TensorFile::Open(path));
+  const absl::StatusOr<int64_t> rows = CountRows(program, file.tensors());
+  if (!rows.ok()) return WithContext(path.string(), rows.status());
+  if (!options.batch_size && *rows > 1) {
+    return Invalid(path.string(), " holds whole arrays of ", CountOf(*rows, "row"),
+                   "; say how many make a batch with --batch-size");
+  }
+  const int64_t batch_size = options.batch_size.value_or(1);
+  if (batch_size < 1) return Invalid("the batch size must be at least 1");
+  return std::make_unique<WholeArrays>(program, options, path, std::move(file), *rows, batch_size);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Dataset>> Dataset::Open(const fs::path& path,
+                                                       const plan::Program& program,
+                                                       const DataOptions& options) {
+  std::error_code ignored;
+  return fs::is_directory(path, ignored) ? OpenFolder(path, program, options)
+                                         : OpenWholeArrays(path, program, options);
+}
+
+absl::StatusOr<Batch> Dataset::Read(int64_t number) {
+  return CatchExceptions([&]() -> absl::StatusOr<Batch> {
+    const int64_t epoch = number / batches_;
+    if (options_.shuffle && epoch != ordered_epoch_) {
+      order_ = Permutation(items_, options_.seed, epoch);
+      ordered_epoch_ = epoch;
+    }
+    LOCKSTEP_ASSIGN_OR_RETURN(Batch batch, ReadInEpoch(number % batches_));
+    LOCKSTEP_RETURN_IF_ERROR(WithContext(batch.origin, ConvertInputs(program_, batch.contents)));
+    return batch;
+  });
+}
+
+}  // namespace lockstep::runtime
