@@ -1,0 +1,90 @@
+package(default_visibility = ["//tools:__subpackages__"])
+
+cc_library(
+    name = "run",
+    srcs = [
+        "metrics.cc",
+        "metrics.h",
+        "progress.cc",
+        "results_folder.cc",
+        "results_folder.h",
+        "run.cc",
+        "stop_signals.cc",
+        "stop_signals.h",
+    ],
+    hdrs = [
+        "progress.h",
+        "run.h",
+    ],
+    deps = [
+        "//runtime/base:status",
+        "//runtime/base:text",
+        "//runtime/data:dataset",
+        "//runtime/data:output_collector",
+        "//runtime/io:files",
+        "//runtime/io:tensor",
+        "//runtime/plan:access",
+        "//runtime/plan:plan_file",
+        "//runtime/plan:schema",
+        "//runtime/session",
+    ],
+)
+
+cc_library(
+    name = "inspect",
+    srcs = [
+        "inspect.cc",
+        "inspect_commands.cc",
+        "inspect_commands.h",
+        "inspect_memory.cc",
+        "inspect_memory.h",
+        "table.cc",
+        "table.h",
+    ],
+    hdrs = ["inspect.h"],
+    deps = [
+        "//runtime/base:status",
+        "//runtime/base:text",
+        "//runtime/executor",
+        "//runtime/plan:access",
+        "//runtime/plan:dtype",
+        "//runtime/plan:schema",
+        "//runtime/session:layout",
+    ],
+)
+
+cc_library(
+    name = "commands",
+    srcs = ["commands.cc"],
+    hdrs = ["commands.h"],
+    deps = [
+        ":inspect",
+        ":run",
+        "//runtime/base:status",
+        "//runtime/base:text",
+        "//runtime/plan:plan_file",
+        "//runtime/plan:version",
+        "//third_party:abseil",
+        "//third_party:cli11",
+    ],
+)
+
+cc_binary(
+    name = "lockstep-run",
+    srcs = ["lockstep_run.cc"],
+    visibility = ["//visibility:public"],
+    deps = [":commands"],
+)
+
+cc_test(
+    name = "lockstep_run_test",
+    size = "small",
+    srcs = ["lockstep_run_test.cc"],
+    data = [":lockstep-run"],
+    deps = [
+        ":run",
+        "//runtime/io:safetensors",
+        "//runtime/testing:helpers",
+        "//runtime/testing:programs",
+    ],
+)

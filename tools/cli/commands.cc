@@ -1,0 +1,169 @@
+#include "tools/cli/commands.h"
+
+#include <csignal>
+#include <iostream>
+#include <memory>
+#include <string>
+
+#include "CLI/CLI.hpp"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "runtime/plan/version.h"
+#include "tools/cli/inspect.h"
+#include "tools/cli/run.h"
+
+namespace lockstep::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kMisused = 2;
+
+void PrintError(std::string_view message) {
+  std::cerr << "error: ";
+  for (const std::string_view line : absl::StrSplit(message, '\n')) {
+    std::cerr << runtime::Printable(line) << '\n';
+  }
+}
+
+// CLI11's own integers would read 010 as octal and clamp what overflows.
+template <typename Target>
+CLI::Option* AddNumber(CLI::App& app, const std::string& name, Target& target, int64_t least,
+                       const std::string& help) {
+  const auto parse = [&target, name, least](const std::string& text) {
+    int64_t value = 0;
+    if (!absl::SimpleAtoi(text, &value) || value < least) {
+      throw CLI::ValidationError(absl::StrCat(name, " needs a whole number of at least ", least,
+                                              ", not ", runtime::Quoted(text)));
+    }
+    target = value;
+  };
+  return app.add_option_function<std::string>(name, parse, help)->type_name("N");
+}
+
+void AddLayoutOptions(CLI::App& app, std::string& devices, std::string& split) {
+  app.add_option("--devices", devices,
+                 "The devices, such as cpu:0,cpu:1; CPU devices share the cores (default: cpu:0)")
+      ->type_name("LIST");
+  app.add_option("--split", split,
+                 "Each device's share of every batch, such as 0,1,3 (default: equal)")
+      ->type_name("SHARES");
+}
+
+// Examples are printed as they are written, not as a wrapped paragraph.
+void SetExamples(CLI::App& app, const std::string& examples) {
+  auto formatter = std::make_shared<CLI::Formatter>();
+  formatter->enable_footer_formatting(false);
+  app.formatter(formatter);
+  app.footer(examples);
+}
+
+int ParseAndRun(int argc, char** argv,
+                const std::function<std::vector<Command>(CLI::App&)>& add_commands) {
+  CLI::App app("Trains an exported PyTorch model, with the same result on any devices.",
+               argc > 0 ? std::filesystem::path(argv[0]).filename().string() : "lockstep");
+  app.set_version_flag("--version", absl::StrCat("lockstep ", runtime::kVersion));
+  app.require_subcommand(0, 1);
+  const std::vector<Command> commands = add_commands(app);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& mistake) {
+    PrintError(mistake.what());
+    std::string words = app.get_name();
+    for (const CLI::App* command : app.get_subcommands()) words += " " + command->get_name();
+    std::cerr << "note: `" << runtime::Printable(words) << " --help` lists the choices\n";
+    return kMisused;
+  }
+  for (const Command& command : commands) {
+    if (!command.app->parsed()) continue;
+    const absl::Status status = command.action();
+    if (!status.ok() && !status.message().empty()) PrintError(status.message());
+    return status.ok() ? 0 : kFailed;
+  }
+  std::cerr << app.help();
+  return kMisused;
+}
+
+}  // namespace
+
+Command AddRunCommand(CLI::App& app) {
+  auto options = std::make_shared<RunOptions>();
+  CLI::App& run = *app.add_subcommand("run", "Train with a plan, or evaluate with an --eval plan");
+  run.add_option("plan", options->plan, "The plan that `lockstep compile` wrote")
+      ->type_name("MODEL.plan")
+      ->required();
+  run.add_option("--data", options->data,
+                 "A folder with one file a batch, taken in name order, or one file of whole "
+                 "arrays; files are .safetensors or .npz, with tensors named as the inputs")
+      ->type_name("PATH")
+      ->required();
+  run.add_option("--out", options->out, "The folder for the results; it must hold no earlier ones")
+      ->type_name("DIR")
+      ->required();
+  CLI::Option* epochs =
+      AddNumber(run, "--epochs", options->epochs, 1, "Passes over the data (default: 1)");
+  AddNumber(run, "--steps", options->steps, 1, "Steps to take, going over the data as needed")
+      ->excludes(epochs);
+  AddNumber(run, "--batch-size", options->data_options.batch_size, 1,
+            "Rows in a batch, over all devices; needed for whole arrays");
+  run.add_flag("--shuffle", options->data_options.shuffle,
+               "Take the rows, or a folder's files, in a new random order each epoch");
+  AddNumber(run, "--seed", options->data_options.seed, 0,
+            "Seed of the shuffling and of the model's random numbers (default: 0)");
+  AddLayoutOptions(run, options->devices, options->split);
+  run.add_option("--weights", options->weights,
+                 "Start from these weights, not from those in the plan")
+      ->type_name("FILE");
+  SetExamples(run, R"(
+Training writes DIR/metrics.jsonl and DIR/model.safetensors, or DIR/stopped.safetensors
+if it ends early. Evaluation writes DIR/metrics.jsonl, DIR/outputs.safetensors and
+DIR/summary.json.
+
+Examples:
+  lockstep run train.plan --data train.npz --batch-size 64 --shuffle --epochs 10 \
+      --devices cpu:0,cpu:1 --out trained
+  lockstep run eval.plan --data test.npz --batch-size 256 \
+      --weights trained/model.safetensors --out scores)");
+  return {&run, [options] { return Run(*options); }};
+}
+
+Command AddInspectCommand(CLI::App& app, PlanLoader load) {
+  auto options = std::make_shared<InspectOptions>();
+  auto file = std::make_shared<std::string>();
+  CLI::App& inspect = *app.add_subcommand(
+      "inspect", "Show a plan's inputs, weights, kernels, collectives and peak memory");
+  inspect.add_option("file", *file, "The plan")->type_name("FILE")->required();
+  inspect
+      .add_option("--size", options->sizes,
+                  "The value of a symbolic size, for predicting memory; may be repeated")
+      ->type_name("NAME=N")
+      ->allow_extra_args(false);
+  AddNumber(inspect, "--batch-size", options->batch_size, 1, "Rows in a batch, over all devices");
+  AddLayoutOptions(inspect, options->devices, options->split);
+  SetExamples(inspect, R"(
+Example:
+  lockstep inspect train.plan --batch-size 64 --devices cpu:0,cpu:1)");
+  return {&inspect, [options, file, load = std::move(load)]() -> absl::Status {
+            LOCKSTEP_ASSIGN_OR_RETURN(const runtime::Plan plan, load(*file));
+            LOCKSTEP_ASSIGN_OR_RETURN(const std::string report, Inspect(plan.program(), *options));
+            if (std::cout << report << std::flush) return absl::OkStatus();
+            return absl::UnavailableError("cannot write to the standard output");
+          }};
+}
+
+int Main(int argc, char** argv,
+         const std::function<std::vector<Command>(CLI::App&)>& add_commands) {
+  // A file that outgrows `ulimit -f` is then a failed write, which leaves no partial file.
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    return ParseAndRun(argc, argv, add_commands);
+  } catch (...) {
+    PrintError(runtime::CurrentExceptionAsStatus().message());
+    return kFailed;
+  }
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,134 @@
+#include "tools/cli/inspect.h"
+
+#include <map>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "runtime/plan/access.h"
+#include "runtime/plan/dtype.h"
+#include "tools/cli/inspect_commands.h"
+#include "tools/cli/inspect_memory.h"
+#include "tools/cli/table.h"
+
+namespace lockstep::cli {
+namespace {
+
+using runtime::CountOf;
+using runtime::FormatBytes;
+using runtime::FormatCount;
+using runtime::Printable;
+using runtime::TextOf;
+
+std::string DescribeTarget(const plan::Program& program) {
+  const plan::Target& target = *program.target();
+  std::string text = absl::StrCat(program.training() ? "Training" : "Evaluation", " plan for ",
+                                  target.backend() == plan::Backend::Cpu ? "cpu" : "cuda", " (",
+                                  Printable(TextOf(target.name())), "), compiled by ",
+                                  Printable(TextOf(program.producer())), "\n");
+  if (const auto features = runtime::TextsOf(target.features()); !features.empty()) {
+    absl::StrAppend(&text, "  needs ", Printable(absl::StrJoin(features, " ")), "\n");
+  }
+  text += "\nRecipe\n";
+  for (const std::string_view line :
+       absl::StrSplit(TextOf(program.recipe()), '\n', absl::SkipWhitespace())) {
+    absl::StrAppend(&text, "  ", Printable(line), "\n");
+  }
+  return text;
+}
+
+// Inputs or outputs.
+template <typename List>
+std::string DescribeTensors(std::string_view title, const List& tensors) {
+  Table table({"name", "type", "shape", "batch axis"});
+  for (const auto* tensor : tensors) {
+    table.Add({tensor->name()->str(), std::string(runtime::DTypeName(tensor->dtype())),
+               runtime::FormatExtents(*tensor->shape()),
+               tensor->batch_axis() < 0 ? "none" : absl::StrCat(tensor->batch_axis())});
+  }
+  return absl::StrCat("\n", title, "\n", table.Format());
+}
+
+std::string DescribeConditions(const plan::Program& program) {
+  Table table({"condition", "reason", "source", "checked"});
+  const auto add = [&](const plan::Condition& condition, std::string when) {
+    table.Add({condition.text()->str(), std::string(TextOf(condition.reason())),
+               ShortLine(condition.source()), std::move(when)});
+  };
+  for (const plan::Condition* condition : *program.conditions()) add(*condition, "");
+  for (const plan::Command* command : *program.commands()) {
+    if (const auto* require = command->action_as_Require()) {
+      add(*require->condition(), "during the step");
+    }
+  }
+  return "\nConditions\n" + table.Format();
+}
+
+std::string DescribeWeights(const plan::Program& program, plan::StateKind kind,
+                            std::string_view title) {
+  Table table({"name", "type", "shape", ">elements", "notes"});
+  int64_t tensors = 0;
+  int64_t elements = 0;
+  int64_t frozen = 0;
+  int64_t bytes = 0;
+  for (const plan::State* state : *program.states()) {
+    if (state->kind() != kind) continue;
+    const std::vector<std::string> names = runtime::TextsOf(state->names());
+    const int64_t count = runtime::BytesOf(*state) / runtime::ByteWidth(state->dtype());
+    std::vector<std::string> notes;
+    if (program.training() && kind == plan::StateKind::Parameter && !state->trainable()) {
+      notes.emplace_back("frozen");
+      frozen += count;
+    }
+    if (names.size() > 1) {
+      notes.push_back("tied to " + absl::StrJoin(names.begin() + 1, names.end(), ", "));
+    }
+    table.Add({names[0], std::string(runtime::DTypeName(state->dtype())),
+               runtime::FormatShape(runtime::SpanOf(state->shape())), FormatCount(count),
+               absl::StrJoin(notes, "; ")});
+    ++tensors;
+    elements += count;
+    bytes += runtime::BytesOf(*state);
+  }
+  if (tensors == 0) return absl::StrCat("\n", title, "\n", table.Format());
+  return absl::StrCat("\n", title, ": ", CountOf(tensors, "tensor"), ", ",
+                      CountOf(elements, "element"),
+                      frozen > 0 ? absl::StrCat(" (", FormatCount(frozen), " frozen)") : "", ", ",
+                      FormatBytes(bytes), "\n", table.Format());
+}
+
+std::string DescribeOtherStates(const plan::Program& program) {
+  struct Total {
+    int64_t tensors = 0;
+    int64_t bytes = 0;
+  };
+  std::map<std::string, Total> totals;
+  for (const plan::State* state : *program.states()) {
+    if (runtime::IsWeight(*state)) continue;
+    Total& total = totals[state->kind() == plan::StateKind::Constant    ? "constants"
+                          : state->kind() == plan::StateKind::Optimizer ? "optimiser"
+                                                                        : "settings and counters"];
+    ++total.tensors;
+    total.bytes += runtime::BytesOf(*state);
+  }
+  Table table({"kind", ">tensors", ">size"});
+  for (const auto& [kind, total] : totals) {
+    table.Add({kind, FormatCount(total.tensors), FormatBytes(total.bytes)});
+  }
+  return "\nOther state\n" + table.Format();
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> Inspect(const plan::Program& program, const InspectOptions& options) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const std::string memory, DescribeMemory(program, options));
+  return absl::StrCat(DescribeTarget(program), DescribeTensors("Inputs", *program.inputs()),
+                      DescribeConditions(program), DescribeTensors("Outputs", *program.outputs()),
+                      DescribeWeights(program, plan::StateKind::Parameter, "Parameters"),
+                      DescribeWeights(program, plan::StateKind::Buffer, "Buffers"),
+                      DescribeOtherStates(program), DescribeKernels(program),
+                      DescribeLibraryCalls(program), DescribeCollectives(program), memory);
+}
+
+}  // namespace lockstep::cli

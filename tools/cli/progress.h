@@ -1,0 +1,44 @@
+// Shows how a run is going: one line that updates on a terminal, and otherwise plain lines for the
+// first step, the last, and at most one a second between them.
+
+#ifndef TOOLS_CLI_PROGRESS_H_
+#define TOOLS_CLI_PROGRESS_H_
+
+#include <cstdint>
+#include <optional>
+#include <ostream>
+#include <string>
+
+namespace lockstep::cli {
+
+bool StandardErrorIsTerminal();
+
+// Such as "4.2 s", "3 min 20 s" or "5 h 12 min".
+std::string FormatDuration(double seconds);
+
+class Progress {
+ public:
+  Progress(std::ostream& out, bool terminal, int64_t steps)
+      : out_(out), terminal_(terminal), steps_(steps) {}
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress();
+
+  // Reports one more step.
+  void Update(int64_t rows, double seconds, std::optional<double> loss);
+
+ private:
+  std::ostream& out_;
+  const bool terminal_;
+  const int64_t steps_;
+  int64_t step_ = 0;
+  double since_shown_ = 0;
+
+  // The first step warms up, so these leave it out once there are others.
+  int64_t timed_rows_ = 0;
+  double timed_seconds_ = 0;
+};
+
+}  // namespace lockstep::cli
+
+#endif  // TOOLS_CLI_PROGRESS_H_

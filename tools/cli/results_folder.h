@@ -1,0 +1,51 @@
+// The folder that one run writes to.
+//
+// Creating metrics.jsonl claims it, which also shows that it can be written, and keeps out a second
+// run. A run that finishes no step gives up the claim, so that the command can simply be repeated.
+
+#ifndef TOOLS_CLI_RESULTS_FOLDER_H_
+#define TOOLS_CLI_RESULTS_FOLDER_H_
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "runtime/io/files.h"
+
+namespace lockstep::cli {
+
+class ResultsFolder {
+ public:
+  static constexpr std::string_view kMetrics = "metrics.jsonl";
+  static constexpr std::string_view kModel = "model.safetensors";
+  static constexpr std::string_view kStopped = "stopped.safetensors";
+  static constexpr std::string_view kOutputs = "outputs.safetensors";
+  static constexpr std::string_view kSummary = "summary.json";
+
+  // Creates the folder if need be. Fails if it holds any of the files above.
+  static absl::StatusOr<std::unique_ptr<ResultsFolder>> Claim(const std::filesystem::path& path);
+
+  ResultsFolder(const ResultsFolder&) = delete;
+  ResultsFolder& operator=(const ResultsFolder&) = delete;
+  ~ResultsFolder();
+
+  [[nodiscard]] std::filesystem::path PathOf(std::string_view name) const { return path_ / name; }
+
+  absl::Status AppendMetrics(std::string line) { return metrics_.Append(std::move(line)); }
+
+ private:
+  ResultsFolder(std::filesystem::path path, bool created, runtime::LineFile metrics)
+      : path_(std::move(path)), created_(created), metrics_(std::move(metrics)) {}
+
+  const std::filesystem::path path_;
+  const bool created_;
+  runtime::LineFile metrics_;
+};
+
+}  // namespace lockstep::cli
+
+#endif  // TOOLS_CLI_RESULTS_FOLDER_H_

@@ -1,0 +1,32 @@
+// `lockstep run`: the loop of steps, and the files that it leaves.
+
+#ifndef TOOLS_CLI_RUN_H_
+#define TOOLS_CLI_RUN_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "runtime/data/dataset.h"
+
+namespace lockstep::cli {
+
+struct RunOptions {
+  std::string plan;
+  std::string data;
+  std::string out;
+  std::optional<std::string> weights;
+  int64_t epochs = 1;
+  std::optional<int64_t> steps;
+  runtime::DataOptions data_options;
+  std::string devices = "cpu:0";
+  std::string split;
+};
+
+// Progress and warnings go to the standard error, and an evaluation's means to the standard output.
+absl::Status Run(const RunOptions& options);
+
+}  // namespace lockstep::cli
+
+#endif  // TOOLS_CLI_RUN_H_
