@@ -71,6 +71,8 @@ class CpuDevice final : public Device {
 
   absl::Status Synchronize() override { return absl::OkStatus(); }
 
+  absl::Status Assign(const AssignCall& call) override { return SolveAssignments(call); }
+
   absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const MatMulShape& shape) override {
     return matmuls_.Get(shape, [&](const auto& key) { return PrepareMatMul(library_, key); });
   }

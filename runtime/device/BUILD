@@ -1,6 +1,13 @@
 package(default_visibility = ["//runtime:users"])
 
 cc_library(
+    name = "assignment",
+    srcs = ["assignment.cc"],
+    hdrs = ["assignment.h"],
+    deps = ["//runtime/base:status"],
+)
+
+cc_library(
     name = "device",
     hdrs = [
         "call_cache.h",
@@ -8,8 +15,19 @@ cc_library(
         "library_shapes.h",
     ],
     deps = [
+        ":assignment",
         "//runtime/memory:region_source",
         "//runtime/plan:schema",
         "//third_party:abseil",
+    ],
+)
+
+cc_test(
+    name = "assignment_test",
+    size = "small",
+    srcs = ["assignment_test.cc"],
+    deps = [
+        ":assignment",
+        "//runtime/testing:helpers",
     ],
 )

@@ -1,8 +1,8 @@
 // What a back end provides to one rank.
 //
 // A device is a queue: work runs in the order given, but may run after the call has returned. Only
-// Download and Synchronize wait, and an error in earlier work may surface there. Pointers are to
-// the device's memory unless they are called `host`. One thread at a time uses a device.
+// Download, Assign and Synchronize wait, and an error in earlier work may surface there. Pointers
+// are to the device's memory unless they are called `host`. One thread at a time uses a device.
 //
 // A device allocates no tensor memory. It supplies regions to the rank's allocator, and gets even
 // its libraries' workspace from the caller.
@@ -17,6 +17,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "runtime/device/assignment.h"
 #include "runtime/device/library_shapes.h"
 #include "runtime/memory/region_source.h"
 #include "runtime/plan/plan_generated.h"
@@ -72,6 +73,9 @@ class Device {
   virtual absl::Status Zero(std::byte* to, int64_t bytes) = 0;
   virtual absl::Status Launch(const KernelCall& call) = 0;
   virtual absl::Status Synchronize() = 0;
+
+  // A device with memory of its own copies the operands to the host for SolveAssignments.
+  virtual absl::Status Assign(const AssignCall& call) = 0;
 
   // No size in the shape is 0. These need neither kernels nor memory, so a dry run may call them.
   virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const MatMulShape& shape) = 0;

@@ -79,6 +79,8 @@ Executor::Instruction Executor::Decode(const plan::Command& command, int64_t& fa
       return command.action_as_ReadSize();
     case plan::Action::Require:
       return command.action_as_Require();
+    case plan::Action::Assign:
+      return command.action_as_Assign();
     case plan::Action::Commit:
     case plan::Action::NONE:  // refused when the plan was loaded
       break;
@@ -88,6 +90,7 @@ Executor::Instruction Executor::Decode(const plan::Command& command, int64_t& fa
 
 absl::Status Executor::Step(const BoundBatch& batch, RowRange rows) {
   committed_ = false;
+  rows_ = rows;
   absl::Status status = CatchExceptions([&] { return RunStep(batch, rows); });
   if (!status.ok()) communicator_.Abort();
   return status;
@@ -206,6 +209,26 @@ absl::Status Executor::Run(const plan::Commit* commit) {
   LOCKSTEP_RETURN_IF_ERROR(communicator_.Agree(FirstFault()));
   committed_ = true;
   return absl::OkStatus();
+}
+
+absl::Status Executor::Run(const plan::Assign* assign) {
+  const Allocation& cost = buffers_[assign->cost()];
+  const Allocation& count = buffers_[assign->count()];
+  const Allocation& out = buffers_[assign->out()];
+  const std::array shape = {sizes_[assign->rows()], sizes_[assign->targets()],
+                            sizes_[assign->queries()]};
+  const auto holds = [&](const Allocation& buffer, int64_t width, size_t axes) {
+    return DenseBytes(width, std::span(shape).first(axes)).value_or(INT64_MAX) <= buffer.bytes;
+  };
+  if (!holds(cost, sizeof(float), 3) || !holds(count, sizeof(int64_t), 1) ||
+      !holds(out, sizeof(int64_t), 2)) {
+    return WrongSize("an assignment");
+  }
+  // If the rows are this rank's part of the batch, messages count them as the batch does.
+  const int64_t first_row = shape[0] == rows_.count ? rows_.first : 0;
+  return device_.Assign(
+      {reinterpret_cast<const float*>(cost.data), reinterpret_cast<const int64_t*>(count.data),
+       reinterpret_cast<int64_t*>(out.data), shape[0], shape[1], shape[2], first_row});
 }
 
 }  // namespace lockstep::runtime

@@ -67,7 +67,7 @@ class Executor {
   using Instruction =
       std::variant<Allocate, Free, Launch, std::unique_ptr<LibraryCommand>, const plan::Copy*,
                    const plan::AllReduce*, const plan::AllGather*, const plan::ReadSize*,
-                   const plan::Require*, const plan::Commit*>;
+                   const plan::Require*, const plan::Commit*, const plan::Assign*>;
 
   Executor(const plan::Program& program, Device& device, BinAllocator& allocator,
            Communicator& communicator);
@@ -87,6 +87,7 @@ class Executor {
   absl::Status Run(const plan::ReadSize* read);
   absl::Status Run(const plan::Require* require);
   absl::Status Run(const plan::Commit* commit);
+  absl::Status Run(const plan::Assign* assign);
 
   const plan::Program& program_;
   Device& device_;
@@ -95,6 +96,7 @@ class Executor {
 
   std::vector<Instruction> instructions_;  // one for each command
   Sizes sizes_;
+  RowRange rows_;
   std::vector<Allocation> buffers_;
   std::vector<bool> is_state_;
   FaultTable faults_;

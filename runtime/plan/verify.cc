@@ -106,6 +106,8 @@ class Verifier {
 
   void Verify(const plan::Symbol& symbol) {
     Enum(symbol.kind(), "kind");
+    Expect(!symbol.ragged() || symbol.kind() == plan::SymbolKind::Input,
+           "it is ragged but is not an input's extent");
     if (symbol.kind() == plan::SymbolKind::Input &&
         Index(symbol.input(), program_.inputs()->size(), "input")) {
       Index(symbol.axis(), program_.inputs()->Get(symbol.input())->shape()->size(), "axis");
@@ -196,6 +198,8 @@ class Verifier {
         Expect(!committed_, "it is a second Commit");
         committed_ = true;
         return;
+      case plan::Action::Assign:
+        return Verify(*command.action_as_Assign());
       case plan::Action::NONE:
         break;
     }
@@ -282,6 +286,14 @@ class Verifier {
       Expect(program_.symbols()->Get(read.symbol())->kind() == plan::SymbolKind::Data,
              "it sets a symbol that is not a Data symbol");
     }
+  }
+
+  void Verify(const plan::Assign& assign) {
+    Expect(!committed_, "it may fail on the data after Commit");
+    Use(assign.cost());
+    Use(assign.count());
+    Write(assign.out());
+    for (const uint32_t size : {assign.rows(), assign.targets(), assign.queries()}) Size(size);
   }
 
   const plan::Program& program_;

@@ -93,6 +93,10 @@ std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
     return {"matmul", absl::StrCat(SpellShape(program, batch, {matmul->m(), matmul->k()}), " @ ",
                                    SpellShape(program, batch, {matmul->k(), matmul->n()}))};
   }
+  if (const plan::Assign* assign = command.action_as_Assign()) {
+    return {"assignment",
+            SpellShape(program, {}, {assign->rows(), assign->targets(), assign->queries()})};
+  }
   const plan::Convolution* convolution = command.action_as_Convolution();
   if (convolution == nullptr) return {};
   constexpr std::array kKinds = {"convolution", "input gradient", "filter gradient"};
