@@ -1,0 +1,19 @@
+load("//third_party:mlir.bzl", "mlir_library")
+
+mlir_library(
+    name = "import",
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = ["import.h"],
+    ),
+    hdrs = ["import.h"],
+    visibility = ["//third_party:compiler_side"],
+    deps = [
+        "//compiler:model",
+        "//ops",
+        "//third_party:zip",
+    ],
+)

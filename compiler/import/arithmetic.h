@@ -1,0 +1,47 @@
+// Compound arithmetic that several families of ops share. Gradients follow from the primitives, so
+// each is written to match PyTorch's at ties and kinks too.
+//
+// `select` passes a gradient of 0 to the side that it does not take, and 0 times an infinite slope
+// is NaN. So a function that is singular on that side is given a harmless argument there.
+
+#ifndef COMPILER_IMPORT_ARITHMETIC_H_
+#define COMPILER_IMPORT_ARITHMETIC_H_
+
+#include <limits>
+
+#include "compiler/import/context.h"
+#include "ops/pointwise.h"
+
+namespace lockstep::pt2 {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// Python's // and %.
+Tensor floorDivide(const Tensor& a, const Tensor& b);
+Tensor floorRemainder(const Tensor& a, const Tensor& b);
+// Of floats or integers.
+Tensor power(const Tensor& x, const Tensor& exponent);
+Tensor power(const Tensor& x, double exponent);
+
+// At the bound, the gradient goes to `x`.
+inline Tensor atLeast(const Tensor& x, const Operand& bound) {
+  return select(less(x, bound), bound, x);
+}
+inline Tensor atMost(const Tensor& x, const Operand& bound) {
+  return select(less(bound, x), bound, x);
+}
+
+Tensor isInfinite(const Tensor& x);
+// x * log(y), and 0 where x is.
+Tensor xLogY(const Tensor& x, const Tensor& y);
+Tensor logSigmoid(const Tensor& x);
+// A square root whose gradient at 0 is 0.
+Tensor flatSqrt(const Tensor& x);
+Tensor vectorNorm(const Tensor& x, double order, llvm::ArrayRef<int64_t> axes);
+
+// In training, zeroes each element with probability `p` and scales the others up.
+Tensor dropout(Context& context, const Tensor& x, double p);
+
+}  // namespace lockstep::pt2
+
+#endif  // COMPILER_IMPORT_ARITHMETIC_H_

@@ -1,0 +1,305 @@
+// Padding, resizing, sampling and shuffling of images.
+//
+// Which source element a place reads can turn on the last bit of a float, so source positions are
+// computed in the type, and in the order, that PyTorch uses.
+
+#include <cmath>
+
+#include "compiler/import/arithmetic.h"
+#include "compiler/import/axes.h"
+#include "compiler/import/expression.h"
+#include "compiler/import/op_table.h"
+#include "llvm/ADT/StringExtras.h"
+#include "ops/contractions.h"
+#include "ops/generators.h"
+#include "ops/indexing.h"
+#include "ops/padding.h"
+#include "ops/reductions.h"
+#include "ops/views.h"
+
+namespace lockstep::pt2 {
+namespace {
+
+using llvm::StringRef;
+
+// -------------------------------------------------------------------------------------- padding
+
+Tensor extend(const Tensor& x, int64_t axis, const Size& before, const Size& after,
+              StringRef mode) {
+  const Size n = x.dim(axis);
+  auto side = [&](const Size& count, bool front) {
+    if (mode == "reflect") return slice(x, axis, front ? count : n - 2, count, -1);
+    if (mode == "circular") return slice(x, axis, front ? n - count : 0, count);
+    expect(mode == "replicate", "there is no padding mode '" + mode + "'");
+    return broadcastTo(slice(x, axis, front ? 0 : n - 1, 1), shapeWith(x, axis, count));
+  };
+  Tensors parts = {x};
+  if (before != 0) parts.insert(parts.begin(), side(before, true));
+  if (after != 0) parts.push_back(side(after, false));
+  return concatenate(parts, axis);
+}
+
+// Amounts come in pairs from the last axis on. A negative one crops.
+Tensor padded(Call& c, StringRef mode) {
+  const Shape amounts = c.sizes(c.nameAt(1));
+  const Facts& facts = c.context().facts();
+  auto positive = [&](const Size& amount) { return facts.simplify(max(amount, 0)); };
+  Tensor x = c.self();
+  Tensor inside = constant(c.builder(), x.type().with(c.builder().getI1Type()), 1);
+  for (int64_t i = 0; i + 1 < std::ssize(amounts); i += 2) {
+    const int64_t axis = -1 - i / 2;
+    const Size before = positive(amounts[i]);
+    const Size after = positive(amounts[i + 1]);
+    const Size start = positive(-amounts[i]);
+    const Size extent = x.dim(axis) + amounts[i] + amounts[i + 1];
+    auto withZeros = [&](const Tensor& y) {
+      return slice(pad(y, axis, before, before + y.dim(axis) + after), axis, start, extent);
+    };
+    if (mode == "constant") {
+      x = withZeros(x);
+      inside = withZeros(inside);
+    } else if (mode == "circular") {
+      x = extend(slice(x, axis, start, extent - before - after), axis, before, after, mode);
+    } else {
+      x = slice(extend(x, axis, before, after, mode), axis, start, extent);
+    }
+  }
+  const bool filled = mode == "constant" && c.has("value") && c["value"].literal() != 0;
+  return filled ? select(inside, x, c.operand("value")) : x;
+}
+
+// ------------------------------------------------------------------------------------- resizing
+
+// One axis of a resize.
+struct Resize {
+  Tensor x;
+  int64_t axis;
+  Size from, to;
+  std::optional<double> factor;  // if the user gave that in place of a size
+  bool corners;                  // the first and last places of both coincide
+
+  Builder& b() const { return x.builder(); }
+  mlir::Type real() const { return x.element().isF64() ? x.element() : b().getF32Type(); }
+  Tensor number(const Size& size) const { return sizeValue(b(), TensorType::of(real(), {}), size); }
+  Tensor places() const { return cast(iota(b(), to), real()); }
+
+  // Source elements for each place.
+  Tensor step() const {
+    if (corners) return number(from - 1) / number(max(to - 1, 1));
+    return factor ? scalar(b(), real(), 1 / *factor) : number(from) / number(to);
+  }
+  Tensor sources() const { return corners ? step() * places() : step() * (places() + 0.5) - 0.5; }
+  Tensor read(const Tensor& source) const {
+    const Tensor index = cast(source, b().getI64Type());
+    return gather(x, minimum(maximum(index, 0), sizeLike(index, from - 1)), axis);
+  }
+  Tensor weigh(const Tensor& source, const Tensor& weight) const {
+    return read(source) * alongAxis(weight, x, axis);
+  }
+};
+
+Tensor nearestFrom(const Resize& r, double offset) {
+  // Up to here, the float nearest to 1/k is not below it, so place k*i reads element i.
+  constexpr int64_t kMaxPlainRepeat = 16;
+  const int64_t times = exactDiv(r.to, r.from).value_or(0).constant().value_or(0);
+  if (times >= 1 && times <= kMaxPlainRepeat &&
+      r.factor.value_or(times) == static_cast<double>(times)) {
+    return repeatEach(r.x, r.axis, times);
+  }
+  return r.read((r.places() + offset) * r.step());
+}
+
+Tensor nearest(const Resize& r) { return nearestFrom(r, 0); }
+Tensor nearestExact(const Resize& r) { return nearestFrom(r, 0.5); }
+
+Tensor linear(const Resize& r) {
+  if (r.from == r.to) return r.x;
+  const Tensor source = atLeast(r.sources(), 0);
+  const Tensor left = floor(source);
+  return r.weigh(left, 1 - (source - left)) + r.weigh(left + 1, source - left);
+}
+
+// Keys's cubic convolution kernel with the parameter `a`.
+Tensor cubicKernel(const Tensor& offset, double a) {
+  const Tensor d = abs(offset);
+  return select(less(d, 1), (d * (a + 2) - (a + 3)) * d * d + 1,
+                select(less(d, 2), (((d - 5) * d + 8) * d - 4) * a, 0));
+}
+
+Tensor cubic(const Resize& r) {
+  const Tensor source = r.sources();
+  Tensor total;
+  for (const double tap : {-1, 0, 1, 2}) {
+    const Tensor place = floor(source) + tap;
+    const Tensor term = r.weigh(place, cubicKernel(source - place, -0.75));
+    total = total ? total + term : term;
+  }
+  return total;
+}
+
+// When shrinking, the kernel widens to cover every source element. That makes it a matrix product.
+Tensor antialiased(const Resize& r, Tensor (*kernel)(const Tensor&)) {
+  const Tensor source = unsqueeze(cast(iota(r.b(), r.from), r.real()), 1) + 0.5;
+  const Tensor weights = kernel((source - r.step() * (r.places() + 0.5)) / atLeast(r.step(), 1));
+  return moveAxis(matmul(moveAxis(r.x, r.axis, -1), weights / sum(weights, 0)), -1, r.axis);
+}
+
+Tensor smoothLinear(const Resize& r) {
+  return antialiased(r, [](const Tensor& offset) { return relu(1 - abs(offset)); });
+}
+
+Tensor smoothCubic(const Resize& r) {
+  return antialiased(r, [](const Tensor& offset) { return cubicKernel(offset, -0.5); });
+}
+
+Tensor resize(Call& c, Tensor (*method)(const Resize&)) {
+  Context& context = c.context();
+  supportOnly(isFloat(c.element()) || method == nearest || method == nearestExact, "on integers");
+  Tensor x = moveAxis(c.self(), 1, -1);
+  const int64_t places = x.rank() - 2;
+  const Shape sizes = c.sizes("output_size");
+  std::vector<Object> factors = c["scale_factors"].items;
+  for (const StringRef name : {"scales", "scales_d", "scales_h", "scales_w"}) {
+    if (c.has(name)) factors.push_back(c[name]);
+  }
+  const bool scaled = std::ssize(factors) == places;
+  expect(std::ssize(sizes) == places || scaled, "there must be a size or a factor for each axis");
+
+  for (int64_t i = places - 1; i >= 0; --i) {
+    Resize axis{.x = x, .axis = i + 1, .from = x.dim(i + 1), .corners = c.flag("align_corners")};
+    if (scaled) {
+      axis.factor = factors[i].literal();
+      supportOnly(axis.factor.has_value(), "with a scale factor that changes from step to step");
+    }
+    if (std::ssize(sizes) == places) {
+      axis.to = sizes[i];
+    } else {
+      const Object stretched = applyOperator(context, "mul", {axis.from, factors[i]});
+      axis.to = context.toSize(applyOperator(context, "floor", stretched));
+    }
+    x = method(axis);
+  }
+  return moveAxis(x, -1, 1);
+}
+
+void addResize(OpTable& table, StringRef names, Tensor (*method)(const Resize&)) {
+  for (const StringRef name : llvm::split(names, ' ')) {
+    table.add((name + " " + name + ".vec").str(), [method](Call& c) { return resize(c, method); });
+  }
+}
+
+// ------------------------------------------------------------------------------------- sampling
+
+// PyTorch's numbers for the arguments of grid_sample.
+enum : uint8_t { kLinear, kNearest };
+enum : uint8_t { kZeros, kBorder };
+
+Tensor sampleGrid(Call& c) {
+  const int64_t mode = c.integer("interpolation_mode");
+  const int64_t padding = c.integer("padding_mode");
+  supportOnly(mode == kLinear || mode == kNearest, "in bicubic mode");
+  supportOnly(padding == kZeros || padding == kBorder, "with reflection padding");
+  const Tensor x = moveAxis(c.self(), 1, -1);
+  const int64_t places = x.rank() - 2;
+  expect(places == 2 || places == 3, "the input must have two or three spatial axes");
+
+  // Each axis splits every tap so far in two. A tap outside the input has index -1, and reads 0.
+  struct Tap {
+    Tensor index, weight;
+  };
+  Builder& b = c.builder();
+  std::vector<Tap> taps = {{scalar(b, b.getI64Type(), 0), scalar(b, c.element(), 1)}};
+  for (int64_t i = 0; i < places; ++i) {
+    const Tensor given = pick(c.tensor("grid"), -1, places - 1 - i) + 1;
+    const Tensor n = sizeLike(given, x.dim(i + 1));
+    Tensor source = c.flag("align_corners") ? given * ((n - 1) / 2) : given * (n / 2) - 0.5;
+    if (padding == kBorder) {
+      source = select(lessEqual(source, 0), 0, select(lessEqual(n - 1, source), n - 1, source));
+    }
+    const Tensor left = detach(mode == kNearest ? round(source) : floor(source));
+    std::vector<Tap> split;
+    auto add = [&](const Tap& tap, const Tensor& place, const Tensor& weight) {
+      const Tensor inside = lessEqual(0, tap.index) & lessEqual(0, place) & less(place, n);
+      const Tensor index =
+          tap.index * sizeLike(tap.index, x.dim(i + 1)) + cast(place, b.getI64Type());
+      split.push_back({select(inside, index, -1), tap.weight * weight});
+    };
+    for (const Tap& tap : taps) {
+      add(tap, left, mode == kNearest ? fullLike(left, 1) : 1 - (source - left));
+      if (mode == kLinear) add(tap, left + 1, source - left);
+    }
+    taps = split;
+  }
+  Tensor total;
+  for (const Tap& tap : taps) {
+    const Tensor term = gather(flatten(x, 1, places), tap.index, 1, 1) * unsqueeze(tap.weight, -1);
+    total = total ? total + term : term;
+  }
+  return moveAxis(total, -1, 1);
+}
+
+Tensor affineGrid(Call& c) {
+  const Shape size = c.sizes("size");
+  expect(size.size() > 2, "the size must have spatial axes");
+  const Shape extents(llvm::ArrayRef(size).drop_front(2));
+  Tensors coordinates;
+  for (int64_t axis = std::ssize(extents) - 1; axis >= 0; --axis) {
+    const Tensor i = flat(cast(iota(c.builder(), extents, axis), c.element()));
+    const Size n = extents[axis];
+    const Size span = c.flag("align_corners") ? max(n - 1, 1) : n;
+    coordinates.push_back((i * 2 - sizeLike(i, n - 1)) / sizeLike(i, span));
+  }
+  coordinates.push_back(fullLike(coordinates[0], 1));
+  return unflatten(matmul(stack(coordinates, 1), swapAxes(c.self(), 1, 2)), 1, extents);
+}
+
+// ------------------------------------------------------------------------------------ shuffling
+
+Tensor pixelShuffle(Call& c) {
+  const int64_t k = c.integer("upscale_factor");
+  const Tensor x = c.self();
+  // [..., channels, k, k, height, width] to [..., channels, height, k, width, k]
+  const Tensor parts = unflatten(x, -3, {floorDiv(x.dim(-3), k * k), k, k});
+  return flatten(flatten(moveAxis(moveAxis(parts, -3, -1), -4, -3), -2, -1), -3, -2);
+}
+
+Tensor pixelUnshuffle(Call& c) {
+  const int64_t k = c.integer("downscale_factor");
+  const Tensor x = c.self();
+  const Tensor parts =
+      unflatten(unflatten(x, -2, {floorDiv(x.dim(-2), k), k}), -1, {floorDiv(x.dim(-1), k), k});
+  return flatten(moveAxis(moveAxis(parts, -3, -4), -1, -3), -5, -3);
+}
+
+Tensor channelShuffle(Call& c) {
+  const int64_t groups = c.integer("groups");
+  return flatten(
+      swapAxes(unflatten(c.self(), 1, {groups, floorDiv(c.self().dim(1), groups)}), 1, 2), 1, 2);
+}
+
+}  // namespace
+
+void addImageRules(OpTable& table) {
+  table.add("pad constant_pad_nd", [](Call& c) { return padded(c, c.text("mode", "constant")); });
+  table.add("reflection_pad1d reflection_pad2d reflection_pad3d",
+            [](Call& c) { return padded(c, "reflect"); });
+  table.add("replication_pad1d replication_pad2d replication_pad3d",
+            [](Call& c) { return padded(c, "replicate"); });
+
+  addResize(table, "upsample_nearest1d upsample_nearest2d upsample_nearest3d", nearest);
+  addResize(table, "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
+            nearestExact);
+  addResize(table, "upsample_linear1d upsample_bilinear2d upsample_trilinear3d", linear);
+  addResize(table, "upsample_bicubic2d", cubic);
+  addResize(table, "_upsample_bilinear2d_aa", smoothLinear);
+  addResize(table, "_upsample_bicubic2d_aa", smoothCubic);
+
+  table.add("grid_sampler grid_sampler_2d grid_sampler_3d", sampleGrid);
+  table.add("affine_grid_generator", affineGrid);
+
+  table.add("pixel_shuffle", pixelShuffle);
+  table.add("pixel_unshuffle", pixelUnshuffle);
+  table.add("channel_shuffle", channelShuffle);
+}
+
+}  // namespace lockstep::pt2

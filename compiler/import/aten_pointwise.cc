@@ -1,0 +1,304 @@
+// Arithmetic, functions, comparisons and logic on each element. The archive's type for a result is
+// the type in which it is computed.
+
+#include <cmath>
+#include <numbers>
+
+#include "compiler/import/arithmetic.h"
+#include "compiler/import/axes.h"
+#include "compiler/import/op_table.h"
+#include "ops/generators.h"
+#include "ops/reductions.h"
+#include "ops/views.h"
+
+namespace lockstep::pt2 {
+namespace {
+
+using T = const Tensor&;
+using Unary = Tensor (*)(T);
+using Binary = Tensor (*)(T, T);
+using llvm::StringRef;
+using std::numbers::ln10;
+using std::numbers::ln2;
+using std::numbers::pi;
+
+void addUnary(OpTable& table, StringRef names, Unary function) {
+  table.add(names, [function](Call& c) { return function(c.first()); });
+}
+
+void addRounding(OpTable& table, StringRef names, Unary function) {
+  table.add(names,
+            [function](Call& c) { return isFloat(c.element()) ? function(c.self()) : c.self(); });
+}
+
+void addTest(OpTable& table, StringRef names, Unary function) {
+  table.add(names, [function](Call& c) {
+    return function(isFloat(c.self().element()) ? c.self()
+                                                : cast(c.self(), c.builder().getF32Type()));
+  });
+}
+
+void addBinary(OpTable& table, StringRef names, Binary function) {
+  table.add(names, [function](Call& c) { return function(c.first(), c.operand(c.nameAt(1))); });
+}
+
+void addComparison(OpTable& table, StringRef names, Binary function) {
+  table.add(names, [function](Call& c) {
+    const mlir::Type type = c.commonType({"self", "other"});
+    return function(c.operandAs("self", type), c.operandAs("other", type));
+  });
+}
+
+void addLogical(OpTable& table, StringRef names, Binary function) {
+  table.add(names, [function](Call& c) {
+    const mlir::Type type = c.builder().getI1Type();
+    return function(c.operandAs("self", type), c.operandAs("other", type));
+  });
+}
+
+// Times an argument that is usually 1.
+Tensor scaled(Call& c, T x, StringRef factor) {
+  return !c.has(factor) || c[factor].literal() == 1 ? x : x * c.operand(factor);
+}
+
+Tensor divide(Call& c) {
+  const Tensor a = c.first();
+  const Tensor b = c.operand("other");
+  const std::string mode = c.text("rounding_mode");
+  if (mode == "floor") return floorDivide(a, b);
+  return mode == "trunc" && isFloat(a.element()) ? detach(trunc(a / b)) : a / b;
+}
+
+Tensor raise(Call& c) {
+  const std::optional<double> exponent = c["exponent"].literal();
+  return exponent ? power(c.first(), *exponent) : power(c.first(), c.operand("exponent"));
+}
+
+Tensor clamp(Call& c) {
+  Tensor x = c.first();
+  for (const StringRef name : {"min", "max"}) {
+    if (!c.has(name)) continue;
+    const Tensor bound = c.operand(name);
+    Tensor beyond = name == "min" ? less(x, bound) : less(bound, x);
+    if (std::isnan(c[name].literal().value_or(NAN))) beyond = beyond | isNan(bound);
+    x = select(beyond, bound, x);
+  }
+  return x;
+}
+
+Tensor roundToDecimals(Call& c) {
+  const int64_t decimals = c.integer("decimals");
+  const double unit = std::pow(10.0, std::abs(decimals));
+  return decimals < 0 ? round(c.self() / unit) * unit : round(c.self() * unit) / unit;
+}
+
+Tensor logit(Call& c) {
+  Tensor x = c.first();
+  if (c.has("eps")) x = atMost(atLeast(x, c.real("eps")), 1 - c.real("eps"));
+  return log(x / (1 - x));
+}
+
+Tensor sinc(T x) {
+  const Tensor angle = select(equal(x, 0), 1, x * pi);
+  return select(equal(x, 0), 1, sin(angle) / angle);
+}
+
+Tensor logAddExp(T a, T b) {
+  return maximum(a, b) + log1p(exp(-abs(select(equal(a, b), 0, a - b))));
+}
+
+// From the nearer end, so that a weight of 0 or 1 gives that end exactly.
+Tensor interpolate(Call& c) {
+  const Tensor start = c.first();
+  const Tensor end = c.operand("end");
+  const Tensor weight = c.operand("weight");
+  const Tensor gap = end - start;
+  return select(less(abs(weight), 0.5), start + weight * gap, end - gap * (1 - weight));
+}
+
+Tensor replaceNonFinite(Call& c) {
+  const Tensor x = c.self();
+  if (!isFloat(x.element())) return x;
+  const double most =
+      x.element().isF32() ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
+  return select(isNan(x), c.operand("nan", 0),
+                select(equal(x, kInfinity), c.operand("posinf", most),
+                       select(equal(x, -kInfinity), c.operand("neginf", -most), x)));
+}
+
+Tensor isClose(Call& c) {
+  const mlir::Type type =
+      isFloat(c.self().element()) ? c.self().element() : c.builder().getF32Type();
+  const Tensor a = c.operandAs("self", type);
+  const Tensor b = c.operandAs("other", type);
+  const Tensor error = abs(a - b);
+  const Tensor allowed = abs(b) * c.real("rtol", 1e-5) + c.real("atol", 1e-8);
+  const Tensor close = equal(a, b) | (less(error, kInfinity) & lessEqual(error, allowed));
+  return c.flag("equal_nan") ? close | (isNan(a) & isNan(b)) : close;
+}
+
+Tensor isIn(Call& c) {
+  const mlir::Type type = c.commonType({c.nameAt(0), c.nameAt(1)});
+  const Tensor tests = c.operandAs(c.nameAt(1), type);
+  const Tensor matches =
+      equal(unsqueeze(c.operandAs(c.nameAt(0), type), -1), reshape(tests, tests.elements()));
+  const Tensor found = reduce(matches, Reduction::Max, -1);
+  return c.flag("invert") ? ~found : found;
+}
+
+void addFunctions(OpTable& table) {
+  addUnary(table, "abs absolute", abs);
+  addUnary(table, "neg negative", [](T x) { return -x; });
+  addUnary(table, "sign sgn", sign);
+  addUnary(table, "square", [](T x) { return x * x; });
+  addUnary(table, "reciprocal", [](T x) { return 1 / x; });
+  addUnary(table, "sqrt", sqrt);
+  addUnary(table, "rsqrt", rsqrt);
+  addUnary(table, "exp", exp);
+  addUnary(table, "exp2 special_exp2", [](T x) { return pow(2, x); });
+  addUnary(table, "expm1 special_expm1", expm1);
+  addUnary(table, "log", log);
+  addUnary(table, "log2", [](T x) { return log(x) / ln2; });
+  addUnary(table, "log10", [](T x) { return log(x) / ln10; });
+  addUnary(table, "log1p special_log1p", log1p);
+  addUnary(table, "sin", sin);
+  addUnary(table, "cos", cos);
+  addUnary(table, "tan", tan);
+  addUnary(table, "asin arcsin", asin);
+  addUnary(table, "acos arccos", acos);
+  addUnary(table, "atan arctan", [](T x) { return atan2(x, 1); });
+  addUnary(table, "sinh", [](T x) { return (expm1(x) - expm1(-x)) * 0.5; });
+  addUnary(table, "cosh", [](T x) { return (exp(x) + exp(-x)) * 0.5; });
+  addUnary(table, "tanh", tanh);
+  addUnary(table, "asinh arcsinh", asinh);
+  addUnary(table, "acosh arccosh", acosh);
+  addUnary(table, "atanh arctanh", [](T x) { return (log1p(x) - log1p(-x)) * 0.5; });
+  addUnary(table, "sinc special_sinc", sinc);
+  addUnary(table, "sigmoid special_expit", sigmoid);
+  addUnary(table, "erf special_erf", erf);
+  addUnary(table, "erfc special_erfc", erfc);
+  addUnary(table, "special_ndtr", [](T x) { return erfc(x * -std::sqrt(0.5)) * 0.5; });
+  addUnary(table, "deg2rad", [](T x) { return x * (pi / 180); });
+  addUnary(table, "rad2deg", [](T x) { return x * (180 / pi); });
+  addUnary(table, "frac", [](T x) { return x - trunc(x); });
+  addRounding(table, "floor", floor);
+  addRounding(table, "ceil", ceil);
+  addRounding(table, "round", round);
+  addRounding(table, "trunc fix", trunc);
+  table.add("round.decimals", roundToDecimals);
+  table.add("logit special_logit", logit);
+  table.add("nan_to_num", replaceNonFinite);
+}
+
+void addArithmetic(OpTable& table) {
+  table.add("add.Tensor add.Scalar",
+            [](Call& c) { return c.first() + scaled(c, c.operand("other"), "alpha"); });
+  table.add("sub.Tensor sub.Scalar subtract.Tensor subtract.Scalar",
+            [](Call& c) { return c.first() - scaled(c, c.operand("other"), "alpha"); });
+  table.add("rsub.Tensor rsub.Scalar",
+            [](Call& c) { return c.operand("other") - scaled(c, c.first(), "alpha"); });
+  addBinary(table, "mul.Tensor mul.Scalar multiply.Tensor multiply.Scalar",
+            [](T a, T b) { return a * b; });
+  table.add(
+      "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode divide.Tensor divide.Scalar "
+      "divide.Tensor_mode true_divide.Tensor true_divide.Scalar",
+      divide);
+  addBinary(table, "floor_divide floor_divide.Scalar floor_divide_.Tensor", floorDivide);
+  addBinary(table, "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", floorRemainder);
+  addBinary(table, "fmod.Tensor fmod.Scalar", [](T a, T b) { return a % b; });
+  table.add(
+      "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar pow_.Tensor float_power.Tensor_Scalar "
+      "float_power.Tensor_Tensor",
+      raise);
+  addBinary(table, "atan2 arctan2", [](T a, T b) { return atan2(a, b); });
+  addBinary(table, "copysign.Tensor copysign.Scalar", [](T a, T b) { return copysign(a, b); });
+  addBinary(table, "hypot", [](T a, T b) {
+    const mlir::Type wide = a.builder().getF64Type();
+    return cast(sqrt(power(cast(a, wide), 2) + power(cast(b, wide), 2)), a.element());
+  });
+  addBinary(table, "ldexp.Tensor", [](T a, T b) { return a * pow(2, b); });
+  addBinary(table, "logaddexp", logAddExp);
+  addBinary(table, "logaddexp2", [](T a, T b) { return logAddExp(a * ln2, b * ln2) / ln2; });
+  addBinary(table, "xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other special_xlogy", xLogY);
+  table.add("lerp.Scalar lerp.Tensor", interpolate);
+  table.add("addcmul", [](Call& c) {
+    return c.first() + scaled(c, c.operand("tensor1"), "value") * c.operand("tensor2");
+  });
+  table.add("addcdiv", [](Call& c) {
+    return c.first() + scaled(c, c.operand("tensor1"), "value") / c.operand("tensor2");
+  });
+}
+
+void addChoices(OpTable& table) {
+  addBinary(table, "maximum max.other", [](T a, T b) { return maximum(a, b); });
+  addBinary(table, "minimum min.other", [](T a, T b) { return minimum(a, b); });
+  addBinary(table, "fmax", [](T a, T b) { return select(lessEqual(b, a) | isNan(b), a, b); });
+  addBinary(table, "fmin", [](T a, T b) { return select(lessEqual(a, b) | isNan(b), a, b); });
+  addBinary(table, "heaviside", [](T x, T atZero) {
+    return select(equal(x, 0), atZero, cast(less(0, x), x.element()));
+  });
+  table.add(
+      "clamp clamp.Tensor clip clip.Tensor clamp_min clamp_min.Tensor clamp_max clamp_max.Tensor",
+      clamp);
+  table.add("where.self where.Scalar where.ScalarSelf where.ScalarOther", [](Call& c) {
+    return select(c.operandAs("condition", c.builder().getI1Type()), c.operand("self"),
+                  c.operand("other"));
+  });
+  table.add("masked_fill.Scalar masked_fill.Tensor",
+            [](Call& c) { return select(c.tensor("mask"), c.operand("value"), c.self()); });
+}
+
+void addLogic(OpTable& table) {
+  addComparison(table, "eq.Tensor eq.Scalar", [](T a, T b) { return equal(a, b); });
+  addComparison(table, "ne.Tensor ne.Scalar not_equal.Tensor not_equal.Scalar",
+                [](T a, T b) { return notEqual(a, b); });
+  addComparison(table, "lt.Tensor lt.Scalar less.Tensor less.Scalar",
+                [](T a, T b) { return less(a, b); });
+  addComparison(table, "le.Tensor le.Scalar less_equal.Tensor less_equal.Scalar",
+                [](T a, T b) { return lessEqual(a, b); });
+  addComparison(table, "gt.Tensor gt.Scalar greater.Tensor greater.Scalar",
+                [](T a, T b) { return less(b, a); });
+  addComparison(table, "ge.Tensor ge.Scalar greater_equal.Tensor greater_equal.Scalar",
+                [](T a, T b) { return lessEqual(b, a); });
+  table.add("isclose", isClose);
+  table.add("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor", isIn);
+
+  addTest(table, "isnan", isNan);
+  addTest(table, "isinf", isInfinite);
+  addTest(table, "isposinf", [](T x) { return equal(x, kInfinity); });
+  addTest(table, "isneginf", [](T x) { return equal(x, -kInfinity); });
+  addTest(table, "isfinite", [](T x) { return less(abs(x), kInfinity); });
+  addTest(table, "signbit", [](T x) { return less(copysign(1, x), 0); });
+
+  table.add("logical_not", [](Call& c) { return equal(c.self(), 0); });
+  addLogical(table, "logical_and", [](T a, T b) { return a & b; });
+  addLogical(table, "logical_or", [](T a, T b) { return a | b; });
+  addLogical(table, "logical_xor", [](T a, T b) { return a ^ b; });
+
+  addUnary(table, "bitwise_not", [](T x) { return ~x; });
+  addBinary(table, "bitwise_and.Tensor bitwise_and.Scalar __and__.Tensor __and__.Scalar",
+            [](T a, T b) { return a & b; });
+  addBinary(table, "bitwise_or.Tensor bitwise_or.Scalar __or__.Tensor __or__.Scalar",
+            [](T a, T b) { return a | b; });
+  addBinary(table, "bitwise_xor.Tensor bitwise_xor.Scalar __xor__.Tensor __xor__.Scalar",
+            [](T a, T b) { return a ^ b; });
+  addBinary(table,
+            "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar "
+            "bitwise_left_shift.Scalar_Tensor __lshift__.Tensor __lshift__.Scalar",
+            [](T a, T b) { return shiftLeft(a, b); });
+  addBinary(table,
+            "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar "
+            "bitwise_right_shift.Scalar_Tensor __rshift__.Tensor __rshift__.Scalar",
+            [](T a, T b) { return shiftRight(a, b); });
+}
+
+}  // namespace
+
+void addPointwiseRules(OpTable& table) {
+  addFunctions(table);
+  addArithmetic(table);
+  addChoices(table);
+  addLogic(table);
+}
+
+}  // namespace lockstep::pt2

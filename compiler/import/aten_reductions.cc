@@ -1,0 +1,264 @@
+// Sums, extremes, statistics, norms, scans and sorting.
+
+#include <cmath>
+
+#include "compiler/import/arithmetic.h"
+#include "compiler/import/axes.h"
+#include "compiler/import/op_table.h"
+#include "ops/generators.h"
+#include "ops/indexing.h"
+#include "ops/padding.h"
+#include "ops/reductions.h"
+#include "ops/views.h"
+
+namespace lockstep::pt2 {
+namespace {
+
+using T = const Tensor&;
+using Over = llvm::ArrayRef<int64_t>;
+using llvm::StringRef;
+
+// ----------------------------------------------------------------------------------- reductions
+
+// No axes means all of them.
+Axes reducedAxes(Call& c) {
+  const Axes axes = c.integers("dim");
+  return axes.empty() || c.self().rank() == 0 ? allAxes(c.self()) : sortedAxes(c.self(), axes);
+}
+
+Tensor kept(Call& c, T reduced) {
+  return c.flag("keepdim") ? keepAxes(reduced, c.self(), reducedAxes(c)) : reduced;
+}
+
+// The input is first converted to the result's type.
+void addReduction(OpTable& table, StringRef names, Tensor (*function)(T, Over)) {
+  table.add(names, [function](Call& c) { return kept(c, function(c.first(), reducedAxes(c))); });
+}
+
+Tensor logical(Call& c, Reduction reduction) {
+  const Tensor truths = c.operandAs("self", c.builder().getI1Type());
+  if (c["dim"].kind == Object::Kind::List && c["dim"].items.empty())
+    return cast(truths, c.element());
+  return cast(kept(c, reduce(truths, reduction, reducedAxes(c))), c.element());
+}
+
+Tensor nanSum(T x, Over axes) { return sum(select(isNan(x), 0, x), axes); }
+
+Tensor logSumExp(T x, Over axes) {
+  const Tensor largest = detach(reduce(x, Reduction::Max, axes));
+  const Tensor shift = select(isInfinite(largest), 0, largest);
+  return log(sum(exp(x - keepAxes(shift, x, axes)), axes)) + shift;
+}
+
+// And the mean.
+Tensors variance(Call& c) {
+  const Tensor x = c.self();
+  const Axes axes = reducedAxes(c);
+  const Tensor centre = mean(x, axes);
+  const Tensor deviation = x - keepAxes(detach(centre), x, axes);
+  const Tensor squares = sum(deviation * deviation, axes);
+  const double correction = c.real("correction", c.flag("unbiased", true) ? 1 : 0);
+  const Tensor freedom = relu(sizeLike(squares, extentOf(x, axes)) - correction);
+  return {kept(c, squares / freedom), kept(c, centre)};
+}
+
+// ---------------------------------------------------------------------------------------- norms
+
+Tensor norm(Call& c, StringRef order) {
+  return kept(c, vectorNorm(c.first(), c.real(order, 2), reducedAxes(c)));
+}
+
+// Over two axes, an order other than Frobenius's means a matrix norm.
+Tensor generalNorm(Call& c) {
+  const bool named = c["ord"].kind == Object::Kind::Text;
+  supportOnly(named ? c.text("ord") == "fro" : !c.has("ord") || reducedAxes(c).size() != 2,
+              "with a matrix norm other than Frobenius's");
+  return norm(c, named ? "" : "ord");
+}
+
+Tensor cosineSimilarity(Call& c) {
+  const Shape shape = broadcastShape(c.tensor("x1").shape(), c.tensor("x2").shape());
+  const Axes axis = shape.empty() ? Axes() : Axes{c.integer("dim", 1)};
+  auto unit = [&](StringRef name) {
+    const Tensor x = broadcastTo(c.operand(name), shape);
+    const Tensor length = vectorNorm(x, 2, axis);
+    return x / keepAxes(straightThrough(atLeast(length, c.real("eps", 1e-8)), length), x, axis);
+  };
+  return sum(unit("x1") * unit("x2"), axis);
+}
+
+Tensor pairwiseDistance(Call& c) {
+  const Tensor gap = c.operand("x1") - c.operand("x2") + c.real("eps", 1e-6);
+  if (gap.rank() == 0) return abs(gap);
+  const Tensor distance = vectorNorm(gap, c.real("p", 2), -1);
+  return c.flag("keepdim") ? unsqueeze(distance, -1) : distance;
+}
+
+// ------------------------------------------------------------------------- extremes and sorting
+
+Tensors extremeAlong(Call& c, Reduction reduction) {
+  const Tensor x = c.self();
+  const bool whole = !c.has("dim") || x.rank() == 0;
+  const Extreme extreme = whole ? firstExtreme(reshape(x, x.elements()), reduction, 0)
+                                : firstExtreme(x, reduction, c.integer("dim"));
+  return {kept(c, extreme.value), kept(c, extreme.index)};
+}
+
+// `count` elements of the sorted order from `start`, and their indices.
+Tensors ranked(T x, int64_t axis, bool descending, const Size& start, const Size& count) {
+  const Tensor indices = slice(argsort(detach(x), axis, descending), axis, start, count);
+  return {gatherAlong(x, indices, axis), indices};
+}
+
+Tensors sort(Call& c) {
+  const Tensor x = c.selfWithAxis();
+  const int64_t axis = c.integer("dim", -1);
+  return ranked(x, axis, c.flag("descending"), 0, x.dim(axis));
+}
+
+Tensors topK(Call& c) {
+  const Tensor x = c.selfWithAxis();
+  const int64_t axis = c.integer("dim", -1);
+  const bool largest = c.flag("largest", true);
+  if (c.size("k") != 1 || !largest) return ranked(x, axis, largest, 0, c.size("k"));
+  const Extreme best = firstExtreme(x, Reduction::Max, axis);
+  return {keepAxes(best.value, x, axis), keepAxes(best.index, x, axis)};
+}
+
+Tensors elementOfRank(Call& c, T x, int64_t axis, const Size& rank) {
+  const Tensors found = ranked(x, axis, false, rank, 1);
+  return c.flag("keepdim") ? found : Tensors{squeeze(found[0], axis), squeeze(found[1], axis)};
+}
+
+// The lower of two middle elements, unless there is a NaN.
+Tensors medianAlong(Call& c, T x, int64_t axis) {
+  const Tensor order = argsort(detach(x), axis, false);
+  const Tensor last = slice(order, axis, x.dim(axis) - 1, 1);
+  const Tensor middle = slice(order, axis, floorDiv(x.dim(axis) - 1, 2), 1);
+  const Tensor index = select(isNan(gatherAlong(x, last, axis)), last, middle);
+  const Tensor value = gatherAlong(x, index, axis);
+  return c.flag("keepdim") ? Tensors{value, index}
+                           : Tensors{squeeze(value, axis), squeeze(index, axis)};
+}
+
+// Elements equal to it share the gradient.
+Tensor median(Call& c) {
+  const Tensor x = reshape(c.self(), c.self().elements());
+  const Tensor value = medianAlong(c, x, 0)[0];
+  if (!isFloat(x.element())) return value;
+  const Tensor same = equal(x, value) | isNan(x);
+  return straightThrough(value, sum(select(same, x, 0), 0) / sum(cast(same, x.element()), 0));
+}
+
+// How many of the sorted boundaries each value has passed.
+Tensor countBoundaries(Call& c, StringRef boundaries) {
+  supportOnly(!c.has("sorter"), "with a sorter");
+  const mlir::Type type = c.commonType({"self", boundaries});
+  const Tensor values = unsqueeze(c.operandAs("self", type), -1);
+  Tensor limits = c.operandAs(boundaries, type);
+  if (limits.rank() > 1) limits = unsqueeze(limits, -2);
+  const bool right = c.flag("right") || c.text("side") == "right";
+  return sum(cast(~(right ? less(values, limits) : lessEqual(values, limits)), c.element()), -1);
+}
+
+// ---------------------------------------------------------------------------------------- scans
+
+Tensors runningScan(Call& c, Reduction reduction) {
+  const Tensor x = cast(c.selfWithAxis(), c.element());
+  const Tensor values = scan(x, reduction, c.integer("dim"));
+  if (c.resultCount() < 2) return {values};
+  return {values, scanIndices(x, values, c.integer("dim"))};
+}
+
+Tensor difference(Call& c) {
+  const int64_t axis = c.integer("dim", -1);
+  const int64_t order = c.integer("n", 1);
+  if (order == 0) return c.self();
+  supportOnly(order <= 1024, "of so high an order");
+  Tensors parts;
+  for (const StringRef name : {"prepend", "self", "append"}) {
+    if (c.has(name)) parts.push_back(c.operand(name));
+  }
+  Tensor x = concatenate(parts, axis);
+  for (int64_t i = 0; i < order && x.dim(axis) != 0; ++i) {
+    const Tensor later = slice(x, axis, 1, x.dim(axis) - 1);
+    const Tensor earlier = slice(x, axis, 0, x.dim(axis) - 1);
+    x = isBool(x.element()) ? later ^ earlier : later - earlier;
+  }
+  return x;
+}
+
+}  // namespace
+
+void addReductionRules(OpTable& table) {
+  using enum Reduction;
+  addReduction(table, "sum sum.dim_IntList", sum);
+  addReduction(table, "mean mean.dim", mean);
+  addReduction(table, "prod prod.dim_int", [](T x, Over axes) { return reduce(x, Product, axes); });
+  addReduction(table, "max amax", [](T x, Over axes) { return reduce(x, Max, axes); });
+  addReduction(table, "min amin", [](T x, Over axes) { return reduce(x, Min, axes); });
+  addReduction(table, "logsumexp special_logsumexp", logSumExp);
+  addReduction(table, "nansum", nanSum);
+  addReduction(table, "nanmean", [](T x, Over axes) {
+    return nanSum(x, axes) / sum(cast(equal(x, x), x.element()), axes);
+  });
+  table.add("aminmax", [](Call& c) {
+    return Tensors{kept(c, reduce(c.self(), Min, reducedAxes(c))),
+                   kept(c, reduce(c.self(), Max, reducedAxes(c)))};
+  });
+  table.add("any any.dim any.dims", [](Call& c) { return logical(c, Max); });
+  table.add("all all.dim all.dims", [](Call& c) { return logical(c, Min); });
+  table.add("count_nonzero count_nonzero.dim_IntList",
+            [](Call& c) { return sum(cast(notEqual(c.self(), 0), c.element()), reducedAxes(c)); });
+  table.add("trace", [](Call& c) { return sum(diagonal(c.first(), 0, 1, 0), 0); });
+  table.add("var var.dim var.correction var_mean var_mean.dim var_mean.correction", variance);
+  table.add("std std.dim std.correction std_mean std_mean.dim std_mean.correction", [](Call& c) {
+    const Tensors both = variance(c);
+    return Tensors{flatSqrt(both[0]), both[1]};
+  });
+
+  table.add("linalg_vector_norm", [](Call& c) { return norm(c, "ord"); });
+  table.add("norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype frobenius_norm.dim",
+            [](Call& c) { return norm(c, "p"); });
+  table.add("linalg_norm linalg_norm.ord_str", generalNorm);
+  table.add("cosine_similarity", cosineSimilarity);
+  table.add("pairwise_distance", pairwiseDistance);
+  table.add("dist", [](Call& c) {
+    const Tensor gap = c.first() - c.operand("other");
+    return vectorNorm(gap, c.real("p", 2), allAxes(gap));
+  });
+  table.add("cdist _cdist_forward", [](Call& c) {
+    const Tensor gaps = unsqueeze(c.tensor("x1"), -2) - unsqueeze(c.tensor("x2"), -3);
+    return vectorNorm(gaps, c.real("p", 2), -1);
+  });
+
+  table.add("max.dim", [](Call& c) { return extremeAlong(c, Max); });
+  table.add("min.dim", [](Call& c) { return extremeAlong(c, Min); });
+  table.add("argmax", [](Call& c) { return extremeAlong(c, Max)[1]; });
+  table.add("argmin", [](Call& c) { return extremeAlong(c, Min)[1]; });
+  table.add("sort sort.stable", sort);
+  table.add("argsort argsort.stable", [](Call& c) { return sort(c)[1]; });
+  table.add("msort", [](Call& c) {
+    const Tensor x = c.selfWithAxis();
+    return ranked(x, 0, false, 0, x.dim(0));
+  });
+  table.add("topk", topK);
+  table.add("kthvalue", [](Call& c) {
+    return elementOfRank(c, c.selfWithAxis(), c.integer("dim", -1), c.size("k") - 1);
+  });
+  table.add("median", median);
+  table.add("median.dim",
+            [](Call& c) { return medianAlong(c, c.selfWithAxis(), c.integer("dim")); });
+  table.add("bucketize.Tensor bucketize.Scalar",
+            [](Call& c) { return countBoundaries(c, "boundaries"); });
+  table.add("searchsorted.Tensor searchsorted.Scalar",
+            [](Call& c) { return countBoundaries(c, "sorted_sequence"); });
+
+  table.add("cumsum", [](Call& c) { return runningScan(c, Sum); });
+  table.add("cumprod", [](Call& c) { return runningScan(c, Product); });
+  table.add("cummax", [](Call& c) { return runningScan(c, Max); });
+  table.add("cummin", [](Call& c) { return runningScan(c, Min); });
+  table.add("diff", difference);
+}
+
+}  // namespace lockstep::pt2

@@ -1,0 +1,386 @@
+#include "compiler/import/exported_program.h"
+
+#include <limits>
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/JSON.h"
+#include "ops/core/shape_inference.h"
+
+namespace lockstep::pt2 {
+namespace {
+
+namespace json = llvm::json;
+using llvm::StringRef;
+
+constexpr int64_t kSchemaVersion = 8;
+constexpr int64_t kStridedLayout = 7;
+constexpr int kMaxNesting = 200;
+constexpr size_t kMaxRank = 64;
+
+// ----------------------------------------------------------------------------------------- JSON
+
+// The parser recurses, so nesting is measured first.
+json::Value parse(StringRef text, StringRef what) {
+  int depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (quoted && c == '\\') ++i;
+    if (c == '"') quoted = !quoted;
+    if (quoted) continue;
+    if (c == ']' || c == '}') --depth;
+    if ((c == '[' || c == '{') && ++depth > kMaxNesting) {
+      throw ProgramError(what + " nests more than " + llvm::Twine(kMaxNesting) + " levels deep");
+    }
+  }
+  llvm::Expected<json::Value> value = json::parse(text);
+  if (!value) throw ProgramError(what + " is not valid JSON: " + toString(value.takeError()));
+  return std::move(*value);
+}
+
+// A JSON value under a name. Asking for a type that it does not have throws.
+class Json {
+ public:
+  Json(const json::Value* value, StringRef name) : value_(value), name_(name) {}
+
+  StringRef name() const { return name_; }
+  bool isNull() const { return value_ == nullptr || value_->getAsNull(); }
+  bool isText() const { return value_ != nullptr && value_->getAsString(); }
+  bool isList() const { return value_ != nullptr && value_->getAsArray() != nullptr; }
+
+  Json operator[](StringRef key) const { return {object().get(key), key}; }
+  bool truth() const { return *checked(present().getAsBoolean(), "a boolean"); }
+  int64_t integer() const { return *checked(present().getAsInteger(), "an integer"); }
+  StringRef text() const { return *checked(present().getAsString(), "a string"); }
+  std::optional<int64_t> optionalInteger() const {
+    return isNull() ? std::nullopt : std::optional(integer());
+  }
+
+  double real() const {
+    using Limits = std::numeric_limits<double>;
+    if (isText() && text() == "NaN") return Limits::quiet_NaN();
+    if (isText() && text() == "Infinity") return Limits::infinity();
+    if (isText() && text() == "-Infinity") return -Limits::infinity();
+    return *checked(present().getAsNumber(), "a number");
+  }
+
+  std::vector<Json> items() const {
+    std::vector<Json> items;
+    for (const json::Value& item : *checked(present().getAsArray(), "a list")) {
+      items.emplace_back(&item, name_);
+    }
+    return items;
+  }
+
+  std::vector<Json> fields() const {
+    std::vector<Json> fields;
+    for (const auto& [key, value] : object()) fields.emplace_back(&value, key);
+    return fields;
+  }
+
+  // A union is an object with one field, named for the case.
+  Json choice() const {
+    checked(object().size() == 1, "one of several cases");
+    return fields().front();
+  }
+
+ private:
+  template <typename T>
+  T checked(T found, StringRef expected) const {
+    if (found) return found;
+    throw ProgramError("the archive is malformed: '" + name_ + "' should be " + expected);
+  }
+  const json::Value& present() const { return *checked(value_, "present"); }
+  const json::Object& object() const { return *checked(present().getAsObject(), "an object"); }
+
+  const json::Value* value_;
+  StringRef name_;
+};
+
+// --------------------------------------------------------------------------------------- graphs
+
+SymInt readSymInt(const Json& json) {
+  const Json value = json.choice();
+  if (value.name() == "as_int") return {.hint = value.integer()};
+  return {
+      .expression = value["expr_str"].text().str(),
+      .hint = value["hint"].isNull() ? std::nullopt : value["hint"]["as_int"].optionalInteger()};
+}
+
+TensorMeta readMeta(const Json& json) {
+  TensorMeta meta{.dtype = json["dtype"].integer(),
+                  .requiresGrad = json["requires_grad"].truth(),
+                  .strided = json["layout"].integer() == kStridedLayout,
+                  .offset = readSymInt(json["storage_offset"])};
+  for (const Json& size : json["sizes"].items()) meta.sizes.push_back(readSymInt(size));
+  for (const Json& stride : json["strides"].items()) meta.strides.push_back(readSymInt(stride));
+  expect(meta.sizes.size() == meta.strides.size() && meta.sizes.size() <= kMaxRank,
+         "the archive is malformed: a tensor needs one stride for each of at most 64 axes");
+  return meta;
+}
+
+Graph readGraph(const Json& json);
+
+// `tag` is a case of the schema's Argument, without its "as_".
+Argument readArgument(StringRef tag, const Json& value) {
+  using Kind = Argument::Kind;
+  if (tag == "none") return {};
+  if (tag == "name") return {.kind = Kind::Name, .text = value.text().str()};
+  if (tag == "tensor") return readArgument("name", value["name"]);
+  if (tag == "bool") return {.kind = Kind::Truth, .integer = value.truth() ? 1 : 0};
+  if (tag == "float") return {.kind = Kind::Real, .real = value.real()};
+  if (tag == "string") return {.kind = Kind::Text, .text = value.text().str()};
+  if (tag == "device") return readArgument("string", value["type"]);
+  if (tag == "int" || tag == "scalar_type" || tag == "memory_format" || tag == "layout") {
+    return {.kind = Kind::Integer, .integer = value.integer()};
+  }
+  if (tag == "graph") {
+    return {.kind = Kind::Graph, .graph = std::make_shared<Graph>(readGraph(value["graph"]))};
+  }
+  if (tag.ends_with("s")) {
+    Argument list{.kind = Kind::List};
+    for (const Json& item : value.items()) {
+      list.items.push_back(readArgument(tag == "int_lists" ? "ints" : tag.drop_back(), item));
+    }
+    return list;
+  }
+  if (tag.starts_with("sym_") || tag == "optional_tensor") {
+    const Json inner = value.choice();
+    return readArgument(inner.name().substr(3), inner);
+  }
+  return {.kind = Kind::Other, .text = tag.str()};
+}
+
+Argument readArgument(const Json& json) {
+  const Json value = json.choice();
+  return readArgument(value.name().substr(3), value);
+}
+
+bool isInsideTorch(StringRef file) {
+  const StringRef inside = file.rsplit("/torch/").second;
+  return file.contains("-packages/torch/") || file.starts_with("<eval_with_key>") ||
+         llvm::any_of(std::initializer_list<StringRef>{"nn/", "_", "fx/", "export/", "functional"},
+                      [&](StringRef start) { return inside.starts_with(start); });
+}
+
+// The trace is Python's, innermost frame last.
+void readFrame(StringRef trace, SourceLine& source) {
+  bool outside = false;
+  for (StringRef line : llvm::split(trace, '\n')) {
+    line = line.ltrim();
+    if (!line.consume_front("File \"")) continue;
+    auto [file, rest] = line.rsplit("\", line ");
+    unsigned number = 0;
+    if (rest.consumeInteger(10, number) || (outside && isInsideTorch(file))) continue;
+    outside = !isInsideTorch(file);
+    source.file = file.str();
+    source.line = number;
+  }
+}
+
+// The stack is "key,path,class;key,path,class;...". Keys and paths have commas only in brackets.
+std::string innermostModule(StringRef stack) {
+  const StringRef frame = stack.substr(stack.rfind(';') + 1).rsplit(',').first;
+  int depth = 0;
+  for (auto [place, c] : llvm::enumerate(frame)) {
+    if (c == '(') ++depth;
+    if (c == ')') --depth;
+    if (c == ',' && depth == 0) return frame.substr(place + 1).str();
+  }
+  return "";
+}
+
+Node readNode(const Json& json) {
+  StringRef target = json["target"].text();
+  target.consume_front("torch.ops.");
+  Node node{.target = target.str()};
+  for (const Json& input : json["inputs"].items()) {
+    node.inputs.emplace_back(input["name"].text(), readArgument(input["arg"]));
+  }
+  for (const Json& item : json["outputs"].items()) {
+    Argument output = readArgument(item);
+    if (output.kind == Argument::Kind::List) {
+      llvm::append_range(node.outputs, output.items);
+    } else {
+      node.outputs.push_back(std::move(output));
+    }
+  }
+  const Json trace = json["metadata"]["stack_trace"];
+  const Json modules = json["metadata"]["nn_module_stack"];
+  if (!trace.isNull()) readFrame(trace.text(), node.source);
+  if (!modules.isNull()) node.source.module = innermostModule(modules.text());
+  return node;
+}
+
+Graph readGraph(const Json& json) {
+  Graph graph;
+  for (const Json& item : json["inputs"].items()) graph.inputs.push_back(readArgument(item));
+  for (const Json& item : json["outputs"].items()) graph.outputs.push_back(readArgument(item));
+  for (const Json& item : json["nodes"].items()) graph.nodes.push_back(readNode(item));
+  for (const Json& field : json["tensor_values"].fields()) {
+    graph.tensors.emplace(field.name(), readMeta(field));
+  }
+  for (const Json& field : json["sym_int_values"].fields()) {
+    graph.integers.emplace(field.name(), readSymInt(field));
+  }
+  return graph;
+}
+
+// ------------------------------------------------------------------------------------ signature
+
+// The keys of a dict, or the fields of a record; nothing for a list. `records` has the fields of
+// named tuples. Other containers keep their keys in a context, which is JSON within a string.
+std::vector<std::string> readKeys(const Json& tree, const Json& records) {
+  std::vector<std::string> keys;
+  auto add = [&](const Json& list) {
+    for (const Json& key : list.items()) {
+      keys.push_back(key.isText() ? key.text().str() : std::to_string(key.integer()));
+    }
+  };
+  try {
+    const Json context = tree["context"];
+    if (tree["type"].text() == "collections.namedtuple") {
+      add(records[context.text()]["field_names"]);
+    } else if (!context.isText()) {
+      add(context["dict_context"]);
+    } else {
+      const json::Value parsed = parse(context.text(), "context");
+      const Json list(&parsed, "context");
+      // A dataclass lists the fields that are present, then those that are None.
+      add(!list.items().empty() && list.items()[0].isList() ? list.items()[0] : list);
+    }
+  } catch (const ProgramError&) {
+    // A registered class may have any context. Its leaves then go by position.
+    return {};
+  }
+  return keys;
+}
+
+void addLeaves(const Json& tree, const Json& records, Path& path, std::vector<Path>& leaves) {
+  if (tree["type"].isNull()) {
+    leaves.push_back(path);
+    return;
+  }
+  const std::vector<std::string> keys = readKeys(tree, records);
+  const std::vector<Json> children = tree["children_spec"].items();
+  for (size_t i = 0; i < children.size(); ++i) {
+    path.push_back({keys.size() == children.size() ? keys[i] : "", i});
+    addLeaves(children[i], records, path, leaves);
+    path.pop_back();
+  }
+}
+
+std::vector<Path> readLeaves(const Json& spec, const Json& records) {
+  const json::Value parsed = parse(spec.text(), spec.name());
+  const std::vector<Json> parts = Json(&parsed, spec.name()).items();
+  expect(parts.size() == 2, "the archive is malformed: " + spec.name() + " is not a tree");
+  Path path;
+  std::vector<Path> leaves;
+  addLeaves(parts[1], records, path, leaves);
+  return leaves;
+}
+
+InputSpec readInputSpec(const Json& spec) {
+  using Kind = InputSpec::Kind;
+  const StringRef tag = spec.name();
+  if (tag == "user_input" || tag == "constant_input") return {};
+  if (tag == "parameter") return {Kind::Parameter, spec["parameter_name"].text().str()};
+  if (tag == "tensor_constant") return {Kind::Constant, spec["tensor_constant_name"].text().str()};
+  expect(tag == "buffer", "the program takes an input of kind '" + tag + "', which is unsupported");
+  return {spec["persistent"].truth() ? Kind::Buffer : Kind::Constant,
+          spec["buffer_name"].text().str()};
+}
+
+OutputSpec readOutputSpec(const Json& spec) {
+  using Kind = OutputSpec::Kind;
+  const StringRef tag = spec.name();
+  if (tag == "user_output") return {};
+  if (tag == "buffer_mutation") return {Kind::StateMutation, spec["buffer_name"].text().str()};
+  if (tag == "parameter_mutation") {
+    return {Kind::StateMutation, spec["parameter_name"].text().str()};
+  }
+  expect(tag == "user_input_mutation",
+         "the program has an output of kind '" + tag + "'; export the forward pass alone");
+  return {Kind::InputMutation, spec["user_input_name"].text().str()};
+}
+
+template <typename Spec>
+void assignPaths(std::vector<Spec>& specs, const std::vector<Path>& leaves) {
+  auto users = llvm::make_filter_range(specs, [](Spec& s) { return s.kind == Spec::Kind::User; });
+  for (auto [spec, path] : llvm::zip(users, leaves)) spec.path = path;
+}
+
+void readSignature(const Json& module, ExportedProgram& program) {
+  for (const Json& spec : module["signature"]["input_specs"].items()) {
+    program.inputs.push_back(readInputSpec(spec.choice()));
+  }
+  for (const Json& spec : module["signature"]["output_specs"].items()) {
+    program.outputs.push_back(readOutputSpec(spec.choice()));
+  }
+  const std::vector<Json> calls = module["module_call_graph"].items();
+  expect(program.inputs.size() == program.graph.inputs.size() &&
+             program.outputs.size() == program.graph.outputs.size() && !calls.empty(),
+         "the archive is malformed: its signature does not match its graph");
+
+  const Json call = calls[0]["signature"];
+  const Json records = module["treespec_namedtuple_fields"];
+  const Json names = call["forward_arg_names"];
+  const std::vector<Json> arguments = names.isNull() ? std::vector<Json>() : names.items();
+  // The inputs are a pair: the positional arguments, and the keyword arguments.
+  std::vector<Path> leaves = readLeaves(call["in_spec"], records);
+  for (Path& path : leaves) {
+    expect(path.size() >= 2, "the archive is malformed: in_spec is not a pair of containers");
+    path.erase(path.begin());
+    if (path[0].key.empty() && path[0].index < arguments.size()) {
+      path[0].key = arguments[path[0].index].text();
+    }
+  }
+  assignPaths(program.inputs, leaves);
+  assignPaths(program.outputs, readLeaves(call["out_spec"], records));
+}
+
+std::map<std::string, Payload> readPayloads(const Archive& archive, const std::string& model,
+                                            const std::string& kind) {
+  const std::string folder = "data/" + kind + "/";
+  const std::string name = folder + model + "_" + kind + "_config.json";
+  const json::Value parsed = parse(archive.read(name), name);
+  std::map<std::string, Payload> payloads;
+  for (const Json& field : Json(&parsed, name)["config"].fields()) {
+    Payload& payload = payloads[field.name().str()];
+    payload.entry = folder + field["path_name"].text().str();
+    payload.pickled = field["use_pickle"].truth();
+    payload.parameter = field["is_param"].truth();
+    if (!payload.pickled) payload.meta = readMeta(field["tensor_meta"]);
+  }
+  return payloads;
+}
+
+}  // namespace
+
+ExportedProgram readProgram(const Archive& archive) {
+  const std::vector<std::string> models = archive.models();
+  expect(models.size() == 1, "it holds several programs (" + llvm::join(models, ", ") +
+                                 "); save each with torch.export.save");
+  const std::string name = "models/" + models[0] + ".json";
+  const json::Value parsed = parse(archive.read(name), name);
+  const Json root(&parsed, name);
+  const int64_t version = root["schema_version"]["major"].integer();
+  expect(version == kSchemaVersion, "its schema has version " + llvm::Twine(version) +
+                                        ", and this release reads version " +
+                                        llvm::Twine(kSchemaVersion) + ", as PyTorch 2.10 writes");
+
+  ExportedProgram program{.graph = readGraph(root["graph_module"]["graph"])};
+  readSignature(root["graph_module"], program);
+  for (const Json& range : root["range_constraints"].fields()) {
+    program.ranges[range.name().str()] = {range["min_val"].optionalInteger(),
+                                          range["max_val"].optionalInteger()};
+  }
+  if (const Json guards = root["guards_code"]; !guards.isNull()) {
+    for (const Json& guard : guards.items()) program.guards.push_back(guard.text().str());
+  }
+  program.weights = readPayloads(archive, models[0], "weights");
+  program.constants = readPayloads(archive, models[0], "constants");
+  return program;
+}
+
+}  // namespace lockstep::pt2

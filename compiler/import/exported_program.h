@@ -1,0 +1,111 @@
+// The JSON of an archive, as plain structs.
+//
+// Reading checks each field's type and nothing of its meaning: names may dangle and numbers may be
+// absurd. The format is defined by PyTorch's torch/_export/serde/schema.py.
+
+#ifndef COMPILER_IMPORT_EXPORTED_PROGRAM_H_
+#define COMPILER_IMPORT_EXPORTED_PROGRAM_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "compiler/import/archive.h"
+#include "ops/core/location.h"
+
+namespace lockstep::pt2 {
+
+struct SymInt {
+  std::string expression;       // as SymPy spells it; empty for a literal
+  std::optional<int64_t> hint;  // the value for the example inputs; none if it depends on data
+  bool operator==(const SymInt&) const = default;
+};
+
+struct TensorMeta {
+  int64_t dtype = 0;
+  bool requiresGrad = false;
+  bool strided = true;
+  std::vector<SymInt> sizes, strides;  // equally many
+  SymInt offset;
+};
+
+struct Graph;
+
+struct Argument {
+  // A Name refers to a tensor or a number of the graph. Enumerations are Integers.
+  enum class Kind : uint8_t { None, Name, Truth, Integer, Real, Text, List, Graph, Other };
+  Kind kind = Kind::None;
+  std::string text;  // also the name, and what kind of Other it is
+  int64_t integer = 0;
+  double real = 0;
+  std::vector<Argument> items;
+  std::shared_ptr<const Graph> graph;
+};
+
+struct Node {
+  std::string target;  // such as "aten.add.Tensor"
+  // Those left at their defaults are missing.
+  std::vector<std::pair<std::string, Argument>> inputs;
+  std::vector<Argument> outputs;  // with lists flattened
+  SourceLine source;
+};
+
+struct Graph {
+  std::vector<Argument> inputs, outputs;
+  std::vector<Node> nodes;
+  std::map<std::string, TensorMeta> tensors;
+  std::map<std::string, SymInt> integers;
+};
+
+// The way from a nest of lists, dicts and records to one leaf.
+struct PathStep {
+  std::string key;  // empty in a list or a plain tuple
+  size_t index = 0;
+};
+using Path = std::vector<PathStep>;
+
+// A stored tensor.
+struct Payload {
+  std::string entry;  // in the archive
+  bool pickled = false;
+  bool parameter = false;
+  TensorMeta meta;
+};
+
+struct InputSpec {
+  enum class Kind : uint8_t { User, Parameter, Buffer, Constant };
+  Kind kind = Kind::User;
+  std::string state;  // the name in the module, of all but the user's
+  Path path;          // of the user's; it starts with the name of forward's argument
+};
+
+struct OutputSpec {
+  // Nothing reads an input after the step, so its new value is not stored.
+  enum class Kind : uint8_t { User, StateMutation, InputMutation };
+  Kind kind = Kind::User;
+  std::string target;  // of a mutation
+  Path path;           // of the user's
+};
+
+struct Range {
+  std::optional<int64_t> lower, upper;
+};
+
+struct ExportedProgram {
+  Graph graph;
+  std::vector<InputSpec> inputs;    // one for each of the graph's
+  std::vector<OutputSpec> outputs;  // likewise
+  std::map<std::string, Range> ranges;
+  std::vector<std::string> guards;
+  std::map<std::string, Payload> weights;    // the state_dict
+  std::map<std::string, Payload> constants;  // every other stored tensor
+};
+
+ExportedProgram readProgram(const Archive& archive);
+
+}  // namespace lockstep::pt2
+
+#endif  // COMPILER_IMPORT_EXPORTED_PROGRAM_H_

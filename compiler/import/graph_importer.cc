@@ -1,0 +1,258 @@
+#include "compiler/import/graph_importer.h"
+
+#include "compiler/import/expression.h"
+#include "compiler/import/op_table.h"
+#include "mlir/IR/Diagnostics.h"
+#include "ops/generators.h"
+#include "ops/views.h"
+
+namespace lockstep::pt2 {
+namespace {
+
+using Objects = std::vector<Object>;
+using Scope = llvm::StringMap<Object>;
+
+constexpr llvm::StringLiteral kGradRegion = "higher_order.wrap_with_set_grad_enabled";
+constexpr llvm::StringLiteral kAutocastRegion = "higher_order.wrap_with_autocast";
+
+Object lookUp(const Scope& scope, const Argument& argument) {
+  if (argument.kind == Argument::Kind::Name) {
+    const auto found = scope.find(argument.text);
+    expect(found != scope.end(), "the archive uses '" + argument.text + "' without defining it");
+    return found->second;
+  }
+  if (argument.kind != Argument::Kind::List) return literalObject(argument);
+  Object list(Tensors{});
+  for (const Argument& item : argument.items) list.items.push_back(lookUp(scope, item));
+  return list;
+}
+
+void define(Scope& scope, llvm::ArrayRef<Argument> names, llvm::ArrayRef<Object> values) {
+  for (auto [name, value] : llvm::zip(names, values)) {
+    if (name.kind == Argument::Kind::Name) scope[name.text] = value;
+  }
+}
+
+class GraphImporter {
+ public:
+  explicit GraphImporter(Context& context) : context_(context), b_(context.builder()) {}
+
+  std::optional<Objects> run(const Graph& graph, llvm::ArrayRef<Object> arguments) {
+    Objects results;
+    try {
+      results = importBody(graph, arguments);
+    } catch (const ProgramError&) {
+      if (!failed_) throw;
+    }
+    reportUnsupported();
+    return failed_ ? std::nullopt : std::optional(results);
+  }
+
+ private:
+  // Uses of one unsupported thing on one line, as in each of 48 layers.
+  struct Gap {
+    std::string what;
+    SourceLine source;
+    int uses;
+  };
+
+  Objects importBody(const Graph& graph, llvm::ArrayRef<Object> arguments) {
+    expect(arguments.size() == graph.inputs.size(), "a region has the wrong number of inputs");
+    Scope scope;
+    define(scope, graph.inputs, arguments);
+    for (const Node& node : graph.nodes) {
+      // Size arithmetic and assertions often have no line, and belong to the op before them.
+      if (!node.source.file.empty()) b_.setLocation(makeLocation(b_.getContext(), node.source));
+      try {
+        define(scope, node.outputs, importNode(graph, node, scope));
+        continue;
+      } catch (const Unsupported& error) {
+        addGap(node, error.what());
+        addGapsWithin(node);
+      } catch (const ProgramError& error) {
+        // After a stand-in, an error may be no more than its echo.
+        if (!failed_) mlir::emitError(b_.location()) << node.target << ": " << error.what();
+      }
+      failed_ = true;
+      for (const Argument& output : node.outputs) addStandIn(graph, output.text, scope);
+    }
+    Objects results;
+    for (const Argument& output : graph.outputs) results.push_back(lookUp(scope, output));
+    return results;
+  }
+
+  Objects importNode(const Graph& graph, const Node& node, const Scope& scope) {
+    if (isRegion(node)) return importRegion(node, scope);
+    const std::optional<OpTable::Match> match = table_.find(node.target);
+    supportOnly(match.has_value(), "");
+    Objects arguments;
+    for (const Argument& input : llvm::make_second_range(node.inputs)) {
+      arguments.push_back(lookUp(scope, input));
+    }
+    Call call(context_, graph, node, arguments);
+    const Object returned = match->entry->rule(call);
+    Objects results = returned.kind == Object::Kind::List ? returned.items : Objects{returned};
+    expect(results.size() >= node.outputs.size(), "the archive expects more results than it has");
+    results.resize(node.outputs.size());
+
+    for (auto [index, result] : llvm::enumerate(results)) {
+      if (node.outputs[index].kind != Argument::Kind::Name) continue;
+      const bool tensor = graph.tensors.contains(node.outputs[index].text);
+      expect(tensor ? result.isTensor() : result.isNumber(), "the archive expects another result");
+      if (tensor) result = settle(call, *match, call.resultMeta(index), result.tensor);
+    }
+    return results;
+  }
+
+  // Gives what an entry computed the memory that PyTorch would.
+  Tensor settle(Call& call, const OpTable::Match& match, const TensorMeta& meta, Tensor x) {
+    if (call.liftedScalar() && meta.sizes.empty()) x = reshape(x, {});
+    const Memory memory = match.entry->memory;
+    if (match.inPlace && memory != Memory::View) {
+      if (x.value() != call.self().value()) context_.write(call.self(), x);
+      return compared(call.self(), meta);
+    }
+    x = compared(x, meta);
+    if (memory == Memory::SelfOrFresh && call.isArgument(x)) return x;
+    if (memory != Memory::View) {
+      const Axes order = context_.memoryOrder(meta);
+      if (!order.empty() || isView(x) || call.isArgument(x)) x = lockstep::copy(x, order);
+    }
+    // An extent that a guard has pinned to 1 must be a literal, or it would not broadcast.
+    for (int64_t axis = 0; axis < x.rank(); ++axis) {
+      const Size extent = x.dim(axis);
+      if (!extent.isConstant() && meta.sizes[axis].hint == 1 &&
+          (meta.sizes[axis].expression.empty() || context_.facts().proves(equal(extent, 1)))) {
+        x = context_.fixAtOne(x, axis);
+      }
+    }
+    return context_.gradEnabled() ? x : detach(x);
+  }
+
+  Tensor compared(const Tensor& x, const TensorMeta& meta) {
+    supportOnly(meta.strided, "with a sparse result");
+    const mlir::Type element = context_.elementType(meta.dtype);
+    auto agrees = [&](const Size& ours, const SymInt& theirs) {
+      const std::optional<int64_t> hint = context_.hint(ours);
+      return !hint || !theirs.hint || hint == theirs.hint;
+    };
+    if (x.element() == element && std::ranges::equal(x.shape(), meta.sizes, agrees)) return x;
+    Shape recorded;
+    for (const SymInt& size : meta.sizes) {
+      recorded.push_back(size.hint ? Size(*size.hint) : Size::unknown());
+    }
+    throw ProgramError("the importer made " + nameOf(x.element()) + str(x.shape()) +
+                       " where the archive records " + nameOf(element) + str(recorded) +
+                       "; unless the archive was edited, this is a bug in Lockstep");
+  }
+
+  static bool isRegion(const Node& node) {
+    return node.target == kGradRegion || node.target == kAutocastRegion;
+  }
+
+  // The inputs are the region's settings, its graph, and then that graph's arguments.
+  Objects importRegion(const Node& node, const Scope& scope) {
+    const bool autocast = node.target == kAutocastRegion;
+    const size_t place = autocast ? 4 : 1;
+    expect(node.inputs.size() > place && node.inputs[place].second.graph, "a region has no graph");
+    const bool enabled = node.inputs[autocast ? 2 : 0].second.integer != 0;
+    supportOnly(!(autocast && enabled), "(export without torch.autocast)");
+    Objects arguments;
+    for (const auto& input : llvm::drop_begin(node.inputs, place + 1)) {
+      arguments.push_back(lookUp(scope, input.second));
+    }
+    const bool outer = context_.gradEnabled();
+    context_.setGradEnabled(autocast ? outer : enabled);
+    Objects results = importBody(*node.inputs[place].second.graph, arguments);
+    context_.setGradEnabled(outer);
+    return results;
+  }
+
+  // ---- The report
+
+  void addStandIn(const Graph& graph, const std::string& name, Scope& scope) {
+    auto sizeOf = [&](const SymInt& size) {
+      return archiveSize(context_, size.expression).value_or(size.hint.value_or(0));
+    };
+    try {
+      if (const auto tensor = graph.tensors.find(name); tensor != graph.tensors.end()) {
+        const Shape shape = llvm::map_to_vector<4>(tensor->second.sizes, sizeOf);
+        scope[name] =
+            constant(b_, checkedType(context_.elementType(tensor->second.dtype), shape), 0);
+      } else if (const auto integer = graph.integers.find(name); integer != graph.integers.end()) {
+        scope[name] = sizeOf(integer->second);
+      }
+    } catch (const ProgramError&) {
+      // Its users fail in turn, and are still reported if they are unknown ops.
+      scope.erase(name);
+    }
+  }
+
+  void addGap(const Node& node, llvm::StringRef detail) {
+    const std::string what = detail.empty() ? node.target : node.target + " " + detail.str();
+    const SourceLine source = node.source.file.empty() ? sourceOf(b_.location()) : node.source;
+    const auto same = llvm::find_if(gaps_, [&](const Gap& gap) {
+      return gap.source.line == source.line && gap.what == what && gap.source.file == source.file;
+    });
+    if (same == gaps_.end()) {
+      gaps_.push_back({what, source, 1});
+    } else {
+      ++same->uses;
+    }
+  }
+
+  // For the graphs of a node that is itself unsupported.
+  void addGapsWithin(const Node& node) {
+    for (const Argument& input : llvm::make_second_range(node.inputs)) {
+      if (!input.graph) continue;
+      for (const Node& inner : input.graph->nodes) {
+        if (!isRegion(inner) && !table_.find(inner.target)) addGap(inner, "");
+        addGapsWithin(inner);
+      }
+    }
+  }
+
+  void reportUnsupported() {
+    if (gaps_.empty()) return;
+    mlir::InFlightDiagnostic report = mlir::emitError(b_.getUnknownLoc());
+    report << "the model uses operations that Lockstep does not support; rewrite these lines with "
+              "those that docs/ops.md lists";
+    for (const Gap& gap : gaps_) {
+      mlir::Diagnostic& note = report.attachNote(makeLocation(b_.getContext(), gap.source));
+      note << "unsupported: " << gap.what;
+      if (gap.uses > 1) note << ", " << gap.uses << " times";
+    }
+  }
+
+  Context& context_;
+  Builder& b_;
+  const OpTable table_;
+  std::vector<Gap> gaps_;
+  bool failed_ = false;
+};
+
+}  // namespace
+
+std::optional<Objects> importGraph(Context& context, const Graph& graph,
+                                   llvm::ArrayRef<Object> arguments) {
+  return GraphImporter(context).run(graph, arguments);
+}
+
+Object literalObject(const Argument& argument) {
+  switch (argument.kind) {
+    case Argument::Kind::None:
+      return {};
+    case Argument::Kind::Truth:
+      return argument.integer != 0 ? allOf({}) : anyOf({});
+    case Argument::Kind::Integer:
+      return Size(argument.integer);
+    case Argument::Kind::Real:
+      return Object::ofReal(argument.real);
+    case Argument::Kind::Text:
+      return Object::ofText(argument.text);
+    default:
+      throw Unsupported("with an argument of kind '" + argument.text + "'");
+  }
+}
+
+}  // namespace lockstep::pt2
