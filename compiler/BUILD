@@ -9,3 +9,26 @@ mlir_library(
     name = "model",
     hdrs = ["model.h"],
 )
+
+mlir_library(
+    name = "compiler",
+    srcs = [
+        "diagnostics.cc",
+        "pipeline.cc",
+        "plan_writer.cc",
+        "size_table.cc",
+        "size_table.h",
+    ],
+    hdrs = [
+        "diagnostics.h",
+        "pipeline.h",
+        "plan_writer.h",
+    ],
+    deps = [
+        ":model",
+        "//compiler/cpu",
+        "//ops",
+        "//passes",
+        "//runtime/plan:schema",
+    ],
+)

@@ -78,6 +78,7 @@ ShardingRule MatMulOp::shardingRule() {
   const int64_t rank = getType().rank();
   ShardingRule rule = ShardingRule::alike(2, rank);
   rule.operands[0][rank - 1] = rule.operands[1][rank - 2] = rank;
+  rule.linearIn = {{0}, {1}};
   return rule;
 }
 
@@ -183,7 +184,7 @@ Tensor ConvolutionOp::gradient(Builder& b, unsigned operand, Tensor g) {
 }
 
 ShardingRule ConvolutionOp::shardingRule() {
-  ShardingRule rule;
+  ShardingRule rule{.linearIn = {{0}, {1}}};
   for (size_t role : {kInput, kFilter, kOutput}) {
     Axes factors(getType().rank(), ShardingRule::kWhole);
     if (role != kFilter) factors[0] = 0;

@@ -89,6 +89,11 @@ Tensor sizeValue(Builder& b, TensorType type, const Size& value) {
   return b.apply<ConstantOp>({}, {{"value", integerAttr(type.getElement(), value.offset())}}, type);
 }
 
+std::optional<Size> symbolicValue(const Tensor& x) {
+  auto op = x.value().getDefiningOp<SizeOp>();
+  return op ? std::optional(op.getValue()) : std::nullopt;
+}
+
 Tensor uniformAs(const Tensor& x, llvm::ArrayRef<Size> shape) {
   mlir::Operation* op = x.value().getDefiningOp();
   if (!llvm::isa_and_present<ConstantOp, SizeOp>(op)) return {};

@@ -32,6 +32,8 @@ Tensor iota(Builder& b, llvm::ArrayRef<Size> shape, int64_t axis = 0);
 
 // The number that `x` has everywhere, if it is a constant that a double holds exactly.
 std::optional<double> constantValue(const Tensor& x);
+// The size that `x` has everywhere, if it comes from sizeValue and is not a constant.
+std::optional<Size> symbolicValue(const Tensor& x);
 // If `x` has one value everywhere by construction, the same value in another shape. Otherwise null.
 Tensor uniformAs(const Tensor& x, llvm::ArrayRef<Size> shape);
 

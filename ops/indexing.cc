@@ -109,7 +109,8 @@ ShardingRule GatherOp::shardingRule() {
   const Axes picked = ShardingRule::sequence(getType().rank());
   return {.operands = {picking.table<int64_t>(picked, ShardingRule::kWhole),
                        picking.index<int64_t>(picked)},
-          .result = picked};
+          .result = picked,
+          .linearIn = {{0}}};
 }
 
 int64_t GatherOp::readsPerElement() { return 2; }
@@ -181,7 +182,9 @@ ShardingRule ScatterOp::shardingRule() {
     std::fill_n(picked.begin() + picking.axis, picking.picks, ShardingRule::kWhole);
   }
   const Axes table = picking.table<int64_t>(picked, ShardingRule::kWhole);
-  return {.operands = {table, picking.index<int64_t>(picked), picked}, .result = table};
+  ShardingRule rule{.operands = {table, picking.index<int64_t>(picked), picked}, .result = table};
+  if (getKind().value_or("sum") == "sum") rule.linearIn = {{0, 2}};
+  return rule;
 }
 
 void ScatterOp::emitKernel(Emitter& e) {

@@ -37,7 +37,7 @@ Tensor PadOp::gradient(Builder&, unsigned, Tensor g) {
 
 ShardingRule PadOp::shardingRule() {
   ShardingRule rule = ShardingRule::alike(1, getType().rank(), getAxis());
-  rule.linear = true;
+  rule.linearIn = {{0}};
   return rule;
 }
 
@@ -141,6 +141,7 @@ Tensor FoldOp::gradient(Builder&, unsigned, Tensor g) {
 ShardingRule FoldOp::shardingRule() {
   ShardingRule rule = ShardingRule::alike(1, getType().rank(), getAxis());
   rule.operands[0].push_back(ShardingRule::kWhole);
+  rule.linearIn = {{0}};
   return rule;
 }
 

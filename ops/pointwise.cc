@@ -68,7 +68,11 @@ void inferPointwise(ShapeInference& s, Operation* op, Takes takes) {
 
 ShardingRule pointwiseRule(Operation* op) {
   ShardingRule rule = ShardingRule::alike(op->getNumOperands(), typeOf(op->getResult(0)).rank());
-  rule.linear = llvm::isa<AddOp, SubOp, NegOp>(op);
+  if (!isFloat(typeOf(op->getResult(0)).getElement())) return rule;
+  if (llvm::isa<AddOp, SubOp>(op)) rule.linearIn = {{0, 1}};
+  if (llvm::isa<NegOp, DivOp>(op)) rule.linearIn = {{0}};
+  if (llvm::isa<MulOp>(op)) rule.linearIn = {{0}, {1}};
+  if (llvm::isa<SelectOp>(op)) rule.linearIn = {{1, 2}};
   return rule;
 }
 

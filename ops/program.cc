@@ -66,8 +66,15 @@ mlir::LogicalResult ProgramOp::verifyRegions() {
 }
 
 mlir::LogicalResult InputOp::verify() {
-  const std::optional<int64_t> axis = getBatchAxis();
-  if (axis && (*axis < 0 || *axis >= getType().rank())) return emitOpError("has no axis ") << *axis;
+  if (const std::optional<Shape> whole = getWhole();
+      whole && std::ssize(*whole) != getType().rank()) {
+    return emitOpError("needs a `whole` of its own rank");
+  }
+  Axes named(getRagged().value_or(llvm::ArrayRef<int64_t>()));
+  if (const std::optional<int64_t> axis = getBatchAxis()) named.push_back(*axis);
+  for (int64_t axis : named) {
+    if (axis < 0 || axis >= getType().rank()) return emitOpError("has no axis ") << axis;
+  }
   if (llvm::any_of(getType().getShape(), [](const Size& size) { return size.isUnknown(); })) {
     return emitOpError("must name each of its sizes");
   }

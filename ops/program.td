@@ -15,7 +15,9 @@ class StepOp<string mnemonic, list<Trait> traits = []>
 
 def InputOp : StepOp<"input"> {
   let summary = "A tensor of the batch. `whole` is its shape once its type is one rank's part";
+  let description = "The extents of the `ragged` axes may differ among ranks.";
   let arguments = (ins StrAttr:$name, OptionalAttr<IntAttr>:$batch_axis,
+                       OptionalAttr<DenseI64ArrayAttr>:$ragged,
                        OptionalAttr<ShapeAttr>:$whole);
   let results = (outs Tensor:$result);
   let hasVerifier = 1;

@@ -88,7 +88,7 @@ ShardingRule ReduceOp::shardingRule() {
                                           getBlock() ? std::optional(getAxes()[0]) : std::nullopt);
   llvm::erase_if(rule.result, [&](int64_t axis) { return llvm::is_contained(getAxes(), axis); });
   rule.reduction = reduction();
-  rule.linear = reduction() == Reduction::Sum;
+  if (reduction() == Reduction::Sum) rule.linearIn = {{0}};
   return rule;
 }
 
@@ -163,7 +163,11 @@ Tensor ScanOp::gradient(Builder& b, unsigned, Tensor g) {
                 select(first, sumFromEnd(g * skipping, axis), 0));
 }
 
-ShardingRule ScanOp::shardingRule() { return ShardingRule::alike(1, getType().rank(), getAxis()); }
+ShardingRule ScanOp::shardingRule() {
+  ShardingRule rule = ShardingRule::alike(1, getType().rank(), getAxis());
+  if (reductionNamed(getKind()) == Reduction::Sum) rule.linearIn = {{0}};
+  return rule;
+}
 
 void ScanOp::emitKernel(Emitter& e) {
   const Reduction reduction = reductionNamed(getKind());

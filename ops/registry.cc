@@ -1,5 +1,6 @@
 #include "ops/registry.h"
 
+#include "ops/assignment.h"
 #include "ops/collectives.h"
 #include "ops/contractions.h"
 #include "ops/fusion.h"
@@ -17,9 +18,9 @@ namespace lockstep {
 void registerGraphDialect(mlir::DialectRegistry& registry) {
   registry.insert<GraphDialect>();
   registry.addExtension(+[](mlir::MLIRContext*, GraphDialect* dialect) {
-    for (auto* add : {addCollectiveOps, addContractionOps, addFusionOps, addGeneratorOps,
-                      addIndexingOps, addNormalizationOps, addPaddingOps, addPointwiseOps,
-                      addProgramOps, addReductionOps, addViewOps}) {
+    for (auto* add : {addAssignmentOps, addCollectiveOps, addContractionOps, addFusionOps,
+                      addGeneratorOps, addIndexingOps, addNormalizationOps, addPaddingOps,
+                      addPointwiseOps, addProgramOps, addReductionOps, addViewOps}) {
       add(*dialect);
     }
   });

@@ -34,7 +34,7 @@ void expectPermutation(llvm::ArrayRef<int64_t> order, int64_t rank) {
 }
 
 ShardingRule linear(ShardingRule rule) {
-  rule.linear = true;
+  rule.linearIn = {{0}};
   return rule;
 }
 
@@ -225,7 +225,7 @@ Tensor BroadcastOp::gradient(Builder&, unsigned, Tensor g) { return sum(g, getAx
 
 ShardingRule BroadcastOp::shardingRule() {
   const Axes all = ShardingRule::sequence(getType().rank());
-  return {.operands = {without<int64_t>(all, getAxes())}, .result = all};
+  return linear({.operands = {without<int64_t>(all, getAxes())}, .result = all});
 }
 
 Tensor BroadcastOp::simplify(Builder& b) {

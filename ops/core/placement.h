@@ -68,8 +68,9 @@ struct ShardingRule {
   Reduction reduction = Reduction::Sum;
   // The op is a reshape: in place of factors, rows keep their row-major position.
   bool regroups = false;
-  // The op on partial sums is a partial sum of the op.
-  bool linear = false;
+  // Sets of operands in which, together, the op is linear. If those are partial sums and the others
+  // replicated, the result is a partial sum.
+  llvm::SmallVector<llvm::SmallVector<unsigned, 2>, 2> linearIn;
   // The operand that is such a mask. It alone decides whether the op is split.
   std::optional<unsigned> mask;
 

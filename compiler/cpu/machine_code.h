@@ -1,0 +1,19 @@
+// From the LLVM dialect to a shared object, through LLVM and lld in this process.
+
+#ifndef COMPILER_CPU_MACHINE_CODE_H_
+#define COMPILER_CPU_MACHINE_CODE_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "compiler/cpu/target.h"
+#include "mlir/IR/BuiltinOps.h"
+
+namespace lockstep::cpu {
+
+// Compiles the module's llvm.func ops. Throws a ProgramError if that fails.
+std::vector<uint8_t> emitSharedObject(mlir::ModuleOp module, const Target& target);
+
+}  // namespace lockstep::cpu
+
+#endif  // COMPILER_CPU_MACHINE_CODE_H_

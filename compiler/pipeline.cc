@@ -1,0 +1,114 @@
+#include "compiler/pipeline.h"
+
+#include <cstring>
+
+#include "compiler/cpu/machine_code.h"
+#include "compiler/cpu/stages.h"
+#include "compiler/plan_writer.h"
+#include "mlir/IR/Verifier.h"
+#include "mlir/Pass/PassManager.h"
+#include "ops/registry.h"
+#include "passes/passes.h"
+
+namespace lockstep {
+namespace {
+
+// The number of passes that have run.
+size_t stagesDone(ProgramOp program, const std::vector<Stage>& stages, const Recipe& recipe) {
+  const std::optional<llvm::StringRef> last = program.getStage();
+  if (!last) return 0;
+  const auto found = llvm::find_if(stages, [&](const Stage& stage) { return stage.name == *last; });
+  expect(found != stages.end(), "there is no pass named '" + *last + "'");
+  Recipe applied;
+  applied.readToml(program.getRecipe().value_or(""), "recipe");
+  if (found - stages.begin() < std::ssize(sharedStages())) applied.cpu = recipe.cpu;
+  expect(applied == recipe, "this program has been through '" + *last +
+                                "' with another recipe; to change the recipe, start from the "
+                                "archive or from the first dump");
+  return found - stages.begin() + 1;
+}
+
+std::span<const std::byte> initialValue(StateOp state, const Model& model, CompiledPlan& plan) {
+  const auto size = static_cast<size_t>(state.getType().bytes().offset());
+  if (const mlir::TypedAttr init = state.getInitAttr()) {
+    const auto real = llvm::dyn_cast<mlir::FloatAttr>(init);
+    const uint64_t bits =
+        (real ? real.getValue().bitcastToAPInt() : llvm::cast<mlir::IntegerAttr>(init).getValue())
+            .getZExtValue();
+    if (bits == 0) return {};
+    std::vector<std::byte>& bytes = plan.storage.emplace_back(size);
+    const size_t width = byteWidth(state.getType().getElement());
+    for (size_t at = 0; at < size; at += width) std::memcpy(&bytes[at], &bits, width);
+    return bytes;
+  }
+  const auto found = model.weights.find(state.firstName().str());
+  expect(found != model.weights.end() && found->second.size() == size,
+         "there is no first value of the right size for '" + state.firstName() + "'");
+  return found->second;
+}
+
+std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const Recipe& recipe,
+                                        StageObserver observe) {
+  const mlir::ModuleOp module = model.module.get();
+  const std::vector<Stage> stages = allStages();
+  recipe.validate();
+  size_t done = stagesDone(program, stages, recipe);
+
+  CompiledPlan plan;
+  plan.program.recipe = recipe.toToml();
+  plan.program.training = !recipe.eval;
+  program.setRecipe(plan.program.recipe);
+  program.removeWeightsAttr();
+  plan.program.graph = printModule(module);
+  if (observe && failed(observe(done, program.getStage().value_or("import")))) return std::nullopt;
+  while (done < stages.size()) {
+    const Stage& stage = stages[done++];
+    mlir::PassManager manager(module->getContext());
+    manager.addPass(createPass(stage));
+    if (failed(manager.run(module)) || (observe && failed(observe(done, stage.name))))
+      return std::nullopt;
+  }
+
+  if (failed(writeCommands(program, plan.program))) return std::nullopt;
+  for (StateOp state : program.getBody()->getOps<StateOp>()) {
+    plan.initialValues.push_back(initialValue(state, model, plan));
+  }
+  const cpu::Target target = cpu::targetNamed(recipe.cpu);
+  plan.program.target = std::make_unique<plan::TargetT>(plan::TargetT{
+      .backend = plan::Backend::Cpu, .name = target.name, .features = target.features});
+  plan.program.code = cpu::emitSharedObject(module, target);
+  return plan;
+}
+
+}  // namespace
+
+void registerDialects(mlir::DialectRegistry& registry) {
+  registerGraphDialect(registry);
+  cpu::registerDialects(registry);
+}
+
+std::vector<Stage> allStages() {
+  std::vector<Stage> stages = sharedStages().vec();
+  llvm::append_range(stages, cpu::kStages);
+  return stages;
+}
+
+std::string printModule(mlir::ModuleOp module) {
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  module.print(stream, mlir::OpPrintingFlags().enableDebugInfo().useLocalScope().assumeVerified());
+  return text + "\n";
+}
+
+std::optional<CompiledPlan> compile(Model& model, const Recipe& recipe, StageObserver observe) {
+  const ProgramOp program = findProgram(model.module.get());
+  if (!program || failed(mlir::verify(model.module.get()))) return std::nullopt;
+  try {
+    return runPipeline(model, program, recipe, observe);
+  } catch (const ProgramError& error) {
+    mlir::emitError(program->getLoc(), error.what());
+    return std::nullopt;
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,38 @@
+// From a model to a plan.
+
+#ifndef COMPILER_PIPELINE_H_
+#define COMPILER_PIPELINE_H_
+
+#include <deque>
+#include <optional>
+
+#include "compiler/model.h"
+#include "passes/stage.h"
+#include "runtime/plan/plan_generated.h"
+
+namespace lockstep {
+
+// Every dialect that appears in a dump, and every pass in order.
+void registerDialects(mlir::DialectRegistry& registry);
+std::vector<Stage> allStages();
+
+// The module as text that parses back, source locations included.
+std::string printModule(mlir::ModuleOp module);
+
+struct CompiledPlan {
+  plan::ProgramT program;
+  // For each state. They point into the Model, or into `storage`.
+  std::vector<std::span<const std::byte>> initialValues;
+  std::deque<std::vector<std::byte>> storage;
+};
+
+// Is given the module as it comes in (number 0), and after each pass. Failure stops the compiler.
+using StageObserver = llvm::function_ref<mlir::LogicalResult(size_t number, llvm::StringRef stage)>;
+
+// Runs the passes that the model has not been through, which for a dump may be few. Null after an
+// error has been reported.
+std::optional<CompiledPlan> compile(Model& model, const Recipe& recipe, StageObserver observe = {});
+
+}  // namespace lockstep
+
+#endif  // COMPILER_PIPELINE_H_

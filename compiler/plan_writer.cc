@@ -1,0 +1,354 @@
+#include "compiler/plan_writer.h"
+
+#include "compiler/size_table.h"
+#include "llvm/ADT/StringSwitch.h"
+#include "ops/assignment.h"
+#include "ops/collectives.h"
+#include "ops/contraction_ops.h"
+#include "ops/core/addressing.h"
+#include "ops/core/location.h"
+#include "ops/fusion.h"
+#include "passes/known_sizes.h"
+
+namespace lockstep {
+namespace {
+
+using mlir::Operation;
+using mlir::Value;
+
+template <typename T>
+std::unique_ptr<T> boxed(T value) {
+  return std::make_unique<T>(std::move(value));
+}
+
+std::unique_ptr<plan::SourceT> sourceFor(mlir::Location location) {
+  const SourceLine source = sourceOf(location);
+  return boxed(plan::SourceT{.file = source.file, .line = source.line, .module_ = source.module});
+}
+
+std::vector<std::string> strings(mlir::Attribute list) {
+  std::vector<std::string> result;
+  if (auto array = llvm::dyn_cast_if_present<mlir::ArrayAttr>(list)) {
+    for (mlir::Attribute item : array) {
+      if (auto text = llvm::dyn_cast<mlir::StringAttr>(item)) result.push_back(text.str());
+    }
+  }
+  return result;
+}
+
+class PlanWriter {
+ public:
+  PlanWriter(ProgramOp program, plan::ProgramT& plan)
+      : program_(program), plan_(plan), sizes_(plan), known_(program) {}
+
+  mlir::LogicalResult run() {
+    declareSymbols();
+    for (Operation& op : *program_.getBody()) {
+      current_ = &op;
+      try {
+        llvm::TypeSwitch<Operation*>(&op)
+            .Case<InputOp, StateOp, OutputOp, UpdateOp, RequireOp, ReadSizeOp, CommitOp, FreeOp,
+                  LaunchOp, MatMulOp, ConvolutionOp, AssignOp, AllReduceOp, AllGatherOp>(
+                [&](auto typed) { write(typed); })
+            .Default([&](Operation* other) {
+              expect(llvm::isa<View>(other),
+                     other->getName().getStringRef() + " should have been lowered by now");
+            });
+      } catch (const ProgramError& error) {
+        return mlir::emitError(op.getLoc(), error.what());
+      }
+    }
+    return mlir::success();
+  }
+
+ private:
+  static Shape wholeShape(Operation* op, Value value) {
+    const auto whole = op->getAttrOfType<ShapeAttr>("whole");
+    return whole ? whole.getValue() : Shape(typeOf(value).getShape());
+  }
+
+  void declareSymbols() {
+    for (auto [number, input] : llvm::enumerate(program_.getBody()->getOps<InputOp>())) {
+      const Shape shape = wholeShape(input, input);
+      for (auto [axis, extent] : llvm::enumerate(shape)) {
+        if (!extent.asSymbol().empty()) {
+          const uint32_t symbol =
+              sizes_.declare(extent.asSymbol(), plan::SymbolKind::Input, number, axis);
+          plan_.symbols[symbol]->ragged = known_.isRagged(extent);
+        }
+        if (input.getBatchAxis() != static_cast<int64_t>(axis)) continue;
+        sizes_.declare(localRows(extent).asSymbol(), plan::SymbolKind::LocalRows);
+        sizes_.declare(firstRow(extent).asSymbol(), plan::SymbolKind::FirstRow);
+      }
+    }
+  }
+
+  template <typename Action>
+  void command(Action action) {
+    auto& made = *plan_.commands.emplace_back(std::make_unique<plan::CommandT>());
+    if (!std::is_same_v<Action, plan::AllocateT> && !std::is_same_v<Action, plan::FreeT>) {
+      made.source = sourceFor(current_->getLoc());
+    }
+    made.action.Set(std::move(action));
+  }
+
+  // ------------------------------------------------------------------------------------- buffers
+
+  uint32_t bufferOf(Value value) const { return buffers_.at(baseOf(value)); }
+
+  uint32_t addBuffer(Value value) {
+    plan_.buffers.push_back(boxed(plan::BufferT{.bytes = sizes_(typeOf(value).bytes())}));
+    return buffers_[value] = plan_.buffers.size() - 1;
+  }
+
+  // The buffer for a result. If the op works in place, it starts as a copy of `initial`.
+  uint32_t place(mlir::OpResult result, Value initial = nullptr) {
+    const auto reuses = current_->getAttrOfType<mlir::DenseI64ArrayAttr>("reuses");
+    const int64_t operand = result.getResultNumber() < (reuses ? reuses.size() : 0)
+                                ? reuses[result.getResultNumber()]
+                                : -1;
+    if (operand >= 0 && operand < current_->getNumOperands()) {
+      const uint32_t buffer = bufferOf(current_->getOperand(operand));
+      return buffers_[result] = buffer;
+    }
+    const uint32_t buffer = addBuffer(result);
+    command(plan::AllocateT{.buffer = buffer});
+    if (initial) command(plan::CopyT{.from = bufferOf(initial), .to = buffer});
+    return buffer;
+  }
+
+  std::vector<std::unique_ptr<plan::ExtentT>> extents(llvm::ArrayRef<Size> shape) {
+    std::vector<std::unique_ptr<plan::ExtentT>> result;
+    for (const Size& size : shape)
+      result.push_back(boxed(plan::ExtentT{.size = sizes_(size), .text = size.str()}));
+    return result;
+  }
+
+  // --------------------------------------------------------------------------------------- frame
+
+  void write(InputOp op) {
+    plan::InputT input;
+    input.name = op.getName().str();
+    input.dtype = dtypeOf(op.getType().getElement());
+    input.shape = extents(wholeShape(op, op));
+    input.batch_axis = static_cast<int32_t>(op.getBatchAxis().value_or(-1));
+    input.buffer = addBuffer(op);
+    plan_.inputs.push_back(boxed(std::move(input)));
+  }
+
+  void write(StateOp op) {
+    using Kind = plan::StateKind;
+    plan::StateT state{.names = strings(op.getNames()),
+                       .kind = llvm::StringSwitch<Kind>(op.getKind())
+                                   .Case("parameter", Kind::Parameter)
+                                   .Case("buffer", Kind::Buffer)
+                                   .Case("optimizer", Kind::Optimizer)
+                                   .Case("hyperparameter", Kind::Hyperparameter)
+                                   .Case("step", Kind::Step)
+                                   .Case("seed", Kind::Seed)
+                                   .Default(Kind::Constant),
+                       .trainable = op.getTrainable(),
+                       .dtype = dtypeOf(op.getType().getElement()),
+                       .buffer = addBuffer(op)};
+    for (const Size& extent : op.getType().getShape()) state.shape.push_back(extent.offset());
+    plan_.states.push_back(boxed(std::move(state)));
+  }
+
+  void write(OutputOp op) {
+    const TensorType local = op.getValue().getType();
+    const Shape whole = wholeShape(op, op.getValue());
+    plan::OutputT output;
+    output.name = op.getName().str();
+    output.dtype = dtypeOf(local.getElement());
+    output.shape = extents(whole);
+    output.buffer = bufferOf(op.getValue());
+    if (const std::optional<int64_t> axis = op.getBatchAxis();
+        axis && *axis >= 0 && *axis < local.rank()) {
+      output.batch_axis = static_cast<int32_t>(*axis);
+      if (local.getShape() != llvm::ArrayRef(whole))
+        output.local_extent = static_cast<int32_t>(sizes_(local.dim(*axis)));
+    }
+    plan_.outputs.push_back(boxed(std::move(output)));
+  }
+
+  void write(UpdateOp op) {
+    const plan::CopyT copy{.from = bufferOf(op.getValue()), .to = bufferOf(op.getState())};
+    if (copy.from != copy.to) command(copy);
+  }
+
+  void write(RequireOp op) {
+    const Condition condition = op.getCondition();
+    auto made = std::make_unique<plan::ConditionT>();
+    made->holds = sizes_(condition);
+    made->text = condition.str();
+    made->reason = op.getReason().str();
+    made->source = sourceFor(op.getLoc());
+    if (!known_.dependsOnData(condition)) {
+      plan_.conditions.push_back(std::move(made));
+      return;
+    }
+    plan::RequireT require;
+    require.condition = std::move(made);
+    command(std::move(require));
+  }
+
+  void write(ReadSizeOp op) {
+    command(plan::ReadSizeT{.buffer = bufferOf(op.getValue()),
+                            .symbol = sizes_.declare(op.getSymbol(), plan::SymbolKind::Data)});
+  }
+
+  void write(CommitOp) { command(plan::CommitT{}); }
+  void write(FreeOp op) { command(plan::FreeT{.buffer = bufferOf(op.getValue())}); }
+
+  // ---------------------------------------------------------------------------------------- work
+
+  uint32_t addCheck(mlir::DictionaryAttr check) {
+    const auto what = check.getAs<mlir::StringAttr>("what");
+    const auto lower = check.getAs<SizeAttr>("lower");
+    const auto upper = check.getAs<SizeAttr>("upper");
+    const auto source = check.getAs<mlir::LocationAttr>("source");
+    expect(what && lower && upper && source, "a check needs `what`, `lower`, `upper` and `source`");
+    plan::CheckT made;
+    made.what = what.str();
+    made.inputs = strings(check.get("inputs"));
+    made.lower = sizes_(lower.getValue());
+    made.upper = sizes_(upper.getValue());
+    made.source = sourceFor(source);
+    plan_.checks.push_back(boxed(std::move(made)));
+    return plan_.checks.size() - 1;
+  }
+
+  void write(LaunchOp op) {
+    const auto [kernel, fresh] = kernels_.try_emplace(op.getKernel(), plan_.kernels.size());
+    if (fresh) {
+      plan_.kernels.push_back(boxed(plan::KernelT{.name = op.getKernel().str(),
+                                                  .summary = op.getSummary().value_or("").str()}));
+    }
+    expect(op.getWorkItems().has_value(), "this launch has not been through a back end");
+    plan::LaunchT launch{.kernel = kernel->second,
+                         .sizes = sizes_(op.getSizes()),
+                         .work_items = sizes_(op.getWorkItems().value_or(0)),
+                         .cost = sizes_(op.getCost())};
+    for (Value input : op.getInputs()) launch.buffers.push_back(bufferOf(input));
+    for (mlir::OpResult result : op->getResults()) {
+      launch.buffers.push_back(
+          place(result, op.getUpdates() ? op.getOperand(op.getOverwrites()[1]) : Value()));
+    }
+    if (const mlir::ArrayAttr checks = op.getChecksAttr()) {
+      for (auto check : checks.getAsRange<mlir::DictionaryAttr>())
+        launch.checks.push_back(addCheck(check));
+    }
+    command(std::move(launch));
+  }
+
+  std::unique_ptr<plan::StridedT> strided(Value value) {
+    const llvm::ArrayRef<Size> shape = typeOf(value).getShape();
+    std::optional<Strided> view = isDense(value) ? Strided{} : stridesOf(value);
+    if (!view) throw ProgramError("an operand of this product should have been copied");
+    for (size_t axis = view->strides.size(); axis < shape.size(); ++axis) {
+      view->strides.push_back(product(shape.drop_front(axis + 1)));
+    }
+    return boxed(plan::StridedT{.buffer = bufferOf(value),
+                                .offset = sizes_(view->offset),
+                                .strides = sizes_(view->strides)});
+  }
+
+  void write(MatMulOp op) {
+    const llvm::ArrayRef<Size> shape = op.getType().getShape();
+    plan::MatMulT product;
+    product.dtype = dtypeOf(op.getType().getElement());
+    product.batch = sizes_(shape.drop_back(2));
+    product.m = sizes_(shape.drop_back().back());
+    product.n = sizes_(shape.back());
+    product.k = sizes_(op.getLhs().getType().getShape().back());
+    product.a = strided(op.getLhs());
+    product.b = strided(op.getRhs());
+    product.out = place(op->getOpResult(0));
+    command(std::move(product));
+  }
+
+  void write(ConvolutionOp op) {
+    using Kind = plan::ConvolutionKind;
+    place(op->getOpResult(0));
+    const auto [input, filter, output] = op.tensors();
+    command(plan::ConvolutionT{.kind = op.getResult() == output  ? Kind::Forward
+                                       : op.getResult() == input ? Kind::InputGradient
+                                                                 : Kind::FilterGradient,
+                               .dtype = dtypeOf(op.getType().getElement()),
+                               .input = bufferOf(input),
+                               .filter = bufferOf(filter),
+                               .output = bufferOf(output),
+                               .input_shape = sizes_(typeOf(input).getShape()),
+                               .filter_shape = sizes_(typeOf(filter).getShape()),
+                               .output_shape = sizes_(typeOf(output).getShape()),
+                               .strides = op.getStrides().vec(),
+                               .padding = op.getPadding().vec(),
+                               .dilations = op.getDilations().vec(),
+                               .groups = op.getGroups()});
+  }
+
+  void write(AssignOp op) {
+    const TensorType cost = op.getCost().getType();
+    command(plan::AssignT{.cost = bufferOf(op.getCost()),
+                          .count = bufferOf(op.getCount()),
+                          .out = place(op->getOpResult(0)),
+                          .rows = sizes_(cost.dim(0)),
+                          .targets = sizes_(cost.dim(1)),
+                          .queries = sizes_(cost.dim(2))});
+  }
+
+  void write(AllReduceOp op) {
+    plan::AllReduceT bucket;
+    for (auto [part, total, kind] :
+         llvm::zip(op.getParts(), op->getResults(), strings(op.getKinds()))) {
+      const auto reduction = llvm::StringSwitch<plan::Reduction>(kind)
+                                 .Case("product", plan::Reduction::Product)
+                                 .Case("max", plan::Reduction::Max)
+                                 .Case("min", plan::Reduction::Min)
+                                 .Default(plan::Reduction::Sum);
+      bucket.parts.emplace_back(place(total, part), dtypeOf(typeOf(part).getElement()), reduction);
+    }
+    command(std::move(bucket));
+  }
+
+  void write(AllGatherOp op) {
+    const TensorType part = op.getOperand().getType();
+    expect(part.getPlacement().isReplicated(), "this program has not been partitioned");
+    command(plan::AllGatherT{.from = bufferOf(op.getOperand()),
+                             .to = place(op->getOpResult(0)),
+                             .outer = sizes_(part.dim(0)),
+                             .piece = sizes_(part.dim(1) * byteWidth(part.getElement()))});
+  }
+
+  ProgramOp program_;
+  plan::ProgramT& plan_;
+  SizeTable sizes_;
+  const KnownSizes known_;
+  Operation* current_ = nullptr;
+  llvm::DenseMap<Value, uint32_t> buffers_;
+  llvm::StringMap<uint32_t> kernels_;
+};
+
+}  // namespace
+
+plan::DType dtypeOf(mlir::Type element) {
+  using plan::DType;
+  if (isFloat(element)) return element.isF64() ? DType::F64 : DType::F32;
+  if (isUnsigned(element)) return isBool(element) ? DType::Bool : DType::U8;
+  switch (element.getIntOrFloatBitWidth()) {
+    case 8:
+      return DType::I8;
+    case 16:
+      return DType::I16;
+    case 32:
+      return DType::I32;
+    default:
+      return DType::I64;
+  }
+}
+
+mlir::LogicalResult writeCommands(ProgramOp program, plan::ProgramT& plan) {
+  return PlanWriter(program, plan).run();
+}
+
+}  // namespace lockstep

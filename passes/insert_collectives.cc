@@ -1,0 +1,81 @@
+// Turns each ls.reshard into the collective that makes that change of placement.
+//
+// Partial to replicated is an all-reduce: this one rule reduces gradients, makes means global and
+// synchronises batch norm. All-reduces are put into buckets in program order, the same on every
+// rank. A bucket closes when it is full or when one of its results is needed, so gradients are
+// reduced while the backward pass is still running.
+
+#include "ops/collectives.h"
+#include "passes/passes.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t kBucketBytes = int64_t{16} << 20;
+
+class Bucket {
+ public:
+  explicit Bucket(Builder& b) : b_(b) {}
+
+  bool holds(mlir::Value value) const { return members_.contains(value.getDefiningOp()); }
+
+  void add(ReshardOp op) {
+    members_.insert(op);
+    bytes_ += op.getType().bytes().typical();
+    if (bytes_ >= kBucketBytes) close();
+  }
+
+  void close() {
+    if (members_.empty()) return;
+    llvm::SmallVector<mlir::Value> parts;
+    llvm::SmallVector<llvm::StringRef> kinds;
+    for (mlir::Operation* member : members_) {
+      parts.push_back(member->getOperand(0));
+      kinds.push_back(nameOf(typeOf(parts.back()).getPlacement().reduction));
+    }
+    b_.moveAfter(members_.back());
+    auto op = b_.make<AllReduceOp>(parts, {{"kinds", b_.getStrArrayAttr(kinds)}},
+                                   mlir::ValueRange(parts).getTypes());
+    for (auto [member, total] : llvm::zip(members_.takeVector(), op.getTotals())) {
+      member->getResult(0).replaceAllUsesWith(total);
+      member->erase();
+    }
+    bytes_ = 0;
+  }
+
+ private:
+  Builder& b_;
+  llvm::SetVector<mlir::Operation*> members_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace
+
+void insertCollectives(Pass& pass) {
+  Builder& b = pass.b;
+  Bucket bucket(b);
+  for (mlir::Operation* op : pass.ops()) {
+    if (llvm::any_of(op->getOperands(), [&](mlir::Value x) { return bucket.holds(x); }))
+      bucket.close();
+    auto reshard = llvm::dyn_cast<ReshardOp>(op);
+    if (!reshard) continue;
+    const Tensor x = b(reshard.getOperand());
+    const Placement from = x.type().getPlacement();
+    const Placement to = reshard.getType().getPlacement();
+    if (from.isReplicated() == to.isReplicated() || to.isPartial()) {
+      pass.fail(op, "a reshard must lead to a replicated tensor, or from one to a split one");
+    }
+    if (from.isPartial()) {
+      bucket.add(reshard);
+      continue;
+    }
+    b.moveBefore(op);
+    const Tensor moved = from.isSplit() ? b.apply<AllGatherOp>({x}, {}, reshard.getType())
+                                        : b.apply<ShardOp>({x}, {}, reshard.getType());
+    reshard.replaceAllUsesWith(moved.value());
+    reshard.erase();
+  }
+  bucket.close();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,48 @@
+#include "passes/known_sizes.h"
+
+namespace lockstep {
+
+KnownSizes::KnownSizes(ProgramOp program) : program_(program) {
+  for (InputOp input : program.getBody()->getOps<InputOp>()) {
+    const Shape shape = input.getWhole().value_or(Shape(input.getType().getShape()));
+    for (int64_t axis : input.getRagged().value_or(llvm::ArrayRef<int64_t>())) {
+      // Every rank has its own number of rows as it is.
+      if (axis != input.getBatchAxis()) raggedSymbols_.insert_range(shape[axis].symbols());
+    }
+  }
+  for (mlir::Operation& op : *program.getBody()) {
+    if (const llvm::StringRef symbol = definedSymbol(&op); !symbol.empty())
+      dataSymbols_.insert(symbol);
+  }
+}
+
+bool KnownSizes::isRagged(const Size& size) const {
+  return !raggedSymbols_.empty() && llvm::any_of(size.symbols(), [&](const std::string& name) {
+    return raggedSymbols_.contains(name);
+  });
+}
+
+bool KnownSizes::isRagged(llvm::ArrayRef<Size> shape) const {
+  return llvm::any_of(shape, [&](const Size& size) { return isRagged(size); });
+}
+
+bool KnownSizes::dependsOnData(const Size& size) const {
+  return llvm::any_of(size.symbols(),
+                      [&](const std::string& name) { return dataSymbols_.contains(name); });
+}
+
+bool KnownSizes::dependsOnData(const Condition& condition) const {
+  bool depends = false;
+  condition.forEachSize([&](const Size& size) { depends |= dependsOnData(size); });
+  return depends;
+}
+
+Facts KnownSizes::factsBeforeStep() const {
+  Facts facts;
+  for (RequireOp require : ProgramOp(program_).getBody()->getOps<RequireOp>()) {
+    if (!dependsOnData(require.getCondition())) facts.assume(require.getCondition());
+  }
+  return facts;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,221 @@
+// Removes memory from the program's meaning.
+//
+// The user's program has PyTorch's semantics: views share memory, and writes show through them.
+// This pass follows each tensor's strides symbolically. A reshape shares memory where the strides
+// allow; otherwise it is a copy, or an error if it was written as `view`. A write then becomes a
+// new value of the tensor that owns the memory, from which later uses take their views afresh. A
+// state that was written gets an ls.update. Afterwards nothing aliases, and layout is ours to
+// choose.
+
+#include "ops/view_ops.h"
+#include "ops/views.h"
+#include "passes/known_sizes.h"
+#include "passes/passes.h"
+
+namespace lockstep {
+namespace {
+
+using mlir::Value;
+
+// Strides of a tensor whose axes lie in `order`.
+Shape denseStrides(llvm::ArrayRef<Size> shape, llvm::ArrayRef<int64_t> order) {
+  Shape strides(shape.size());
+  Size step = 1;
+  for (int64_t axis : llvm::reverse(order)) {
+    strides[axis] = step;
+    step *= shape[axis];
+  }
+  return strides;
+}
+
+class ViewLegalizer {
+ public:
+  explicit ViewLegalizer(Pass& pass)
+      : pass_(pass), b_(pass.b), facts_(KnownSizes(pass.program).factsBeforeStep()) {}
+
+  void run() {
+    for (mlir::Operation* op : pass_.ops()) {
+      b_.moveBefore(op);
+      if (auto write = llvm::dyn_cast<WriteOp>(op)) {
+        store(write.getTarget(), b_(current(write.getValue())));
+        write.erase();
+        continue;
+      }
+      describe(op);
+      for (mlir::OpOperand& operand :
+           op->getOpOperands().drop_front(llvm::isa<UpdateOp>(op) ? 1 : 0)) {
+        operand.set(current(operand.get()));
+      }
+    }
+    updateStates();
+    for (CopyOp copy : pass_.body().getOps<CopyOp>()) copy.replaceAllUsesWith(copy.getOperand());
+    removeDeadOps(pass_.body());
+  }
+
+ private:
+  // One of the user's tensors.
+  struct Alias {
+    Value owner;   // the tensor whose memory it shows
+    Value parent;  // what it is a view of; null for an owner
+    Shape strides;
+    Value contents;   // a pure value for it ...
+    int64_t version;  // ... as of this many writes to the owner
+  };
+
+  void describe(mlir::Operation* op) {
+    for (const Value result : op->getResults()) {
+      const llvm::ArrayRef<Size> shape = typeOf(result).getShape();
+      std::optional<Shape> strides;
+      if (auto reshape = llvm::dyn_cast<ReshapeOp>(op)) {
+        strides = reshapedStrides(reshape);
+      } else if (auto view = llvm::dyn_cast<View>(op)) {
+        strides = viewedStrides(view);
+      }
+      if (strides) {
+        const Value parent = op->getOperand(0);
+        const Value owner = aliases_.at(parent).owner;
+        aliases_[result] = {owner, parent, *strides, result, aliases_.at(owner).version};
+        continue;
+      }
+      Axes order = ShardingRule::sequence(std::ssize(shape));
+      if (auto copy = llvm::dyn_cast<CopyOp>(op)) order = Axes(copy.getOrder().value_or(order));
+      aliases_[result] = {result, nullptr, denseStrides(shape, order), result, 0};
+    }
+  }
+
+  Shape viewedStrides(View view) {
+    const Shape& from = aliases_.at(view->getOperand(0)).strides;
+    Shape index(typeOf(view->getResult(0)).rank());
+    auto address = [&] {
+      Size sum;
+      for (auto [i, stride] : llvm::zip(view.sourceIndex(index), from)) sum += i * stride;
+      return sum;
+    };
+    const Size origin = address();
+    Shape strides;
+    for (Size& i : index) {
+      i = 1;
+      strides.push_back(address() - origin);
+      i = 0;
+    }
+    return strides;
+  }
+
+  // Null if the reshape has to copy. It need not if each run of axes that it merges is adjacent in
+  // memory.
+  std::optional<Shape> reshapedStrides(ReshapeOp op) {
+    const bool mustAlias = op.getAlias();
+    op.setAlias(false);
+    const llvm::ArrayRef<Size> from = op.getOperand().getType().getShape();
+    const llvm::ArrayRef<Size> to = op.getType().getShape();
+    const Shape& fromStrides = aliases_.at(op.getOperand()).strides;
+    Shape strides = denseStrides(to, ShardingRule::sequence(std::ssize(to)));
+    if (product(from) == 0) return strides;
+
+    int64_t next = std::ssize(to) - 1;
+    Size taken = 1;  // elements in the run so far, of the operand and of the result
+    Size given = 1;
+    Size unit;  // the stride of the run's innermost axis
+    for (int64_t axis = std::ssize(from) - 1; axis >= 0; --axis) {
+      if (from[axis] == 1) continue;
+      if (taken.typical() == given.typical()) {
+        taken = given = 1;
+        unit = fromStrides[axis];
+      } else if (!adjacent(op, mustAlias, fromStrides[axis], unit * taken, from[axis], taken)) {
+        return std::nullopt;
+      }
+      taken *= from[axis];
+      for (; next >= 0 && given.typical() < taken.typical(); --next) {
+        strides[next] = unit * given;
+        given *= to[next];
+      }
+    }
+    return strides;
+  }
+
+  // Sizes of 1 make any axes adjacent, so "no" is judged at ordinary sizes.
+  bool adjacent(ReshapeOp op, bool mustAlias, const Size& stride, const Size& wanted,
+                const Size& outer, const Size& inner) {
+    const Condition holds =
+        anyOf({equal(stride, wanted), lessEqual(outer, 1), lessEqual(inner, 1)});
+    if (stride == wanted || facts_.proves(holds)) return true;
+    const bool plausible = stride.typical() == wanted.typical();
+    if (!mustAlias) return plausible;
+    const std::string what =
+        "view " + str(op.getOperand().getType().getShape()) + " as " + str(op.getType().getShape());
+    if (!plausible) {
+      pass_.fail(op,
+                 "cannot " + what + ": " + culprit(op.getOperand()) +
+                     " left these axes non-adjacent in memory",
+                 "use reshape(), which copies when it must");
+    }
+    require(b_, holds, "to " + what + ", its axes must be adjacent in memory");
+    return true;
+  }
+
+  std::string culprit(Value value) {
+    for (; value; value = aliases_.at(value).parent) {
+      mlir::Operation* op = value.getDefiningOp();
+      if (llvm::isa<TransposeOp>(op)) return "the permute before it";
+      if (llvm::isa<BroadcastOp>(op)) return "the expand before it";
+      if (llvm::isa<SliceOp, WindowsOp>(op)) return "the slice before it";
+    }
+    return "the op before it";
+  }
+
+  // What the tensor holds at this point of the program.
+  Value current(Value value) {
+    const Alias alias = aliases_.at(value);
+    const int64_t version = aliases_.at(alias.owner).version;
+    if (alias.version == version) return alias.contents;
+    const Value parent = current(alias.parent);
+    mlir::Operation* view = b_.clone(*value.getDefiningOp());
+    view->setOperand(0, parent);
+    return remember(value, view->getResult(0), version);
+  }
+
+  void store(Value target, const Tensor& written) {
+    const Alias alias = aliases_.at(target);
+    if (!alias.parent) {
+      remember(target, written.value(), alias.version + 1);
+      return;
+    }
+    const Tensor whole =
+        target.getDefiningOp<View>().writeBack(b_, b_(current(alias.parent)), written);
+    expect(static_cast<bool>(whole),
+           "cannot write to a view in which elements share memory; clone() it first");
+    store(alias.parent, whole);
+    if (!target.getDefiningOp<DetachOp>()) {
+      remember(target, written.value(), aliases_.at(alias.owner).version);
+    }
+  }
+
+  Value remember(Value value, Value contents, int64_t version) {
+    Alias& alias = aliases_[value];
+    alias.version = version;
+    return alias.contents = contents;
+  }
+
+  // An evaluation plan leaves the model as it is.
+  void updateStates() {
+    if (pass_.recipe.eval) return;
+    b_.setInsertionPointToEnd(&pass_.body());
+    for (StateOp state : llvm::to_vector(pass_.body().getOps<StateOp>())) {
+      const Alias& alias = aliases_.at(state);
+      if (alias.version == 0) continue;
+      b_.setLocation(alias.contents.getLoc());
+      update(b_(state), b_(alias.contents));
+    }
+  }
+
+  Pass& pass_;
+  Builder& b_;
+  const Facts facts_;
+  llvm::DenseMap<Value, Alias> aliases_;
+};
+
+}  // namespace
+
+void legalizeViews(Pass& pass) { ViewLegalizer(pass).run(); }
+
+}  // namespace lockstep

@@ -1,0 +1,172 @@
+// Gives every tensor a placement, starting from the inputs' batch axes.
+//
+// Each op's sharding rule says which of its axes go together. The op is split along the factor that
+// its split operands agree on, and an operand that is placed otherwise gets an ls.reshard. A
+// partial sum passes through linear ops, so that a weight's gradients are added up before they are
+// reduced. Shapes stay those of the whole batch: the program still means what it meant on one
+// device.
+
+#include "ops/collectives.h"
+#include "passes/passes.h"
+#include "passes/raggedness.h"
+#include "passes/sharding_choices.h"
+
+namespace lockstep {
+namespace {
+
+using mlir::Operation;
+using mlir::Value;
+
+// Whether it is better to reduce the op's result than its operands. It is not if an operand has
+// another user, and so will be reduced anyway, or if the op only repeats it.
+bool savesReductions(Operation* op) {
+  auto view = llvm::dyn_cast<View>(op);
+  return !(view && view.repeatsElements()) && llvm::all_of(op->getOperands(), [](Value operand) {
+    return placementOf(operand).isPartial() && operand.hasOneUse();
+  });
+}
+
+class Propagator {
+ public:
+  explicit Propagator(Pass& pass) : pass_(pass), b_(pass.b), ragged_(pass) {}
+
+  void run() {
+    for (Operation* op : pass_.ops()) {
+      b_.moveBefore(op);
+      if (auto input = llvm::dyn_cast<InputOp>(op)) {
+        placeInput(input);
+      } else if (auto output = llvm::dyn_cast<OutputOp>(op)) {
+        placeOutput(output);
+      } else if (const Tensor total = ragged_.countOverRanks(op, batch_)) {
+        // The count is a sum over the rows like any other.
+        for (Operation* made = op->getNextNode();
+             made != total.value().getDefiningOp()->getNextNode(); made = made->getNextNode()) {
+          place(made);
+        }
+        op->getResult(0).replaceAllUsesWith(total.value());
+      } else {
+        place(op);
+      }
+    }
+    removeDeadOps(pass_.body());
+  }
+
+ private:
+  void place(Operation* op) {
+    b_.moveBefore(op);
+    adopt(op, choose(op), /*exclusive=*/true);
+    ragged_.follow(op);
+  }
+
+  void placeInput(InputOp input) {
+    if (const std::optional<int64_t> axis = input.getBatchAxis()) {
+      batch_ = input.getType().dim(*axis);
+      input.getResult().setType(input.getType().with(Placement::split(*axis, batch_)));
+    }
+    ragged_.follow(input);
+  }
+
+  // Rows of the batch may stay on their ranks; the runtime joins them.
+  void placeOutput(OutputOp output) {
+    const Value value = output.getValue();
+    const llvm::ArrayRef<Size> shape = typeOf(value).getShape();
+    const Placement placement = placementOf(value);
+    const auto* rows = placement.isSplit()
+                           ? &shape[placement.axis]
+                           : llvm::find_if(shape, [&](const Size& extent) {
+                               return !batch_.isConstant() && exactDiv(extent, batch_);
+                             });
+    if (rows != shape.end()) output.setBatchAxisAttr(b_.getI64IntegerAttr(rows - shape.begin()));
+    if (!isContiguous(value) || placement.rows != batch_) output->setOperand(0, replicated(value));
+    ragged_.follow(output);
+  }
+
+  Choice choose(Operation* op) {
+    Choice best{.operands = llvm::SmallVector<Placement, 3>(op->getNumOperands())};
+    auto shardable = llvm::dyn_cast<Shardable>(op);
+    if (!shardable) return best;
+    const ShardingRule rule = shardable.shardingRule();
+
+    for (const auto& linear : rule.linearIn) {
+      const std::optional<Choice> choice = keepingPartial(op, linear);
+      if (choice && (savesReductions(op) || ragged_.mustStayPartial(op))) return *choice;
+    }
+    // Rows of different lengths can only be added up by the ranks that have them.
+    if (const auto rows = ragged_.wholeRowsOperand(op, batch_);
+        rows && !rule.regroups && !rule.mask) {
+      const int64_t factor = rule.operands[rows->first][rows->second];
+      if (factor >= 0 && !llvm::is_contained(rule.result, factor)) {
+        return splitAlong(op, rule, factor, Placement::split(0, batch_)).value_or(best);
+      }
+    }
+    for (unsigned operand = 0; operand < op->getNumOperands(); ++operand) {
+      const std::optional<Choice> choice = following(op, rule, operand);
+      if (choice && bytesGathered(op, *choice) < bytesGathered(op, best)) best = *choice;
+    }
+    return best;
+  }
+
+  void adopt(Operation* op, const Choice& choice, bool exclusive) {
+    for (auto [operand, wanted] : llvm::zip(op->getOpOperands(), choice.operands)) {
+      if (placementOf(operand.get()) == wanted) continue;
+      b_.moveBefore(op);
+      const Value whole = replicated(operand.get());
+      b_.moveBefore(op);
+      operand.set(wanted.isSplit() ? sharded(whole, wanted, exclusive) : whole);
+    }
+    for (Value result : op->getResults()) result.setType(typeOf(result).with(choice.result));
+  }
+
+  Value reshard(Value value, const Placement& placement) {
+    return b_.apply<ReshardOp>({b_(value)}, {}, typeOf(value).with(placement)).value();
+  }
+
+  // A reduction starts as soon as it can. A gather is put at the op that needs it, whose line it
+  // then names.
+  Value replicated(Value value) {
+    if (placementOf(value).isReplicated()) return value;
+    Value& whole = resharded_[{value, typeOf(value).with(Placement())}];
+    if (whole) return whole;
+    ragged_.expectSameShape(value, &*b_.getInsertionPoint());
+    const mlir::OpBuilder::InsertionGuard guard(b_);
+    if (placementOf(value).isPartial()) b_.moveAfter(value.getDefiningOp());
+    return whole = reshard(value, {});
+  }
+
+  // Rather than compute a whole tensor and keep a part, computes only the part. If the whole may be
+  // needed too, so that the value is not `exclusive` to this use, only cheap ops are repeated.
+  Value sharded(Value whole, const Placement& wanted, bool exclusive) {
+    const std::pair<Value, mlir::Type> key = {whole, typeOf(whole).with(wanted)};
+    if (const Value known = resharded_.lookup(key)) return known;
+    Operation* producer = whole.getDefiningOp();
+    if (llvm::isa<ReshardOp>(producer) && placementOf(producer->getOperand(0)) == wanted) {
+      return producer->getOperand(0);
+    }
+    exclusive &= llvm::all_of(whole.getUsers(), [&](Operation* user) {
+      return user == &*b_.getInsertionPoint() || repeated_.contains(user);
+    });
+    auto shardable = llvm::dyn_cast<Shardable>(producer);
+    std::optional<Choice> choice;
+    if (shardable && (exclusive || llvm::isa<View, Elemental>(producer))) {
+      choice = yielding(producer, shardable.shardingRule(), wanted);
+    }
+    if (!choice) return resharded_[key] = reshard(whole, wanted);
+    Operation* part = b_.clone(*producer);
+    if (exclusive) repeated_.insert(producer);
+    adopt(part, *choice, exclusive);
+    return resharded_[key] = part->getResult(0);
+  }
+
+  Pass& pass_;
+  Builder& b_;
+  Raggedness ragged_;
+  Size batch_;
+  llvm::DenseMap<std::pair<Value, mlir::Type>, Value> resharded_;
+  llvm::DenseSet<Operation*> repeated_;  // ops that a split copy has replaced
+};
+
+}  // namespace
+
+void propagatePlacements(Pass& pass) { Propagator(pass).run(); }
+
+}  // namespace lockstep

@@ -1,0 +1,74 @@
+#include "passes/raggedness.h"
+
+#include "ops/generators.h"
+#include "ops/pointwise.h"
+#include "ops/reductions.h"
+#include "ops/views.h"
+#include "passes/sharding_choices.h"
+
+namespace lockstep {
+
+using mlir::Operation;
+using mlir::Value;
+
+constexpr llvm::StringLiteral kRemedy =
+    "pad all ranks' data to one length, and compile without --ragged";
+
+void Raggedness::follow(Operation* op) {
+  bool differs = llvm::any_of(op->getOperands(), [&](Value x) { return differing_.contains(x); });
+  if (differs && op->getNumResults() == 0) {
+    pass_.fail(op->getOperand(op->getNumOperands() - 1).getDefiningOp(),
+               "this belongs to no row of the batch, yet depends on a ragged axis, so the ranks "
+               "would disagree on it",
+               kRemedy);
+  }
+  forEachSize(op, [&](const Size& size) { differs |= known_.isRagged(size); });
+  for (Value result : op->getResults()) {
+    if (differs && placementOf(result).isReplicated()) differing_.insert(result);
+  }
+}
+
+void Raggedness::expectSameShape(Value value, Operation* user) {
+  const llvm::ArrayRef<Size> shape = typeOf(value).getShape();
+  if (!known_.isRagged(shape)) return;
+  pass_.fail(
+      llvm::isa<OutputOp>(user) ? value.getDefiningOp() : user,
+      "this combines rows from different ranks, but their shape " + str(shape) + " is ragged",
+      kRemedy);
+}
+
+bool Raggedness::mustStayPartial(Operation* op) const {
+  return llvm::any_of(op->getOperands(), [&](Value x) {
+    return placementOf(x).isPartial() ? known_.isRagged(typeOf(x).getShape())
+                                      : differing_.contains(x);
+  });
+}
+
+std::optional<std::pair<unsigned, int64_t>> Raggedness::wholeRowsOperand(Operation* op,
+                                                                         const Size& batch) const {
+  if (llvm::any_of(op->getOperands(), [](Value x) { return placementOf(x).isSplit(); }))
+    return std::nullopt;
+  for (auto [index, operand] : llvm::enumerate(op->getOperands())) {
+    const llvm::ArrayRef<Size> shape = typeOf(operand).getShape();
+    const auto* rows = llvm::find(shape, batch);
+    if (!batch.isConstant() && rows != shape.end() && differing_.contains(operand)) {
+      return std::pair(index, rows - shape.begin());
+    }
+  }
+  return std::nullopt;
+}
+
+Tensor Raggedness::countOverRanks(Operation* op, const Size& batch) {
+  Builder& b = pass_.b;
+  if (op->getNumResults() != 1 || batch.isConstant()) return {};
+  const Tensor x = b(op->getResult(0));
+  const std::optional<Size> size = symbolicValue(x);
+  const auto parts = size ? size->linearIn(batch.asAtom()) : std::nullopt;
+  if (!parts || !known_.isRagged(parts->first)) return {};
+  b.moveAfter(op);
+  const Tensor total = sum(sizeValue(b, TensorType::of(b.getI64Type(), batch), parts->first), 0);
+  const Tensor rest = sizeLike(total, parts->second);
+  return broadcastTo(cast(total + rest, x.element()), x.shape());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,76 @@
+#include "passes/stage.h"
+
+#include "mlir/IR/BuiltinOps.h"
+
+namespace lockstep {
+namespace {
+
+// Unwinds a pass whose error has been reported.
+struct Reported : std::exception {};
+
+class StagePass : public mlir::PassWrapper<StagePass, mlir::OperationPass<mlir::ModuleOp>> {
+ public:
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(StagePass)
+  explicit StagePass(const Stage& stage) : stage_(stage) {}
+
+  llvm::StringRef getName() const override { return stage_.name; }
+  llvm::StringRef getArgument() const override { return stage_.name; }
+  llvm::StringRef getDescription() const override { return stage_.summary; }
+  void getDependentDialects(mlir::DialectRegistry& registry) const override {
+    if (stage_.addDialects) stage_.addDialects(registry);
+  }
+
+  void runOnOperation() override {
+    lockstep::Pass pass{findProgram(getOperation()), {}, Builder(&getContext())};
+    if (!pass.program) return signalPassFailure();
+    try {
+      pass.b.setLocation(pass.program.getLoc());
+      pass.recipe.readToml(pass.program.getRecipe().value_or(""), "recipe");
+      stage_.run(pass);
+      pass.program.setStage(stage_.name);
+    } catch (const ProgramError& error) {
+      mlir::emitError(pass.b.location(), error.what());
+      signalPassFailure();
+    } catch (const Reported&) {
+      signalPassFailure();
+    }
+  }
+
+ private:
+  Stage stage_;
+};
+
+}  // namespace
+
+std::vector<mlir::Operation*> Pass::ops() {
+  std::vector<mlir::Operation*> all;
+  for (mlir::Operation& op : body()) all.push_back(&op);
+  return all;
+}
+
+void Pass::fail(mlir::Operation* op, const llvm::Twine& message, const llvm::Twine& note) {
+  {
+    mlir::InFlightDiagnostic error = mlir::emitError(op->getLoc(), message);
+    if (!note.str().empty()) error.attachNote() << note;
+  }
+  throw Reported();
+}
+
+std::unique_ptr<mlir::Pass> createPass(const Stage& stage) {
+  return std::make_unique<StagePass>(stage);
+}
+
+ProgramOp findProgram(mlir::ModuleOp module) {
+  auto programs = module.getOps<ProgramOp>();
+  if (llvm::hasSingleElement(programs)) return *programs.begin();
+  mlir::emitError(module.getLoc(), "expected exactly one ls.program");
+  return {};
+}
+
+void removeDeadOps(mlir::Block& block) {
+  for (mlir::Operation& op : llvm::make_early_inc_range(llvm::reverse(block))) {
+    if (op.use_empty() && op.getNumResults() > 0 && mlir::isMemoryEffectFree(&op)) op.erase();
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,48 @@
+// A pass over the one program of a module.
+//
+// A pass is a function of a Pass. It reads its options from the program's own recipe, so any dump
+// is a complete input for the passes after it. To refuse the program, it calls Pass::fail or lets a
+// ProgramError escape, which is reported at the Builder's location.
+
+#ifndef PASSES_STAGE_H_
+#define PASSES_STAGE_H_
+
+#include <memory>
+
+#include "mlir/Pass/Pass.h"
+#include "ops/program.h"
+#include "passes/recipe.h"
+
+namespace lockstep {
+
+struct Pass {
+  ProgramOp program;
+  Recipe recipe;
+  Builder b;
+
+  mlir::Block& body() { return *program.getBody(); }
+  // The program's ops as they are now, for a loop that changes them.
+  std::vector<mlir::Operation*> ops();
+  [[noreturn]] void fail(mlir::Operation* op, const llvm::Twine& message,
+                         const llvm::Twine& note = "");
+};
+
+struct Stage {
+  llvm::StringLiteral name;
+  llvm::StringLiteral summary;
+  void (*run)(Pass&);
+  // Dialects in which the pass makes ops, beyond the graph's.
+  void (*addDialects)(mlir::DialectRegistry&) = nullptr;
+};
+
+std::unique_ptr<mlir::Pass> createPass(const Stage& stage);
+
+// The module's program. Null, after an error, unless there is exactly one.
+ProgramOp findProgram(mlir::ModuleOp module);
+
+// Erases the ops of `block` whose results nothing needs.
+void removeDeadOps(mlir::Block& block);
+
+}  // namespace lockstep
+
+#endif  // PASSES_STAGE_H_

@@ -1,0 +1,141 @@
+#include "passes/storage.h"
+
+#include "ops/core/addressing.h"
+#include "ops/reduction_ops.h"
+#include "ops/view_ops.h"
+#include "ops/views.h"
+
+namespace lockstep {
+namespace {
+
+using mlir::Operation;
+using mlir::Value;
+
+constexpr int64_t kCheap = 14;
+// Bounds the size of one kernel's code, and the depth of every walk over it.
+constexpr int64_t kMostInlined = 400;
+
+bool isGenerator(Operation* op) { return llvm::isa<Elemental>(op) && op->getNumOperands() == 0; }
+
+class StorageChooser {
+ public:
+  explicit StorageChooser(Pass& pass) : pass_(pass) {}
+
+  llvm::DenseSet<Value> run() && {
+    for (Operation* op : pass_.ops()) {
+      if (llvm::isa<View>(op)) continue;
+      for (mlir::OpOperand& operand : op->getOpOperands()) {
+        const bool updated =
+            op->hasTrait<UpdatesOperands>() && operand.getOperandNumber() < op->getNumResults();
+        if (updated || !isFusible(op)) provide(operand);
+      }
+    }
+    for (Operation& op : pass_.body()) {
+      if (llvm::isa<View>(op)) continue;
+      if (llvm::isa<Elemental>(op) && !op.hasTrait<ComputedOnce>()) {
+        consider(llvm::cast<Elemental>(op));
+      } else {
+        stored_.insert_range(op.getResults());
+      }
+    }
+    return std::move(stored_);
+  }
+
+ private:
+  // What computing one element from stored tensors takes.
+  struct Work {
+    int64_t cost = 0;
+    llvm::SmallSetVector<Value, 2> fullReads;
+  };
+
+  static bool isReadable(mlir::OpOperand& operand) {
+    Operation* user = operand.getOwner();
+    const Value value = operand.get();
+    Operation* base = baseOf(value).getDefiningOp();
+    if (isGenerator(base)) return false;
+    // A state may have changed by the time that these read it.
+    if (llvm::isa<UpdateOp, OutputOp>(user) && llvm::isa<StateOp>(base)) {
+      return operand.getOperandNumber() + 1 < user->getNumOperands();
+    }
+    // A kernel that changes a tensor in place may also read it, through another operand.
+    if (isFusible(user) && !(value == base->getResult(0) && value.hasOneUse())) return false;
+    if (isDense(value)) return true;
+    auto library = llvm::dyn_cast<LibraryCall>(user);
+    const std::optional<Strided> strided = library ? stridesOf(value) : std::nullopt;
+    return strided && library.acceptsStrides(operand.getOperandNumber(), strided->strides);
+  }
+
+  void provide(mlir::OpOperand& operand) {
+    Builder& b = pass_.b;
+    b.moveBefore(operand.getOwner());
+    const Value value = operand.get();
+    // A matrix and its transpose, as in a product and its gradient, can share one copy.
+    auto transposed = value.getDefiningOp<TransposeOp>();
+    if (!isReadable(operand) && transposed && llvm::isa<LibraryCall>(operand.getOwner()) &&
+        copies_.contains(transposed.getOperand())) {
+      operand.set(transpose(b(copies_.at(transposed.getOperand())), transposed.getOrder()).value());
+    }
+    if (!isReadable(operand)) {
+      const bool shareable =
+          !isGenerator(baseOf(value).getDefiningOp()) && !isFusible(operand.getOwner());
+      Value made = shareable ? copies_.lookup(value) : Value();
+      if (!made) made = copy(b(value)).value();
+      if (shareable) copies_[value] = made;
+      operand.set(made);
+    }
+    stored_.insert(baseOf(operand.get()));
+  }
+
+  // Whether the elements of `value` are wanted by several ops, or several times by one.
+  static bool isReused(Value value, Operation*& onlyUser) {
+    return llvm::any_of(value.getUsers(), [&](Operation* user) {
+      if (auto view = llvm::dyn_cast<View>(user)) {
+        if (view->use_empty()) return false;
+        return view.repeatsElements() || isReused(view->getResult(0), onlyUser);
+      }
+      auto elemental = llvm::dyn_cast<Elemental>(user);
+      if (llvm::isa<Sequential>(user) || (elemental && elemental.readsPerElement() > 1))
+        return true;
+      Operation* earlier = std::exchange(onlyUser, user);
+      return earlier && earlier != user;
+    });
+  }
+
+  void consider(Elemental op) {
+    const Value result = op->getResult(0);
+    if (stored_.contains(result)) return;
+    Work work{.cost = isGenerator(op) ? 0 : op.elementCost()};
+    for (Value operand : llvm::SmallSetVector<Value, 4>(llvm::from_range, op->getOperands())) {
+      const Value base = baseOf(operand);
+      bool repeated = false;
+      for (; operand != base; operand = operand.getDefiningOp()->getOperand(0)) {
+        repeated |= operand.getDefiningOp<View>().repeatsElements();
+      }
+      const Work own = stored_.contains(base) ? Work{1, {llvm::from_range, llvm::ArrayRef(base)}}
+                                              : work_.lookup(base);
+      // What is the same for a whole tensor is computed once, outside the loops.
+      if (!repeated || typeOf(base).elements() != 1) work.cost += own.cost;
+      if (!repeated) work.fullReads.insert_range(own.fullReads);
+    }
+    Operation* onlyUser = nullptr;
+    const bool cheap = work.cost <= kCheap && work.fullReads.size() <= 1;
+    if (work.cost > kMostInlined || (!cheap && isReused(result, onlyUser))) {
+      stored_.insert(result);
+    } else {
+      work_[result] = std::move(work);
+    }
+  }
+
+  Pass& pass_;
+  llvm::DenseSet<Value> stored_;
+  llvm::DenseMap<Value, Work> work_;
+  llvm::DenseMap<Value, Value> copies_;
+};
+
+}  // namespace
+
+bool isFusible(Operation* op) { return llvm::isa<Elemental, Sequential, ReduceOp>(op); }
+
+llvm::DenseSet<Value> chooseStorage(Pass& pass) { return StorageChooser(pass).run(); }
+
+}  // namespace lockstep

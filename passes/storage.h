@@ -1,0 +1,25 @@
+// The first half of fusion: which computed tensors exist in memory.
+//
+// The rest are inlined, that is, computed anew by each kernel that needs them. A tensor is stored
+// if something other than a kernel reads it, if it cannot be computed an element at a time, or if
+// it would be computed repeatedly and is not cheap. Cheap means a few instructions on at most one
+// full tensor: recomputing it then reads no more memory than loading it would.
+
+#ifndef PASSES_STORAGE_H_
+#define PASSES_STORAGE_H_
+
+#include "llvm/ADT/DenseSet.h"
+#include "passes/stage.h"
+
+namespace lockstep {
+
+// Whether the op runs inside a generated kernel.
+bool isFusible(mlir::Operation* op);
+
+// Inserts an ls.copy wherever an op needs in memory what its operand's views cannot give it, and
+// returns the tensors that are stored.
+llvm::DenseSet<mlir::Value> chooseStorage(Pass& pass);
+
+}  // namespace lockstep
+
+#endif  // PASSES_STORAGE_H_

@@ -1,0 +1,8 @@
+package(default_visibility = [":__subpackages__"])
+
+exports_files(["pytest.sh"])
+
+filegroup(
+    name = "support",
+    srcs = glob(["*.py"]),
+)

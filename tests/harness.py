@@ -1,0 +1,149 @@
+"""Drives the `lockstep` command as a user would, and trains the same model in PyTorch to compare with.
+
+A batch is a dict of forward's keyword arguments.
+"""
+
+import copy
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch.utils import _pytree as pytree
+
+LOCKSTEP = Path(os.environ.get("LOCKSTEP", "bazel-bin/tools/lockstep")).absolute()
+LOCKSTEP_OPT = Path(os.environ.get("LOCKSTEP_OPT", "bazel-bin/tools/lockstep-opt")).absolute()
+
+
+def lockstep(*arguments, check=True):
+    done = subprocess.run([LOCKSTEP, *map(str, arguments)], capture_output=True, text=True, timeout=300)
+    assert not check or done.returncode == 0, f"lockstep {arguments[0]} exited {done.returncode}:\n{done.stderr}"
+    return done
+
+
+def refusal(*arguments):
+    """The message of a command that must fail, and not by a signal."""
+    done = lockstep(*arguments, check=False)
+    assert done.returncode in (1, 2), f"exit status {done.returncode}:\n{done.stderr}"
+    return done.stderr
+
+
+def flags(options):
+    """{"weight_decay": 0.1, "eval": True} as a command line."""
+    words = []
+    for key, value in options.items():
+        for item in value if isinstance(value, list) else [value]:
+            words += ["--" + key.replace("_", "-"), *([] if item is True else [item])]
+    return words
+
+
+def layout(split):
+    """The options for one device a share."""
+    return {"devices": ",".join(f"cpu:{i}" for i in range(len(split))), "split": ",".join(map(str, split))}
+
+
+class Results:
+    def __init__(self, folder):
+        self.folder = folder
+        self.metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def losses(self):
+        return [float(row["loss"]) for row in self.metrics]
+
+    @property
+    def weights(self):
+        return load_file(self.folder / "model.safetensors")
+
+    @property
+    def outputs(self):
+        return load_file(self.folder / "outputs.safetensors")
+
+
+class Exported:
+    """A model's archive, in a folder that also takes its plans, data and results."""
+
+    def __init__(self, folder, model, example, dynamic=None):
+        """`dynamic` gives the axes that may vary, by argument; the default is axis 0."""
+        self.folder, self.model, self.made = Path(folder), model, 0
+        self.folder.mkdir(parents=True, exist_ok=True)
+        shapes = torch.export.ShapesCollection()
+        for name, value in example.items():
+            for tensor in pytree.tree_leaves(value):
+                axes = (dynamic or {}).get(name, (0,)[: tensor.dim()])
+                shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+        program = torch.export.export(model, (), example, dynamic_shapes=shapes)
+        self.inputs = program.graph_signature.user_inputs
+        self.archive = self.folder / "model.pt2"
+        torch.export.save(program, self.archive)
+
+    def new_path(self, suffix):
+        self.made += 1
+        return self.folder / f"{self.made}.{suffix}"
+
+    def compile(self, **recipe):
+        plan = self.new_path("plan")
+        lockstep("compile", self.archive, "-o", plan, *flags(recipe))
+        return plan
+
+    def write(self, batches, folder=None):
+        folder = folder or self.new_path("data")
+        folder.mkdir(parents=True)
+        for index, batch in enumerate(batches):
+            tensors = [tensor.contiguous().clone() for tensor in pytree.tree_leaves(batch)]
+            save_file(dict(zip(self.inputs, tensors, strict=True)), folder / f"{index:05}.safetensors")
+        return folder
+
+    def run(self, plan, batches, **options):
+        """`batches` may also be the path of data that is already written."""
+        out = self.new_path("out")
+        data = batches if isinstance(batches, Path) else self.write(batches)
+        lockstep("run", plan, "--data", data, "--out", out, *flags(options))
+        return Results(out)
+
+    def check_training(self, batches, splits=((1,), (1, 1), (0, 1, 3)), **recipe):
+        """Every loss, weight and buffer must be PyTorch's, on every split. Returns the plan."""
+        recipe = {"lr": 0.05, **recipe}
+        plan, data, expected = self.compile(**recipe), self.write(batches), train(self.model, batches, **recipe)
+        for split in splits:
+            assert_trained_alike(self.run(plan, data, **layout(split)), expected, self.model.state_dict(), split)
+        return plan
+
+
+def train(model, batches, optimizer="sgd", lr=1e-3, clip_norm=None, weight_decay=0.0, **recipe):
+    """The losses and the final state_dict of a copy of the model, in float64 PyTorch."""
+    model = copy.deepcopy(model).double()
+    common = {"params": model.parameters(), "lr": lr, "weight_decay": weight_decay}
+    if optimizer == "sgd":
+        update = torch.optim.SGD(momentum=recipe.get("momentum", 0.0), **common)
+    else:
+        kind = torch.optim.Adam if optimizer == "adam" else torch.optim.AdamW
+        betas = recipe.get("beta1", 0.9), recipe.get("beta2", 0.999)
+        update = kind(betas=betas, eps=recipe.get("eps", 1e-8), **common)
+    losses = []
+    for batch in batches:
+        update.zero_grad()
+        wide = pytree.tree_map(lambda t: t.double() if t.is_floating_point() else t.clone(), batch)
+        loss = pytree.tree_leaves(model(**wide))[0]
+        loss.backward()
+        if clip_norm:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+        update.step()
+        losses.append(loss.item())
+    return losses, model.state_dict()
+
+
+def assert_trained_alike(results, expected, start, label=""):
+    """Each tensor must be within 0.2% of how far it moved, plus float32's rounding."""
+    losses, state = expected
+    torch.testing.assert_close(
+        results.losses, losses, rtol=1e-4, atol=1e-6, equal_nan=True, msg=lambda text: f"{label}: {text}"
+    )
+    weights = results.weights
+    assert weights.keys() == state.keys()
+    for name, tensor in state.items():
+        tensor = tensor.double()
+        error, moved = (weights[name] - tensor).norm(), (tensor - start[name]).norm()
+        assert error <= 2e-3 * moved + 5e-7 * tensor.norm() + 1e-6, f"{label}: {name} off by {error}, moved {moved}"
