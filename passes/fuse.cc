@@ -235,7 +235,8 @@ class Fuser {
 
   void outline(const Group& group) {
     auto body = std::make_unique<mlir::Block>();
-    mlir::OpBuilder inner = mlir::OpBuilder::atBlockEnd(body.get());
+    mlir::OpBuilder inner(pass_.b.getContext());
+    inner.setInsertionPointToEnd(body.get());
     mlir::IRMapping mapping;
     llvm::SmallVector<Value> inputs;
     auto bring = [&](auto& self, Value value) -> Value {
