@@ -1,4 +1,7 @@
-package(default_visibility = [":__subpackages__"])
+package(default_visibility = [
+    ":__subpackages__",
+    "//examples:__subpackages__",
+])
 
 exports_files(["pytest.sh"])
 
