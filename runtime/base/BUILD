@@ -20,3 +20,9 @@ cc_library(
     hdrs = ["threads.h"],
     linkopts = ["-pthread"],
 )
+
+cc_library(
+    name = "hash",
+    hdrs = ["hash.h"],
+    deps = ["//third_party:xxhash"],
+)

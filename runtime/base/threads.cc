@@ -1,10 +1,6 @@
 #include "runtime/base/threads.h"
 
-#include <sched.h>
-
-#include <algorithm>
 #include <chrono>
-#include <thread>
 
 namespace lockstep::runtime {
 namespace {
@@ -19,12 +15,6 @@ void Pause() {
 }
 
 }  // namespace
-
-int AvailableCores() {
-  cpu_set_t mask;
-  if (sched_getaffinity(0, sizeof(mask), &mask) == 0) return CPU_COUNT(&mask);
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-}
 
 uint32_t AwaitChange(const std::atomic<uint32_t>& word, uint32_t old, bool spin) {
   if (spin) {

@@ -1,4 +1,4 @@
-// How many cores there are, and how one thread waits for another.
+// How one thread waits for another.
 
 #ifndef RUNTIME_BASE_THREADS_H_
 #define RUNTIME_BASE_THREADS_H_
@@ -7,9 +7,6 @@
 #include <cstdint>
 
 namespace lockstep::runtime {
-
-// The cores in this thread's affinity mask.
-int AvailableCores();
 
 // Returns the value of `word` once it differs from `old`. Whoever changes it must notify. With
 // `spin` it polls briefly before it sleeps, which pays only if the other thread has its own core.

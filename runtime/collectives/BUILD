@@ -12,15 +12,23 @@ cc_library(
 cc_library(
     name = "shared_memory",
     srcs = [
+        "interleave.cc",
+        "interleave.h",
+        "process_bridge.cc",
         "reduce.cc",
         "reduce.h",
         "shared_memory.cc",
     ],
-    hdrs = ["shared_memory.h"],
+    hdrs = [
+        "process_bridge.h",
+        "shared_memory.h",
+    ],
     deps = [
         ":communicator",
         "//runtime/base:status",
         "//runtime/base:threads",
+        "//runtime/job",
+        "//runtime/job:transport",
         "//runtime/plan:dtype",
         "//runtime/plan:schema",
     ],
@@ -33,5 +41,16 @@ cc_test(
     deps = [
         ":shared_memory",
         "//runtime/testing:helpers",
+    ],
+)
+
+cc_test(
+    name = "process_bridge_test",
+    size = "small",
+    srcs = ["process_bridge_test.cc"],
+    deps = [
+        ":shared_memory",
+        "//runtime/testing:helpers",
+        "//runtime/testing:jobs",
     ],
 )

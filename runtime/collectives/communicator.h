@@ -40,7 +40,8 @@ class Communicator {
 
   virtual absl::Status AllGather(const GatheredBuffer& buffer) = 0;
 
-  // Waits for every rank, and returns to all the error of the first that brought one.
+  // Waits for every rank, and returns to all the error of the first that brought one. Ranks
+  // of other processes get kAborted instead, once its process has left the job.
   virtual absl::Status Agree(const absl::Status& own) = 0;
 
   virtual void Abort() = 0;

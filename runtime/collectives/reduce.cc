@@ -12,7 +12,8 @@ namespace lockstep::runtime {
 namespace {
 
 template <typename T, typename Accumulator, typename Combine>
-void Reduce(std::span<std::byte* const> copies, int64_t begin, int64_t end, Combine combine) {
+void Reduce(std::span<std::byte* const> copies, std::span<std::byte* const> results, int64_t begin,
+            int64_t end, Combine combine) {
   constexpr int64_t kChunk = 1024;  // stays in the first-level cache
   constexpr int64_t kWidth = sizeof(T);
   std::array<Accumulator, kChunk> totals;
@@ -26,7 +27,7 @@ void Reduce(std::span<std::byte* const> copies, int64_t begin, int64_t end, Comb
         totals[i] = combine(totals[i], static_cast<Accumulator>(next[i]));
       }
     }
-    for (std::byte* copy : copies) {
+    for (std::byte* copy : results) {
       T* result = reinterpret_cast<T*>(copy + at);
       for (int64_t i = 0; i < count; ++i) result[i] = static_cast<T>(totals[i]);
     }
@@ -34,31 +35,34 @@ void Reduce(std::span<std::byte* const> copies, int64_t begin, int64_t end, Comb
 }
 
 template <typename T>
-void ReduceAs(std::span<std::byte* const> copies, int64_t begin, int64_t end,
-              plan::Reduction reduction) {
+void ReduceAs(std::span<std::byte* const> copies, std::span<std::byte* const> results,
+              int64_t begin, int64_t end, plan::Reduction reduction) {
   constexpr bool kInteger = std::is_integral_v<T>;
   using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
   using Arithmetic = std::conditional_t<kInteger, uint64_t, Real>;
   using Ordered = std::conditional_t<kInteger, int64_t, Real>;
   switch (reduction) {
     case plan::Reduction::Sum:
-      return Reduce<T, Arithmetic>(copies, begin, end, std::plus<>());
+      return Reduce<T, Arithmetic>(copies, results, begin, end, std::plus<>());
     case plan::Reduction::Product:
-      return Reduce<T, Arithmetic>(copies, begin, end, std::multiplies<>());
+      return Reduce<T, Arithmetic>(copies, results, begin, end, std::multiplies<>());
     case plan::Reduction::Max:
-      return Reduce<T, Ordered>(
-          copies, begin, end, [](Ordered a, Ordered b) { return b > a || std::isnan(b) ? b : a; });
+      return Reduce<T, Ordered>(copies, results, begin, end, [](Ordered a, Ordered b) {
+        return b > a || std::isnan(b) ? b : a;
+      });
     case plan::Reduction::Min:
-      return Reduce<T, Ordered>(
-          copies, begin, end, [](Ordered a, Ordered b) { return b < a || std::isnan(b) ? b : a; });
+      return Reduce<T, Ordered>(copies, results, begin, end, [](Ordered a, Ordered b) {
+        return b < a || std::isnan(b) ? b : a;
+      });
   }
 }
 
 }  // namespace
 
-void ReduceCopies(std::span<std::byte* const> copies, int64_t begin, int64_t end, plan::DType dtype,
-                  plan::Reduction reduction) {
-  WithElementType(dtype, [&]<typename T>(T) { ReduceAs<T>(copies, begin, end, reduction); });
+void ReduceCopies(std::span<std::byte* const> copies, std::span<std::byte* const> results,
+                  int64_t begin, int64_t end, plan::DType dtype, plan::Reduction reduction) {
+  WithElementType(dtype,
+                  [&]<typename T>(T) { ReduceAs<T>(copies, results, begin, end, reduction); });
 }
 
 }  // namespace lockstep::runtime

@@ -12,9 +12,10 @@
 namespace lockstep::runtime {
 
 // Combines the elements in bytes [begin, end) of the copies, first to last, and stores the result
-// in all of them. 16-bit floats are combined in float32 and rounded once. Integers wrap.
-void ReduceCopies(std::span<std::byte* const> copies, int64_t begin, int64_t end, plan::DType dtype,
-                  plan::Reduction reduction);
+// in the same bytes of all the `results`, which may be the copies. 16-bit floats are combined in
+// float32 and rounded once. Integers wrap.
+void ReduceCopies(std::span<std::byte* const> copies, std::span<std::byte* const> results,
+                  int64_t begin, int64_t end, plan::DType dtype, plan::Reduction reduction);
 
 }  // namespace lockstep::runtime
 

@@ -4,6 +4,8 @@
 
 #include "runtime/base/status.h"
 #include "runtime/base/threads.h"
+#include "runtime/collectives/interleave.h"
+#include "runtime/collectives/process_bridge.h"
 #include "runtime/collectives/reduce.h"
 
 namespace lockstep::runtime {
@@ -15,10 +17,6 @@ constexpr int64_t kCacheLineBytes = 64;
 // A buffer smaller than this is reduced whole, by one rank.
 constexpr int64_t kSharedReductionBytes = 4096;
 
-absl::Status SizesDiffer() {
-  return absl::InternalError("the ranks disagree about the size of a tensor that they exchange");
-}
-
 }  // namespace
 
 class SharedMemoryGroup::Member final : public Communicator {
@@ -27,21 +25,32 @@ class SharedMemoryGroup::Member final : public Communicator {
       : group_(group), rank_(rank), copies_(ranks) {}
 
   absl::Status AllReduce(std::span<const ReducedBuffer> buffers) override {
-    if (copies_.size() == 1) return absl::OkStatus();
     reduced_ = buffers;
+    if (group_.bridge_ != nullptr) {
+      return AcrossProcesses([&] { return group_.bridge_->AllReduce(Posted(&Member::reduced_)); });
+    }
+    if (copies_.size() == 1) return absl::OkStatus();
     return Collectively([&] { return ReduceShare(); });
   }
 
   absl::Status AllGather(const GatheredBuffer& buffer) override {
-    gathered_ = &buffer;
-    return Collectively([&] { return Gather(); });
+    gathered_ = buffer;
+    if (group_.bridge_ != nullptr) {
+      return AcrossProcesses([&] { return group_.bridge_->AllGather(Posted(&Member::gathered_)); });
+    }
+    return Collectively([&] { return Interleave(Posted(&Member::gathered_), buffer.to); });
   }
 
   absl::Status Agree(const absl::Status& own) override {
     status_ = &own;
-    return Collectively([&] {
+    const auto first_error = [&] {
       for (const auto& member : group_.members_) LOCKSTEP_RETURN_IF_ERROR(*member->status_);
       return absl::OkStatus();
+    };
+    if (group_.bridge_ == nullptr) return Collectively(first_error);
+    return AcrossProcesses([&] {
+      LOCKSTEP_RETURN_IF_ERROR(first_error());
+      return group_.bridge_->Commit();
     });
   }
 
@@ -56,6 +65,26 @@ class SharedMemoryGroup::Member final : public Communicator {
     return status;
   }
 
+  // Rank 0 does the work, and all get its result. It cannot replace that before all have read it,
+  // since the next collective starts with a barrier.
+  template <typename Work>
+  absl::Status AcrossProcesses(const Work& work) {
+    LOCKSTEP_RETURN_IF_ERROR(Collectively([&] {
+      if (rank_ == 0) group_.bridged_ = CatchExceptions(work);
+      return absl::OkStatus();
+    }));
+    return group_.bridged_;
+  }
+
+  // An argument of every rank.
+  template <typename Argument>
+  [[nodiscard]] std::vector<Argument> Posted(Argument Member::* field) const {
+    std::vector<Argument> arguments;
+    arguments.reserve(group_.members_.size());
+    for (const auto& member : group_.members_) arguments.push_back(*member.*field);
+    return arguments;
+  }
+
   absl::Status ReduceShare() {
     const int64_t ranks = std::ssize(copies_);
     for (int64_t i = 0; i < std::ssize(reduced_); ++i) {
@@ -67,28 +96,10 @@ class SharedMemoryGroup::Member final : public Communicator {
       }
       if (own.bytes >= kSharedReductionBytes) {
         const int64_t share = (own.bytes / ranks / kCacheLineBytes + 1) * kCacheLineBytes;
-        ReduceCopies(copies_, rank_ * share, std::min(own.bytes, (rank_ + 1) * share), own.dtype,
-                     own.reduction);
+        ReduceCopies(copies_, copies_, rank_ * share, std::min(own.bytes, (rank_ + 1) * share),
+                     own.dtype, own.reduction);
       } else if (i % ranks == rank_) {
-        ReduceCopies(copies_, 0, own.bytes, own.dtype, own.reduction);
-      }
-    }
-    return absl::OkStatus();
-  }
-
-  [[nodiscard]] absl::Status Gather() const {
-    const GatheredBuffer& own = *gathered_;
-    int64_t bytes = 0;
-    for (const auto& member : group_.members_) {
-      if (member->gathered_->outer != own.outer) return SizesDiffer();
-      bytes += own.outer * member->gathered_->piece;
-    }
-    if (bytes > std::ssize(own.to)) return SizesDiffer();
-    std::byte* to = own.to.data();
-    for (int64_t row = 0; row < own.outer; ++row) {
-      for (const auto& member : group_.members_) {
-        const GatheredBuffer& other = *member->gathered_;
-        to = std::copy_n(other.from + row * other.piece, other.piece, to);
+        ReduceCopies(copies_, copies_, 0, own.bytes, own.dtype, own.reduction);
       }
     }
     return absl::OkStatus();
@@ -100,11 +111,12 @@ class SharedMemoryGroup::Member final : public Communicator {
 
   // What this rank has posted for the collective in progress.
   std::span<const ReducedBuffer> reduced_;
-  const GatheredBuffer* gathered_ = nullptr;
+  GatheredBuffer gathered_{};
   const absl::Status* status_ = nullptr;
 };
 
-SharedMemoryGroup::SharedMemoryGroup(int ranks, bool spin) : spin_(spin) {
+SharedMemoryGroup::SharedMemoryGroup(int ranks, bool spin, ProcessBridge* bridge)
+    : spin_(spin), bridge_(bridge) {
   for (int rank = 0; rank < ranks; ++rank) {
     members_.push_back(std::make_unique<Member>(*this, rank, ranks));
   }

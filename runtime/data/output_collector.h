@@ -2,7 +2,8 @@
 //
 // An output with a batch axis is concatenated along it. Any other is stacked along a new first
 // axis. If the remaining axes differ among batches, each is padded with zeros to the largest, and
-// the int64 tensor NAME.shapes, of [batches, axes], gives every batch's true shape.
+// the int64 tensor NAME.shapes, of [batches, axes], gives every batch's true shape. Processes that
+// bring their own data each count as a batch here.
 
 #ifndef RUNTIME_DATA_OUTPUT_COLLECTOR_H_
 #define RUNTIME_DATA_OUTPUT_COLLECTOR_H_

@@ -30,9 +30,8 @@ absl::Status ConvertInto(TensorSet& set, const plan::Input& input, const TensorV
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::StatusOr<int64_t> CountRows(const plan::Program& program, const TensorMap& tensors) {
+absl::StatusOr<int64_t> RowsIn(const plan::Program& program, const TensorMap& tensors,
+                               bool may_be_empty) {
   const plan::Input* first = nullptr;
   int64_t rows = 1;
   for (const plan::Input* input : *program.inputs()) {
@@ -59,8 +58,16 @@ absl::StatusOr<int64_t> CountRows(const plan::Program& program, const TensorMap&
                      "rows, compile with --batch-axis INPUT=none");
     }
   }
-  if (rows == 0) return Invalid("the batch is empty: ", NameOf(*first), " has no rows");
+  if (rows == 0 && !may_be_empty) {
+    return Invalid("the batch is empty: ", NameOf(*first), " has no rows");
+  }
   return rows;
+}
+
+}  // namespace
+
+absl::StatusOr<int64_t> CountRows(const plan::Program& program, const TensorMap& tensors) {
+  return RowsIn(program, tensors, /*may_be_empty=*/false);
 }
 
 absl::Status ConvertInputs(const plan::Program& program, TensorSet& batch) {
@@ -80,13 +87,19 @@ BoundBatch::BoundBatch(const plan::Program& program)
       symbols_(program.symbols()->size()),
       sizes_(program) {}
 
-absl::Status BoundBatch::Bind(const TensorMap& tensors) {
-  LOCKSTEP_ASSIGN_OR_RETURN(rows_, CountRows(program_, tensors));
+absl::Status BoundBatch::Bind(const TensorMap& tensors, const std::optional<BatchPart>& part) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const int64_t held, RowsIn(program_, tensors, part.has_value()));
+  if (part && part->own.count != held) {
+    return Invalid("the inputs have ", CountOf(held, "row"), ", not ", part->own.count);
+  }
+  rows_ = part ? part->total : held;
+  first_row_ = part ? part->own.first : 0;
   for (size_t i = 0; i < inputs_.size(); ++i) inputs_[i] = &tensors.at(names_[i]);
   for (uint32_t i = 0; i < symbols_.size(); ++i) {
     const plan::Symbol& symbol = *program_.symbols()->Get(i);
     if (symbol.kind() == plan::SymbolKind::Input) {
-      symbols_[i] = inputs_[symbol.input()]->shape[symbol.axis()];
+      symbols_[i] = WholeExtent(*program_.inputs()->Get(symbol.input()), *inputs_[symbol.input()],
+                                symbol.axis());
     }
   }
   LOCKSTEP_RETURN_IF_ERROR(sizes_.Bind(symbols_, {0, rows_}));
@@ -105,10 +118,20 @@ absl::Status BoundBatch::Bind(const TensorMap& tensors) {
   return absl::OkStatus();
 }
 
+int64_t BoundBatch::WholeExtent(const plan::Input& input, const TensorView& tensor,
+                                uint32_t axis) const {
+  return std::cmp_equal(axis, input.batch_axis()) ? rows_ : tensor.shape[axis];
+}
+
 absl::Status BoundBatch::CheckShape(const plan::Input& input, const TensorView& tensor) const {
   for (uint32_t axis = 0; axis < tensor.shape.size(); ++axis) {
     const uint32_t size = input.shape()->Get(axis)->size();
-    if (tensor.shape[axis] == sizes_[size]) continue;
+    const int64_t extent = WholeExtent(input, tensor, axis);
+    if (extent == sizes_[size]) continue;
+    if (extent != tensor.shape[axis]) {
+      return Invalid("the processes' batches have ", CountOf(extent, "row"),
+                     " together, but the plan wants ", sizes_[size], " in ", NameOf(input));
+    }
     const std::vector<uint32_t> symbols = SymbolsIn(program_, size);
     if (symbols.empty()) {
       return Misshapen(input, tensor, ": the size of axis ", axis, " was fixed at export; to free ",

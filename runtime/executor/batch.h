@@ -5,6 +5,7 @@
 #define RUNTIME_EXECUTOR_BATCH_H_
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -22,19 +23,28 @@ absl::StatusOr<int64_t> CountRows(const plan::Program& program, const TensorMap&
 // Gives each input that is present the element type that the program wants, if that is safe.
 absl::Status ConvertInputs(const plan::Program& program, TensorSet& batch);
 
+// The rows that one process holds of a batch that none holds whole.
+struct BatchPart {
+  RowRange own;
+  int64_t total = 0;
+};
+
 // A batch that the program accepts. It points into the tensors last bound.
 class BoundBatch {
  public:
   explicit BoundBatch(const plan::Program& program);
 
-  // Tensors that are not inputs are ignored.
-  absl::Status Bind(const TensorMap& tensors);
+  // Tensors that are not inputs are ignored. With `part`, they hold only those rows, perhaps none.
+  absl::Status Bind(const TensorMap& tensors, const std::optional<BatchPart>& part = std::nullopt);
 
-  [[nodiscard]] int64_t rows() const { return rows_; }
+  [[nodiscard]] int64_t rows() const { return rows_; }            // of the whole batch
+  [[nodiscard]] int64_t first_row() const { return first_row_; }  // that the inputs hold
   [[nodiscard]] const TensorView& input(uint32_t index) const { return *inputs_[index]; }
   [[nodiscard]] const std::vector<int64_t>& symbols() const { return symbols_; }
 
  private:
+  [[nodiscard]] int64_t WholeExtent(const plan::Input& input, const TensorView& tensor,
+                                    uint32_t axis) const;
   [[nodiscard]] absl::Status CheckShape(const plan::Input& input, const TensorView& tensor) const;
 
   const plan::Program& program_;
@@ -42,6 +52,7 @@ class BoundBatch {
   std::vector<const TensorView*> inputs_;
   std::vector<int64_t> symbols_;
   int64_t rows_ = 0;
+  int64_t first_row_ = 0;
   Sizes sizes_;
   TensorSet converted_;
 };

@@ -103,7 +103,8 @@ absl::Status Executor::RunStep(const BoundBatch& batch, RowRange rows) {
   LOCKSTEP_RETURN_IF_ERROR(sizes_.Bind(batch.symbols(), rows));
   LOCKSTEP_RETURN_IF_ERROR(device_.Zero(device_faults_.data, device_faults_.bytes));
   for (uint32_t i = 0; i < program_.inputs()->size(); ++i) {
-    LOCKSTEP_RETURN_IF_ERROR(FillInput(*program_.inputs()->Get(i), batch.input(i), rows));
+    LOCKSTEP_RETURN_IF_ERROR(FillInput(*program_.inputs()->Get(i), batch.input(i),
+                                       {rows.first - batch.first_row(), rows.count}));
   }
   for (uint32_t i = 0; i < instructions_.size(); ++i) {
     absl::Status status =

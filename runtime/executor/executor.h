@@ -38,7 +38,7 @@ class Executor {
   Executor& operator=(const Executor&) = delete;
   ~Executor();
 
-  // Every rank calls this with the same batch. If it fails, it makes the others fail too.
+  // Every rank calls this for the same batch. If it fails, it makes the others fail too.
   absl::Status Step(const BoundBatch& batch, RowRange rows);
 
   // Whether the last step got past its Commit, and so may have changed the states.

@@ -127,4 +127,10 @@ std::vector<uint32_t> SymbolsIn(const plan::Program& program, uint32_t size) {
   return {symbols.begin(), symbols.end()};
 }
 
+bool IsRagged(const plan::Program& program, uint32_t size) {
+  return std::ranges::any_of(SymbolsIn(program, size), [&](uint32_t symbol) {
+    return program.symbols()->Get(symbol)->ragged();
+  });
+}
+
 }  // namespace lockstep::runtime

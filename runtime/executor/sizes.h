@@ -56,6 +56,9 @@ class Sizes {
 // The symbols that a size depends on, in order.
 std::vector<uint32_t> SymbolsIn(const plan::Program& program, uint32_t size);
 
+// Whether a size may differ among processes that read their own data.
+bool IsRagged(const plan::Program& program, uint32_t size);
+
 }  // namespace lockstep::runtime
 
 #endif  // RUNTIME_EXECUTOR_SIZES_H_

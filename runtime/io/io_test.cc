@@ -144,6 +144,10 @@ TEST(Npz, RefusesWhatItCannotRead) {
   std::string flipped = good;
   flipped[good.find("PK\1\2") - 4] ^= 1;
   EXPECT_ERROR(TensorFile::Open(WriteTestFile("flipped", flipped)), "damaged");
+
+  std::string stored = ReadFile(WriteNpz("'<f4'", "False", "(3,)"));
+  stored[stored.find("PK\1\2") - 4] ^= 1;
+  EXPECT_ERROR(TensorFile::Open(WriteTestFile("stored", stored)), "it is damaged (CRC error)");
 }
 
 }  // namespace

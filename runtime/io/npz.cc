@@ -18,6 +18,10 @@ using Member = std::unique_ptr<zip_file_t, decltype(&zip_fclose)>;
 // Deflate cannot do better, so a member that claims more is damaged.
 constexpr uint64_t kMaxCompressionRatio = 1032;
 
+// A larger stored member is not read just for its checksum: that would delay the first step, and it
+// may not even fit in memory.
+constexpr uint64_t kMaxCheckedBytes = uint64_t{256} << 20;
+
 // The archive as libzip reads it. libzip does not say where a member's bytes lie, but it reads
 // them through this cursor, which therefore shows it.
 struct Cursor {
@@ -82,12 +86,21 @@ absl::Status Damaged(zip_file_t* member) {
   return Invalid("it is damaged (", zip_file_strerror(member), ")");
 }
 
+// libzip compares the checksum when it reaches the end.
+absl::Status CheckToEnd(zip_file_t* member) {
+  std::vector<std::byte> chunk(size_t{64} << 10);
+  zip_int64_t count = 1;
+  while (count > 0) count = zip_fread(member, chunk.data(), chunk.size());
+  return count < 0 ? Damaged(member) : absl::OkStatus();
+}
+
 absl::Status AddStored(const std::string& name, zip_file_t* member, uint64_t size,
                        const Cursor& cursor, TensorSet& set) {
   std::byte first{};
   if (zip_fread(member, &first, 1) != 1) return Damaged(member);
   const std::span<const std::byte> rest = cursor.file.subspan(cursor.position - 1);
   if (size > rest.size()) return Invalid("the file is cut short before its end");
+  if (size <= kMaxCheckedBytes) LOCKSTEP_RETURN_IF_ERROR(CheckToEnd(member));
   return AddNpyArray(name, rest.first(size), set);
 }
 

@@ -14,7 +14,8 @@ namespace lockstep::runtime {
 
 bool LooksLikeZip(std::span<const std::byte> file);
 
-// Stored members become views of `file`. Compressed ones are inflated into the result.
+// Stored members become views of `file`. Compressed ones are inflated into the result. Checksums
+// are compared, except those of stored members above 256 MiB.
 absl::StatusOr<TensorSet> ReadNpz(std::span<const std::byte> file);
 
 }  // namespace lockstep::runtime

@@ -207,6 +207,8 @@ absl::StatusOr<Plan> Plan::Load(const std::filesystem::path& path) {
   return Plan(std::move(file), *program, weights);
 }
 
+uint64_t Plan::checksum() const { return ReadHeader(file_.bytes())->checksum; }
+
 std::span<const std::byte> Plan::InitialValue(const plan::State& state) const {
   if (state.offset() < 0) return {};
   return weights_.subspan(state.offset(), BytesOf(state));

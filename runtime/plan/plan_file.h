@@ -11,6 +11,7 @@
 #define RUNTIME_PLAN_PLAN_FILE_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <span>
 #include <utility>
@@ -36,6 +37,9 @@ class Plan {
   static absl::StatusOr<Plan> Load(const std::filesystem::path& path);
 
   [[nodiscard]] const plan::Program& program() const { return *program_; }
+
+  // Of the whole file.
+  [[nodiscard]] uint64_t checksum() const;
 
   // Empty if the state starts as zeros.
   [[nodiscard]] std::span<const std::byte> InitialValue(const plan::State& state) const;

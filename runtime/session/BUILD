@@ -2,39 +2,54 @@ package(default_visibility = ["//runtime:users"])
 
 cc_library(
     name = "layout",
-    srcs = ["layout.cc"],
-    hdrs = ["layout.h"],
+    srcs = [
+        "cores.cc",
+        "layout.cc",
+    ],
+    hdrs = [
+        "cores.h",
+        "layout.h",
+    ],
     deps = [
+        "//runtime/base:hash",
         "//runtime/base:status",
         "//runtime/base:text",
-        "//runtime/base:threads",
         "//runtime/cpu:cpu_device",
         "//runtime/device",
         "//runtime/executor:sizes",
+        "//runtime/job",
     ],
 )
 
 cc_library(
     name = "session",
     srcs = [
+        "job_batches.cc",
+        "job_outputs.cc",
         "rank_threads.cc",
         "rank_threads.h",
         "session.cc",
         "weights.cc",
     ],
     hdrs = [
+        "job_batches.h",
+        "job_outputs.h",
         "session.h",
         "weights.h",
     ],
     deps = [
         ":layout",
+        "//runtime/base:hash",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/base:threads",
         "//runtime/collectives:shared_memory",
         "//runtime/executor",
+        "//runtime/executor:batch",
+        "//runtime/io:files",
         "//runtime/io:safetensors",
         "//runtime/io:tensor",
+        "//runtime/job",
         "//runtime/memory:bin_allocator",
         "//runtime/plan:access",
         "//runtime/plan:dtype",
@@ -51,6 +66,19 @@ cc_test(
         "//runtime/executor",
         "//runtime/io:safetensors",
         "//runtime/testing:helpers",
+        "//runtime/testing:programs",
+    ],
+)
+
+cc_test(
+    name = "job_session_test",
+    size = "small",
+    srcs = ["job_session_test.cc"],
+    deps = [
+        ":layout",
+        ":session",
+        "//runtime/testing:helpers",
+        "//runtime/testing:jobs",
         "//runtime/testing:programs",
     ],
 )

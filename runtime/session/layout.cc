@@ -8,8 +8,8 @@
 #include "absl/strings/str_split.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "runtime/base/threads.h"
 #include "runtime/cpu/cpu_device.h"
+#include "runtime/session/cores.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -32,67 +32,111 @@ absl::StatusOr<int> ParseDevice(std::string_view name) {
   return index;
 }
 
+absl::StatusOr<std::vector<int>> ParseDevices(std::string_view list) {
+  std::vector<int> devices;
+  for (const std::string_view name : absl::StrSplit(list, ',')) {
+    LOCKSTEP_ASSIGN_OR_RETURN(const int device, ParseDevice(absl::StripAsciiWhitespace(name)));
+    if (std::ranges::count(devices, device) > 0) {
+      return Invalid("the device cpu:", device, " is listed twice; give each rank its own number");
+    }
+    if (devices.size() == kMaxRanks) return Invalid("there are more than ", kMaxRanks, " devices");
+    devices.push_back(device);
+  }
+  return devices;
+}
+
+absl::StatusOr<std::vector<int32_t>> ParseShares(std::string_view split, int ranks, int processes) {
+  std::vector<int32_t> shares(ranks, 1);
+  if (split.empty()) return shares;
+  const std::vector<std::string_view> texts = absl::StrSplit(split, ',');
+  if (texts.size() != shares.size()) {
+    return Invalid("the split has ", CountOf(std::ssize(texts), "share"), " for ",
+                   CountOf(ranks, "device"),
+                   processes > 1 ? absl::StrCat(" in ", processes, " processes") : "",
+                   "; give one share for each device");
+  }
+  for (int rank = 0; rank < ranks; ++rank) {
+    if (!absl::SimpleAtoi(texts[rank], &shares[rank]) || shares[rank] < 0) {
+      return Invalid(Quoted(texts[rank]), " is not a share; write whole numbers such as 0,1,3");
+    }
+  }
+  if (std::ranges::max(shares) == 0) {
+    return Invalid("every share of the split is 0, so no device would get any rows");
+  }
+  return shares;
+}
+
+absl::StatusOr<std::vector<CoreClaim>> ShareClaims(Job& job, const CoreClaim& own) {
+  std::vector<int64_t> words = {own.machine, own.ranks};
+  words.insert(words.end(), own.allowed.begin(), own.allowed.end());
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto all, job.ShareWords(words));
+  std::vector<CoreClaim> claims;
+  claims.reserve(all.size());
+  for (const std::vector<int64_t>& other : all) {
+    claims.push_back({other[0], other[1], {other.begin() + 2, other.end()}});
+  }
+  return claims;
+}
+
+// Some share must not be 0.
+std::vector<RowRange> Divide(RowRange rows, std::span<const int32_t> shares) {
+  const int64_t total = std::accumulate(shares.begin(), shares.end(), int64_t{0});
+  const auto scaled = [&](size_t rank) { return static_cast<__int128>(rows.count) * shares[rank]; };
+
+  std::vector<RowRange> ranges(shares.size());
+  int64_t left = rows.count;
+  for (size_t rank = 0; rank < ranges.size(); ++rank) {
+    ranges[rank].count = static_cast<int64_t>(scaled(rank) / total);
+    left -= ranges[rank].count;
+  }
+  std::vector<size_t> order(ranges.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](size_t rank) { return scaled(rank) % total; });
+  for (int64_t i = 0; i < left; ++i) ++ranges[order[i]].count;
+  int64_t next = rows.first;
+  for (RowRange& range : ranges) range.first = std::exchange(next, next + range.count);
+  return ranges;
+}
+
 }  // namespace
 
 absl::StatusOr<Layout> Layout::Parse(std::string_view devices, std::string_view split) {
-  Layout layout;
-  layout.members_.clear();
-  for (const std::string_view name : absl::StrSplit(devices, ',')) {
-    LOCKSTEP_ASSIGN_OR_RETURN(const int device, ParseDevice(absl::StripAsciiWhitespace(name)));
-    if (std::ranges::count(layout.members_, device, &Member::device) > 0) {
-      return Invalid("the device cpu:", device, " is listed twice; give each rank its own number");
-    }
-    if (layout.ranks() == kMaxRanks) return Invalid("there are more than ", kMaxRanks, " devices");
-    layout.members_.push_back({device, 1});
-  }
-  if (split.empty()) return layout;
+  Job alone;
+  return Join(alone, devices, split);
+}
 
-  const std::vector<std::string_view> shares = absl::StrSplit(split, ',');
-  if (shares.size() != layout.members_.size()) {
-    return Invalid("the split has ", CountOf(std::ssize(shares), "share"), " for ",
-                   CountOf(layout.ranks(), "device"), "; give one share for each device");
+absl::StatusOr<Layout> Layout::Join(Job& job, std::string_view devices, std::string_view split) {
+  Layout layout;
+  LOCKSTEP_ASSIGN_OR_RETURN(layout.devices_, ParseDevices(devices));
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto claims, ShareClaims(job, ClaimCores(layout.ranks())));
+  layout.cores_a_rank_ = CoresARank(claims, job.process());
+  int ranks = 0;
+  for (int process = 0; process < job.processes(); ++process) {
+    if (process == job.process()) layout.first_rank_ = ranks;
+    ranks += layout.ranks_by_process_.emplace_back(claims[process].ranks);
   }
-  for (size_t rank = 0; rank < shares.size(); ++rank) {
-    int32_t& share = layout.members_[rank].share;
-    if (!absl::SimpleAtoi(shares[rank], &share) || share < 0) {
-      return Invalid(Quoted(shares[rank]), " is not a share; write whole numbers such as 0,1,3");
-    }
-  }
-  if (std::ranges::count(layout.members_, 0, &Member::share) == layout.ranks()) {
-    return Invalid("every share of the split is 0, so no device would get any rows");
-  }
+  LOCKSTEP_ASSIGN_OR_RETURN(layout.shares_, ParseShares(split, ranks, job.processes()));
   return layout;
 }
 
-std::string Layout::DeviceName(int rank) const {
-  return absl::StrCat("cpu:", members_[rank].device);
-}
-
-int Layout::ThreadsARank() const { return std::max(1, AvailableCores() / ranks()); }
+std::string Layout::DeviceName(int rank) const { return absl::StrCat("cpu:", devices_[rank]); }
 
 absl::StatusOr<std::unique_ptr<Device>> Layout::OpenDevice(int rank) const {
   return OpenCpuDevice(ThreadsARank());
 }
 
 std::vector<RowRange> Layout::Split(int64_t rows) const {
-  __int128 total = 0;
-  for (const Member& member : members_) total += member.share;
-  const auto scaled = [&](int rank) { return static_cast<__int128>(rows) * members_[rank].share; };
+  const std::vector<RowRange> all = Divide({0, rows}, shares_);
+  return {all.begin() + first_rank_, all.begin() + first_rank_ + ranks()};
+}
 
-  std::vector<RowRange> ranges(members_.size());
-  int64_t left = rows;
-  for (int rank = 0; rank < ranks(); ++rank) {
-    ranges[rank].count = static_cast<int64_t>(scaled(rank) / total);
-    left -= ranges[rank].count;
+absl::StatusOr<std::vector<RowRange>> Layout::SplitOwn(RowRange rows) const {
+  const auto shares = std::span(shares_).subspan(first_rank_, ranks());
+  if (std::ranges::max(shares) == 0) {
+    return Invalid("the split gives this process's devices no share, but it has data of its own");
   }
-  std::vector<int> order(members_.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int rank) { return scaled(rank) % total; });
-  for (int64_t i = 0; i < left; ++i) ++ranges[order[i]].count;
-  for (int rank = 1; rank < ranks(); ++rank) {
-    ranges[rank].first = ranges[rank - 1].first + ranges[rank - 1].count;
-  }
-  return ranges;
+  return Divide(rows, shares);
 }
 
 }  // namespace lockstep::runtime

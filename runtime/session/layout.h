@@ -1,10 +1,15 @@
-// Which devices take part, and which rows of a batch each one gets. Rank r uses the r-th device.
+// Which devices take part, and which rows of a batch each one gets.
+//
+// A job's ranks are numbered process by process, and within a process in the order of its devices.
+// A layout knows every rank's share, but the ranks in its methods are this process's, from 0.
 
 #ifndef RUNTIME_SESSION_LAYOUT_H_
 #define RUNTIME_SESSION_LAYOUT_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,36 +17,44 @@
 #include "absl/status/statusor.h"
 #include "runtime/device/device.h"
 #include "runtime/executor/sizes.h"
+#include "runtime/job/job.h"
 
 namespace lockstep::runtime {
 
 class Layout {
  public:
-  // One CPU device.
-  Layout() = default;
-
   // `devices` is such as "cpu:0,cpu:1". `split` is such as "1,3", or empty for equal shares.
   static absl::StatusOr<Layout> Parse(std::string_view devices, std::string_view split);
 
-  [[nodiscard]] int ranks() const { return static_cast<int>(members_.size()); }
+  // The same for every process of a job, each with its own devices and all with the same split.
+  static absl::StatusOr<Layout> Join(Job& job, std::string_view devices, std::string_view split);
+
+  [[nodiscard]] int ranks() const { return static_cast<int>(devices_.size()); }
+  [[nodiscard]] const std::vector<int>& ranks_by_process() const { return ranks_by_process_; }
   [[nodiscard]] std::string DeviceName(int rank) const;
 
-  // CPU ranks share the cores equally, and each has at least one thread.
-  [[nodiscard]] int ThreadsARank() const;
+  // CPU ranks share their machine's cores equally, and each has at least one thread.
+  [[nodiscard]] int ThreadsARank() const { return std::max(1, cores_a_rank_); }
+  [[nodiscard]] bool ranks_have_own_cores() const { return cores_a_rank_ > 0; }
 
   [[nodiscard]] absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int rank) const;
 
-  // Consecutive ranges in rank order. Each rank gets its share rounded down, and the rows left over
-  // go to the largest remainders, the lower rank first among equals.
+  // This process's ranges of a batch that is divided among the whole job, consecutively and in rank
+  // order. Each rank gets its share rounded down, and the rows left over go to the largest
+  // remainders, the lower rank first among equals.
   [[nodiscard]] std::vector<RowRange> Split(int64_t rows) const;
 
- private:
-  struct Member {
-    int device = 0;
-    int32_t share = 1;
-  };
+  // Divides rows among this process's ranks alone, in the same way.
+  [[nodiscard]] absl::StatusOr<std::vector<RowRange>> SplitOwn(RowRange rows) const;
 
-  std::vector<Member> members_{Member{0, 1}};
+ private:
+  Layout() = default;
+
+  std::vector<int> devices_;
+  std::vector<int> ranks_by_process_;
+  int first_rank_ = 0;           // of this process, in the job
+  std::vector<int32_t> shares_;  // of the job's ranks
+  int cores_a_rank_ = 0;
 };
 
 }  // namespace lockstep::runtime

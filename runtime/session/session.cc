@@ -4,11 +4,12 @@
 
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "runtime/base/threads.h"
+#include "runtime/collectives/process_bridge.h"
 #include "runtime/collectives/shared_memory.h"
 #include "runtime/executor/executor.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
+#include "runtime/session/job_outputs.h"
 #include "runtime/session/rank_threads.h"
 
 namespace lockstep::runtime {
@@ -48,7 +49,8 @@ struct Session::Rank {
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Plan& plan, SessionOptions options) {
   return CatchExceptions([&]() -> absl::StatusOr<std::unique_ptr<Session>> {
-    std::unique_ptr<Session> session(new Session(plan.program(), std::move(options.layout)));
+    std::unique_ptr<Session> session(
+        new Session(plan.program(), std::move(options.layout), options.job));
     for (int rank = 0; rank < session->layout_.ranks(); ++rank) {
       LOCKSTEP_RETURN_IF_ERROR(session->OpenRank(rank, options.memory_limit));
     }
@@ -68,13 +70,16 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Plan& plan, Sessi
   });
 }
 
-Session::Session(const plan::Program& program, Layout layout)
+Session::Session(const plan::Program& program, Layout layout, Job* job)
     : program_(program),
       layout_(std::move(layout)),
       ranks_(layout_.ranks()),
       batch_(std::make_unique<BoundBatch>(program)) {
-  const bool spin = layout_.ranks() <= AvailableCores();
-  group_ = std::make_unique<SharedMemoryGroup>(layout_.ranks(), spin);
+  const bool spin = layout_.ranks_have_own_cores();
+  if (job != nullptr && job->processes() > 1) {
+    bridge_ = std::make_unique<ProcessBridge>(*job, layout_.ranks_by_process());
+  }
+  group_ = std::make_unique<SharedMemoryGroup>(layout_.ranks(), spin, bridge_.get());
   threads_ = std::make_unique<RankThreads>(layout_.ranks(), spin);
 }
 
@@ -102,17 +107,16 @@ absl::Status Session::SetInitialValue(const Plan& plan, const plan::State& state
   return absl::OkStatus();
 }
 
-absl::Status Session::Step(const TensorMap& batch) {
+absl::Status Session::Step(const TensorMap& batch, const std::optional<BatchPart>& part) {
   if (!states_intact_) {
     return absl::FailedPreconditionError("an earlier step failed in the middle of its update");
   }
   has_outputs_ = false;
-  LOCKSTEP_RETURN_IF_ERROR(CatchExceptions([&] { return batch_->Bind(batch); }));
-  if (ranges_.empty() || ranges_.back().first + ranges_.back().count != rows()) {
-    ranges_ = layout_.Split(rows());
-  }
+  LOCKSTEP_RETURN_IF_ERROR(CatchExceptions([&] { return batch_->Bind(batch, part); }));
+  LOCKSTEP_ASSIGN_OR_RETURN(const std::vector<RowRange> ranges,
+                            part ? layout_.SplitOwn(part->own) : layout_.Split(rows()));
   absl::Status status =
-      threads_->Run([&](int rank) { return ranks_[rank].executor->Step(*batch_, ranges_[rank]); });
+      threads_->Run([&](int rank) { return ranks_[rank].executor->Step(*batch_, ranges[rank]); });
   has_outputs_ = status.ok();
   if (!status.ok()) {
     group_->Reset();
@@ -126,33 +130,12 @@ int64_t Session::rows() const { return batch_->rows(); }
 
 absl::StatusOr<Tensor> Session::ReadOutput(const plan::Output& output) {
   if (!has_outputs_) return absl::FailedPreconditionError("no step has just finished");
-  if (output.local_extent() < 0 || ranks_.size() == 1) return ranks_[0].ReadPart(output);
-
-  const size_t axis = output.batch_axis();
+  if (output.local_extent() < 0) return ranks_[0].ReadPart(output);
   std::vector<Tensor> parts;
-  Tensor whole{output.dtype(), {}, {}};
   for (const Rank& rank : ranks_) {
     LOCKSTEP_ASSIGN_OR_RETURN(parts.emplace_back(), rank.ReadPart(output));
-    std::vector<int64_t> shape = parts.back().shape;
-    if (parts.size() > 1) {
-      whole.shape[axis] = shape[axis] += whole.shape[axis];
-      if (shape != whole.shape) {
-        return absl::InternalError(absl::StrCat("the ranks' parts of output ",
-                                                Quoted(TextOf(output.name())), " do not line up"));
-      }
-    }
-    whole.shape = std::move(shape);
   }
-  const AxisCut cut = CutAtAxis(whole.dtype, whole.shape, axis);
-  whole.bytes.resize(cut.outer * cut.extent * cut.inner_bytes);
-  std::byte* to = whole.bytes.data();
-  for (int64_t outer = 0; outer < cut.outer; ++outer) {
-    for (const Tensor& part : parts) {
-      const int64_t piece = part.shape[axis] * cut.inner_bytes;
-      to = std::copy_n(part.bytes.data() + outer * piece, piece, to);
-    }
-  }
-  return whole;
+  return JoinParts(output, std::move(parts));
 }
 
 absl::Status Session::ReadState(const plan::State& state, int64_t offset,

@@ -2,6 +2,9 @@
 //
 // Every rank holds the same states. A step that fails before its Commit leaves them as they were,
 // and the session can take another batch. One thread at a time may use a session.
+//
+// In a job, every process has a session and takes the same steps, on the thread that may use the
+// job. There a failed step is the last: the caller must leave the job, or the others will wait.
 
 #ifndef RUNTIME_SESSION_SESSION_H_
 #define RUNTIME_SESSION_SESSION_H_
@@ -14,14 +17,16 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "runtime/executor/batch.h"
 #include "runtime/io/tensor.h"
+#include "runtime/job/job.h"
 #include "runtime/memory/bin_allocator.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/session/layout.h"
 
 namespace lockstep::runtime {
 
-class BoundBatch;
+class ProcessBridge;
 class RankThreads;
 class SharedMemoryGroup;
 
@@ -29,24 +34,26 @@ struct SessionOptions {
   Layout layout;
   int64_t seed = 0;
   std::optional<int64_t> memory_limit;  // bytes on each device
+  Job* job = nullptr;                   // the one that made the layout, if any
 };
 
 class Session {
  public:
-  // `plan` must outlive the session.
+  // The plan and the job must outlive the session.
   static absl::StatusOr<std::unique_ptr<Session>> Create(const Plan& plan, SessionOptions options);
   ~Session();
 
   [[nodiscard]] const plan::Program& program() const { return program_; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
 
-  // Checks the batch, gives each rank its rows, and runs the program.
-  absl::Status Step(const TensorMap& batch);
+  // Checks the batch, gives each rank its rows, and runs the program. With `part`, the tensors
+  // are only this process's rows, which its ranks divide.
+  absl::Status Step(const TensorMap& batch, const std::optional<BatchPart>& part = std::nullopt);
 
-  // The rows of the last batch.
+  // The rows of the last batch, in the whole job.
   [[nodiscard]] int64_t rows() const;
 
-  // An output of the last step, which must have succeeded, for the whole batch.
+  // An output of the last step, which must have succeeded: as much as this process holds.
   absl::StatusOr<Tensor> ReadOutput(const plan::Output& output);
 
   // False for good once a step has failed part of the way through its update.
@@ -62,18 +69,18 @@ class Session {
  private:
   struct Rank;
 
-  Session(const plan::Program& program, Layout layout);
+  Session(const plan::Program& program, Layout layout, Job* job);
 
   absl::Status OpenRank(int index, std::optional<int64_t> memory_limit);
   absl::Status SetInitialValue(const Plan& plan, const plan::State& state, int64_t seed);
 
   const plan::Program& program_;
   const Layout layout_;
+  std::unique_ptr<ProcessBridge> bridge_;  // null in a lone process
   std::unique_ptr<SharedMemoryGroup> group_;
   std::vector<Rank> ranks_;
   std::unique_ptr<RankThreads> threads_;
   std::unique_ptr<BoundBatch> batch_;
-  std::vector<RowRange> ranges_;
   bool has_outputs_ = false;
   bool states_intact_ = true;
 };

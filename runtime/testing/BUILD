@@ -31,3 +31,11 @@ cc_library(
         "//runtime/plan:plan_file",
     ],
 )
+
+cc_library(
+    name = "jobs",
+    srcs = ["jobs.cc"],
+    hdrs = ["jobs.h"],
+    linkopts = ["-pthread"],
+    deps = ["//runtime/job"],
+)

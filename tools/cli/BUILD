@@ -1,8 +1,23 @@
 package(default_visibility = ["//tools:__subpackages__"])
 
 cc_library(
+    name = "errors",
+    srcs = ["errors.cc"],
+    hdrs = ["errors.h"],
+    deps = [
+        "//runtime/base:text",
+        "//runtime/job:mpi",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
     name = "run",
     srcs = [
+        "feed.cc",
+        "feed.h",
+        "launch.cc",
+        "launch.h",
         "metrics.cc",
         "metrics.h",
         "progress.cc",
@@ -17,15 +32,20 @@ cc_library(
         "run.h",
     ],
     deps = [
+        ":errors",
+        "//runtime/base:hash",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/data:dataset",
         "//runtime/data:output_collector",
         "//runtime/io:files",
         "//runtime/io:tensor",
+        "//runtime/job",
+        "//runtime/job:mpi",
         "//runtime/plan:access",
         "//runtime/plan:plan_file",
         "//runtime/plan:schema",
+        "//runtime/plan:version",
         "//runtime/session",
     ],
 )
@@ -58,6 +78,7 @@ cc_library(
     srcs = ["commands.cc"],
     hdrs = ["commands.h"],
     deps = [
+        ":errors",
         ":inspect",
         ":run",
         "//runtime/base:status",

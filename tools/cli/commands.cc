@@ -7,10 +7,10 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/plan/version.h"
+#include "tools/cli/errors.h"
 #include "tools/cli/inspect.h"
 #include "tools/cli/run.h"
 
@@ -19,13 +19,6 @@ namespace {
 
 constexpr int kFailed = 1;
 constexpr int kMisused = 2;
-
-void PrintError(std::string_view message) {
-  std::cerr << "error: ";
-  for (const std::string_view line : absl::StrSplit(message, '\n')) {
-    std::cerr << runtime::Printable(line) << '\n';
-  }
-}
 
 // CLI11's own integers would read 010 as octal and clamp what overflows.
 template <typename Target>
@@ -71,6 +64,7 @@ int ParseAndRun(int argc, char** argv,
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& mistake) {
+    LetFirstProcessSpeak();
     PrintError(mistake.what());
     std::string words = app.get_name();
     for (const CLI::App* command : app.get_subcommands()) words += " " + command->get_name();
@@ -97,7 +91,8 @@ Command AddRunCommand(CLI::App& app) {
       ->required();
   run.add_option("--data", options->data,
                  "A folder with one file a batch, taken in name order, or one file of whole "
-                 "arrays; files are .safetensors or .npz, with tensors named as the inputs")
+                 "arrays; files are .safetensors or .npz, with tensors named as the inputs. "
+                 "With {rank} in it, each MPI process reads its own")
       ->type_name("PATH")
       ->required();
   run.add_option("--out", options->out, "The folder for the results; it must hold no earlier ones")
@@ -107,8 +102,9 @@ Command AddRunCommand(CLI::App& app) {
       AddNumber(run, "--epochs", options->epochs, 1, "Passes over the data (default: 1)");
   AddNumber(run, "--steps", options->steps, 1, "Steps to take, going over the data as needed")
       ->excludes(epochs);
-  AddNumber(run, "--batch-size", options->data_options.batch_size, 1,
-            "Rows in a batch, over all devices; needed for whole arrays");
+  AddNumber(
+      run, "--batch-size", options->data_options.batch_size, 1,
+      "Rows in a batch, over all devices, or with {rank} in one process; needed for whole arrays");
   run.add_flag("--shuffle", options->data_options.shuffle,
                "Take the rows, or a folder's files, in a new random order each epoch");
   AddNumber(run, "--seed", options->data_options.seed, 0,
@@ -117,6 +113,9 @@ Command AddRunCommand(CLI::App& app) {
   run.add_option("--weights", options->weights,
                  "Start from these weights, not from those in the plan")
       ->type_name("FILE");
+  AddNumber(run, "--timeout", options->timeout_seconds, 1,
+            "How long an MPI process waits for another before it stops the run (default: 600)")
+      ->type_name("SECONDS");
   SetExamples(run, R"(
 Training writes DIR/metrics.jsonl and DIR/model.safetensors, or DIR/stopped.safetensors
 if it ends early. Evaluation writes DIR/metrics.jsonl, DIR/outputs.safetensors and
@@ -126,7 +125,8 @@ Examples:
   lockstep run train.plan --data train.npz --batch-size 64 --shuffle --epochs 10 \
       --devices cpu:0,cpu:1 --out trained
   lockstep run eval.plan --data test.npz --batch-size 256 \
-      --weights trained/model.safetensors --out scores)");
+      --weights trained/model.safetensors --out scores
+  mpirun -n 4 --bind-to none lockstep run train.plan --data 'shards/{rank}' --out trained)");
   return {&run, [options] { return Run(*options); }};
 }
 

@@ -6,6 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "runtime/executor/sizes.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
 #include "tools/cli/inspect_commands.h"
@@ -40,12 +41,18 @@ std::string DescribeTarget(const plan::Program& program) {
 
 // Inputs or outputs.
 template <typename List>
-std::string DescribeTensors(std::string_view title, const List& tensors) {
-  Table table({"name", "type", "shape", "batch axis"});
+std::string DescribeTensors(const plan::Program& program, std::string_view title,
+                            const List& tensors) {
+  Table table({"name", "type", "shape", "batch axis", "ragged axes"});
   for (const auto* tensor : tensors) {
+    std::vector<uint32_t> ragged;
+    for (uint32_t axis = 0; axis < tensor->shape()->size(); ++axis) {
+      if (runtime::IsRagged(program, tensor->shape()->Get(axis)->size())) ragged.push_back(axis);
+    }
     table.Add({tensor->name()->str(), std::string(runtime::DTypeName(tensor->dtype())),
                runtime::FormatExtents(*tensor->shape()),
-               tensor->batch_axis() < 0 ? "none" : absl::StrCat(tensor->batch_axis())});
+               tensor->batch_axis() < 0 ? "none" : absl::StrCat(tensor->batch_axis()),
+               absl::StrJoin(ragged, ", ")});
   }
   return absl::StrCat("\n", title, "\n", table.Format());
 }
@@ -123,12 +130,13 @@ std::string DescribeOtherStates(const plan::Program& program) {
 
 absl::StatusOr<std::string> Inspect(const plan::Program& program, const InspectOptions& options) {
   LOCKSTEP_ASSIGN_OR_RETURN(const std::string memory, DescribeMemory(program, options));
-  return absl::StrCat(DescribeTarget(program), DescribeTensors("Inputs", *program.inputs()),
-                      DescribeConditions(program), DescribeTensors("Outputs", *program.outputs()),
-                      DescribeWeights(program, plan::StateKind::Parameter, "Parameters"),
-                      DescribeWeights(program, plan::StateKind::Buffer, "Buffers"),
-                      DescribeOtherStates(program), DescribeKernels(program),
-                      DescribeLibraryCalls(program), DescribeCollectives(program), memory);
+  return absl::StrCat(
+      DescribeTarget(program), DescribeTensors(program, "Inputs", *program.inputs()),
+      DescribeConditions(program), DescribeTensors(program, "Outputs", *program.outputs()),
+      DescribeWeights(program, plan::StateKind::Parameter, "Parameters"),
+      DescribeWeights(program, plan::StateKind::Buffer, "Buffers"), DescribeOtherStates(program),
+      DescribeKernels(program), DescribeLibraryCalls(program), DescribeCollectives(program),
+      memory);
 }
 
 }  // namespace lockstep::cli

@@ -76,10 +76,10 @@ class LockstepRun : public testing::Test {
   }
 };
 
-TEST_F(LockstepRun, HoldsNoLlvm) {
+TEST_F(LockstepRun, HoldsNoLlvmAndNeedsNoMpi) {
   const std::string libraries = Await(Start({}, {"LD_TRACE_LOADED_OBJECTS=1"})).text;
   EXPECT_THAT(libraries, HasSubstr("libdnnl"));
-  EXPECT_THAT(libraries, Not(ContainsRegex("libLLVM|libMLIR|libomp")));
+  EXPECT_THAT(libraries, Not(ContainsRegex("libLLVM|libMLIR|libomp|libmpi")));
   const std::string binary = ReadFile(kBinary);
   EXPECT_NE(binary.find("_ZN8lockstep"), std::string::npos) << "the symbols were stripped";
   EXPECT_EQ(binary.find("_ZN4llvm"), std::string::npos);

@@ -22,9 +22,12 @@ struct RunOptions {
   runtime::DataOptions data_options;
   std::string devices = "cpu:0";
   std::string split;
+  int64_t timeout_seconds = 600;
 };
 
 // Progress and warnings go to the standard error, and an evaluation's means to the standard output.
+// Of a job's processes only the first writes those, and the results. A failure is printed here, by
+// one process, and returned with an empty message.
 absl::Status Run(const RunOptions& options);
 
 }  // namespace lockstep::cli

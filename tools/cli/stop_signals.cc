@@ -34,9 +34,10 @@ StopSignals::~StopSignals() {
   sigaction(SIGPIPE, &old_pipe_, nullptr);
 }
 
-const char* StopSignals::received() const {
+absl::Status StopSignals::Check() const {
   const int number = received_signal;
-  return number == 0 ? nullptr : number == SIGINT ? "Ctrl-C" : "SIGTERM";
+  if (number == 0) return absl::OkStatus();
+  return absl::CancelledError(number == SIGINT ? "stopped by Ctrl-C" : "stopped by SIGTERM");
 }
 
 }  // namespace lockstep::cli

@@ -6,6 +6,8 @@
 
 #include <csignal>
 
+#include "absl/status/status.h"
+
 namespace lockstep::cli {
 
 class StopSignals {
@@ -15,8 +17,8 @@ class StopSignals {
   StopSignals& operator=(const StopSignals&) = delete;
   ~StopSignals();
 
-  // The name of the signal that has arrived, or null.
-  [[nodiscard]] const char* received() const;
+  // An error that names the signal, once one has arrived.
+  [[nodiscard]] absl::Status Check() const;
 
  private:
   struct sigaction old_interrupt_{};

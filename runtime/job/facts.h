@@ -1,0 +1,25 @@
+// Things that must be the same in every process of a job.
+
+#ifndef RUNTIME_JOB_FACTS_H_
+#define RUNTIME_JOB_FACTS_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "runtime/job/job.h"
+
+namespace lockstep::runtime {
+
+struct Fact {
+  std::string name;  // such as "--seed"
+  std::string value;
+};
+
+// Every process brings the same names in the same order. If any values differ, all get the same
+// error, which lists them.
+absl::Status RequireSame(Job& job, const std::vector<Fact>& facts);
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_JOB_FACTS_H_

@@ -1,0 +1,27 @@
+// Putting together the parts of an output that ranks and processes hold.
+
+#ifndef RUNTIME_SESSION_JOB_OUTPUTS_H_
+#define RUNTIME_SESSION_JOB_OUTPUTS_H_
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "runtime/io/tensor.h"
+#include "runtime/job/job.h"
+#include "runtime/plan/plan_generated.h"
+
+namespace lockstep::runtime {
+
+// Concatenates parts along the output's batch axis. They must agree on the other axes.
+absl::StatusOr<Tensor> JoinParts(const plan::Output& output, std::vector<Tensor> parts);
+
+// Every process calls this with what it holds of the output. Process 0 gets the whole output; the
+// others get nothing. If the processes brought their own data, and hold different parts or ragged
+// extents, it instead gets one tensor for each.
+absl::StatusOr<std::vector<Tensor>> GatherOutput(Job& job, const plan::Program& program,
+                                                 const plan::Output& output, Tensor own,
+                                                 bool own_data);
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_SESSION_JOB_OUTPUTS_H_
