@@ -21,12 +21,44 @@ Tensor makeSoftmax(const Tensor& x, int64_t axis, bool log, bool masked) {
       {x}, {{"axis", x.axis(axis)}, {"log", b.flag(log)}, {"masked", b.flag(masked)}});
 }
 
-// The means of two tensors. Both sums come first, so that they can share a pass and a collective.
-std::pair<Tensor, Tensor> means(const Tensor& x, const Tensor& y, llvm::ArrayRef<int64_t> axes) {
+// The means of two tensors over the op's axes. Both sums come first, so that they can share a pass
+// and a collective.
+std::pair<Tensor, Tensor> means(NormalizeOp op, const Tensor& x, const Tensor& y) {
+  Builder& b = x.builder();
+  const llvm::ArrayRef<int64_t> axes = op.getAxes();
+  if (op.getLocal()) {
+    const Tensor first = b.apply<LocalMeanOp>({x, b(op.getOperand())}, {{"axes", axes}});
+    return {first, b.apply<LocalMeanOp>({y, b(op.getOperand())}, {{"axes", axes}})};
+  }
   const Tensor first = sum(x, axes);
   const Tensor second = sum(y, axes);
   const Tensor count = sizeLike(first, extentOf(x, axes));
   return {first / count, second / count};
+}
+
+// The mean and the variance that the op normalises by.
+std::pair<Tensor, Tensor> statistics(Builder& b, NormalizeOp op) {
+  const Tensor x = b(op.getOperand());
+  const llvm::ArrayRef<int64_t> axes = op.getAxes();
+  const bool rows = axes.empty() || axes.front() + std::ssize(axes) == x.rank();
+  if (!op.getLocal() && (rows || x.element().isF64())) {
+    // A row stays in cache for a second pass.
+    const Tensor centre = mean(x, axes);
+    const Tensor deviation = x - unreduce(centre, x, axes);
+    return {centre, mean(deviation * deviation, axes)};
+  }
+  // One pass over memory, and one collective. Double precision absorbs the cancellation.
+  const Tensor wide = cast(x, b.getF64Type());
+  const auto [first, second] = means(op, wide, wide * wide);
+  return {cast(first, x.element()), cast(relu(second - first * first), x.element())};
+}
+
+TensorType withoutAxes(ShapeInference& s, llvm::ArrayRef<int64_t> axes) {
+  s.expectAxes(axes, s.operand().rank());
+  expect(isFloat(s.operand().getElement()), "normalisation takes floats");
+  Shape shape(s.operand().getShape());
+  for (int64_t axis : llvm::reverse(axes)) shape.erase(shape.begin() + axis);
+  return s.operand().with(shape);
 }
 
 }  // namespace
@@ -74,44 +106,54 @@ Tensor maskedSoftmax(const Tensor& x, int64_t axis) { return makeSoftmax(x, axis
 // ------------------------------------------------------------------------------------ normalize
 
 void NormalizeOp::inferShapes(ShapeInference& s) {
-  s.expectAxes(getAxes(), s.operand().rank());
-  expect(isFloat(s.operand().getElement()), "normalisation takes floats");
-  Shape statistics(s.operand().getShape());
-  for (int64_t axis : llvm::reverse(getAxes())) statistics.erase(statistics.begin() + axis);
+  const TensorType statistic = withoutAxes(s, getAxes());
   s.result(s.operand());
-  s.result(s.operand().with(statistics));
-  s.result(s.operand().with(statistics));
+  s.result(statistic);
+  s.result(statistic);
 }
 
 // With y = (x - mean) * scale:  dx = scale * (g - mean(g) - y * mean(g * y)).
 Tensor NormalizeOp::gradient(Builder& b, unsigned, Tensor g) {
   const Tensor y = b(getResult());
   auto spread = [&](const Tensor& statistic) { return unreduce(statistic, y, getAxes()); };
-  const auto [shift, slope] = means(g, g * y, getAxes());
-  const Tensor scale = rsqrt(b(getVariance()) + getEpsilon().convertToDouble());
+  const auto [shift, slope] = means(*this, g, g * y);
+  // Local statistics are no result of the op; these ops will be merged with the forward pass's.
+  const Tensor variance = getLocal() ? statistics(b, *this).second : b(getVariance());
+  const Tensor scale = rsqrt(variance + getEpsilon().convertToDouble());
   return (g - spread(shift) - y * spread(slope)) * spread(scale);
 }
 
 llvm::SmallVector<Tensor> NormalizeOp::decompose(Builder& b) {
   const Tensor x = b(getOperand());
-  auto spread = [&](const Tensor& statistic) { return unreduce(statistic, x, getAxes()); };
-  Tensor centre;
-  Tensor variance;
-  const bool rows = getAxes().empty() || getAxes().front() + std::ssize(getAxes()) == x.rank();
-  if (rows || x.element().isF64()) {
-    // A row stays in cache for a second pass.
-    centre = mean(x, getAxes());
-    const Tensor deviation = x - spread(centre);
-    variance = mean(deviation * deviation, getAxes());
-  } else {
-    // One pass over memory, and one collective. Double precision absorbs the cancellation.
-    const Tensor wide = cast(x, b.getF64Type());
-    const auto [first, second] = means(wide, wide * wide, getAxes());
-    centre = cast(first, x.element());
-    variance = cast(relu(second - first * first), x.element());
-  }
+  const auto [centre, variance] = statistics(b, *this);
   const Tensor scale = rsqrt(variance + getEpsilon().convertToDouble());
-  return {(x - spread(centre)) * spread(scale), centre, variance};
+  const Tensor deviation = x - unreduce(centre, x, getAxes());
+  const Tensor y = deviation * unreduce(scale, x, getAxes());
+  if (!getLocal()) return {y, centre, variance};
+  return {y, mean(x, getAxes()), mean(deviation * deviation, getAxes())};
+}
+
+void useLocalStatistics(mlir::Operation* op) {
+  auto normalize = llvm::dyn_cast<NormalizeOp>(op);
+  if (normalize && llvm::is_contained(normalize.getAxes(), 0)) normalize.setLocal(true);
+}
+
+void LocalMeanOp::inferShapes(ShapeInference& s) {
+  s.same(s.operand(0).getShape(), s.operand(1).getShape(),
+         [] { return "both operands need one shape"; });
+  s.result(withoutAxes(s, getAxes()));
+}
+
+ShardingRule LocalMeanOp::shardingRule() {
+  ShardingRule rule = ShardingRule::alike(2, getOperand().getType().rank());
+  llvm::erase_if(rule.result, [&](int64_t axis) { return llvm::is_contained(getAxes(), axis); });
+  rule.reduction.reset();
+  return rule;
+}
+
+// By now the operand is one rank's part.
+llvm::SmallVector<Tensor> LocalMeanOp::decompose(Builder& b) {
+  return {mean(b(getOperand()), getAxes())};
 }
 
 Normalized normalize(const Tensor& x, llvm::ArrayRef<int64_t> axes, double epsilon) {

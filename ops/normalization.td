@@ -10,7 +10,15 @@ def SoftmaxOp : Primitive<"softmax", [Implements<Differentiable>, Implements<Com
 
 def NormalizeOp : Primitive<"normalize", [Implements<Differentiable>, Implements<Composite>]> {
   let summary = "(x - mean) / sqrt(variance + epsilon) over `axes`, and those two statistics";
-  let description = "The variance is the biased one. No gradient flows through the statistics.";
-  let arguments = (ins Tensor:$operand, DenseI64ArrayAttr:$axes, F64Attr:$epsilon);
+  let description = [{
+    The variance is the biased one. No gradient flows through the statistics. If `local`, each rank
+    normalises by its own rows, and the two results are the row-weighted means of the ranks'.
+  }];
+  let arguments = (ins Tensor:$operand, DenseI64ArrayAttr:$axes, F64Attr:$epsilon, UnitAttr:$local);
   let results = (outs Tensor:$result, Tensor:$mean, Tensor:$variance);
+}
+
+def LocalMeanOp : Primitive<"local_mean", [Implements<Shardable>, Implements<Composite>]> {
+  let summary = "The mean over `axes` of those rows of the operand that this rank has of `like`";
+  let arguments = (ins Tensor:$operand, Tensor:$like, DenseI64ArrayAttr:$axes);
 }

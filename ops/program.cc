@@ -2,6 +2,7 @@
 
 #include "llvm/ADT/StringSet.h"
 #include "ops/generators.h"
+#include "ops/indexing_ops.h"
 #include "ops/pointwise.h"
 #include "ops/views.h"
 
@@ -160,8 +161,9 @@ Size readSize(const Tensor& scalar, llvm::StringRef symbol) {
 }
 
 llvm::StringRef definedSymbol(mlir::Operation* op) {
-  const auto symbol = op->getAttrOfType<mlir::StringAttr>("symbol");
-  return symbol ? symbol.getValue() : llvm::StringRef();
+  if (auto count = llvm::dyn_cast<CountOp>(op)) return count.getSymbol();
+  auto read = llvm::dyn_cast<ReadSizeOp>(op);
+  return read ? read.getSymbol() : llvm::StringRef();
 }
 
 }  // namespace lockstep

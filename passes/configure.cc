@@ -2,6 +2,7 @@
 // whether it trains. A training step keeps only its scalar outputs, the loss and the metrics.
 
 #include "llvm/ADT/StringExtras.h"
+#include "ops/normalization.h"
 #include "ops/views.h"
 #include "passes/passes.h"
 
@@ -64,6 +65,7 @@ void keepScalarOutputs(Pass& pass) {
 
 void configure(Pass& pass) {
   setAxes(pass);
+  if (pass.recipe.localStatistics) llvm::for_each(pass.ops(), useLocalStatistics);
   if (!pass.recipe.eval) keepScalarOutputs(pass);
   for (auto choice : llvm::make_early_inc_range(pass.body().getOps<IfTrainingOp>())) {
     // A copy, because later writes to the result must not reach the operand.

@@ -143,7 +143,7 @@ void expectSymbolsDefined(Pass& pass) {
 }
 
 void settleRequirements(Pass& pass) {
-  Facts facts;
+  Facts facts = KnownSizes(pass.program).signs();
   for (mlir::Operation* op : pass.ops()) {
     for (const auto& [condition, reason] : infer(pass, op)) {
       const Answer answer = facts.decide(condition);

@@ -49,9 +49,28 @@ class Bucket {
   int64_t bytes_ = 0;
 };
 
+// Small work that only leads to an update or an output, such as a running average, would close a
+// bucket early. It can wait until the end.
+void postponeBookkeeping(Pass& pass) {
+  auto isSmall = [](mlir::Value x) {
+    return typeOf(x).getPlacement().isReplicated() && typeOf(x).elements().isConstant();
+  };
+  llvm::SetVector<mlir::Operation*> late;
+  for (mlir::Operation& op : llvm::reverse(pass.body())) {
+    const bool light =
+        (op.hasTrait<Pointwise>() && !op.hasTrait<ComputedOnce>()) || llvm::isa<View>(op);
+    const bool waits =
+        light && isSmall(op.getResult(0)) &&
+        llvm::all_of(op.getUsers(), [&](mlir::Operation* user) { return late.contains(user); });
+    if (waits || llvm::isa<UpdateOp, OutputOp>(op)) late.insert(&op);
+  }
+  for (mlir::Operation* op : llvm::reverse(late)) op->moveBefore(&pass.body(), pass.body().end());
+}
+
 }  // namespace
 
 void insertCollectives(Pass& pass) {
+  postponeBookkeeping(pass);
   Builder& b = pass.b;
   Bucket bucket(b);
   for (mlir::Operation* op : pass.ops()) {

@@ -37,8 +37,16 @@ bool KnownSizes::dependsOnData(const Condition& condition) const {
   return depends;
 }
 
-Facts KnownSizes::factsBeforeStep() const {
+Facts KnownSizes::signs() const {
   Facts facts;
+  for (ReadSizeOp read : ProgramOp(program_).getBody()->getOps<ReadSizeOp>()) {
+    facts.addSigned(read.getSymbol());
+  }
+  return facts;
+}
+
+Facts KnownSizes::factsBeforeStep() const {
+  Facts facts = signs();
   for (RequireOp require : ProgramOp(program_).getBody()->getOps<RequireOp>()) {
     if (!dependsOnData(require.getCondition())) facts.assume(require.getCondition());
   }

@@ -19,6 +19,8 @@ class KnownSizes {
   // Whether the value may differ among ranks that read their own data.
   bool isRagged(const Size& size) const;
   bool isRagged(llvm::ArrayRef<Size> shape) const;
+  // Only that a number read from the data may be negative, unlike an extent or a count.
+  Facts signs() const;
   // What is checked before the step begins.
   Facts factsBeforeStep() const;
 

@@ -101,6 +101,14 @@ class ViewLegalizer {
     return strides;
   }
 
+  // Like Size::typical, but symbols differ from each other, as they may at run time.
+  int64_t sample(const Size& size) {
+    return size.evaluate([&](llvm::StringRef name) {
+      const int64_t fresh = Size::symbol(name).typical() * (2 * int64_t{samples_.size()} + 5);
+      return samples_.try_emplace(name, fresh).first->second;
+    });
+  }
+
   // Null if the reshape has to copy. It need not if each run of axes that it merges is adjacent in
   // memory.
   std::optional<Shape> reshapedStrides(ReshapeOp op) {
@@ -118,14 +126,14 @@ class ViewLegalizer {
     Size unit;  // the stride of the run's innermost axis
     for (int64_t axis = std::ssize(from) - 1; axis >= 0; --axis) {
       if (from[axis] == 1) continue;
-      if (taken.typical() == given.typical()) {
+      if (sample(taken) == sample(given)) {
         taken = given = 1;
         unit = fromStrides[axis];
       } else if (!adjacent(op, mustAlias, fromStrides[axis], unit * taken, from[axis], taken)) {
         return std::nullopt;
       }
       taken *= from[axis];
-      for (; next >= 0 && given.typical() < taken.typical(); --next) {
+      for (; next >= 0 && sample(given) < sample(taken); --next) {
         strides[next] = unit * given;
         given *= to[next];
       }
@@ -139,8 +147,9 @@ class ViewLegalizer {
     const Condition holds =
         anyOf({equal(stride, wanted), lessEqual(outer, 1), lessEqual(inner, 1)});
     if (stride == wanted || facts_.proves(holds)) return true;
-    const bool plausible = stride.typical() == wanted.typical();
-    if (!mustAlias) return plausible;
+    if (!mustAlias) return sample(stride) == sample(wanted);
+    // The user's `view` may rest on two sizes being equal.
+    const bool plausible = sample(stride) == sample(wanted) || stride.typical() == wanted.typical();
     const std::string what =
         "view " + str(op.getOperand().getType().getShape()) + " as " + str(op.getType().getShape());
     if (!plausible) {
@@ -212,6 +221,7 @@ class ViewLegalizer {
   Builder& b_;
   const Facts facts_;
   llvm::DenseMap<Value, Alias> aliases_;
+  llvm::StringMap<int64_t> samples_;
 };
 
 }  // namespace

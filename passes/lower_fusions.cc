@@ -8,6 +8,7 @@
 #include "ops/fusion.h"
 #include "passes/kernel_emitter.h"
 #include "passes/kernel_indices.h"
+#include "passes/known_sizes.h"
 #include "passes/passes.h"
 
 namespace lockstep {
@@ -18,13 +19,14 @@ using mlir::Value;
 
 // The sizes that a launch passes, and the kernel's names for them.
 struct Parameters {
+  Facts facts;
   Shape values, names;
 
   Size nameFor(const Size& value) {
     if (const auto* known = llvm::find(values, value); known != values.end()) {
       return names[known - values.begin()];
     }
-    const bool mayBeNegative = !Facts().proves(lessEqual(0, value));
+    const bool mayBeNegative = !facts.proves(lessEqual(0, value));
     values.push_back(value);
     return names.emplace_back(
         Size::symbol((mayBeNegative ? "v$$" : "n$$") + std::to_string(names.size())));
@@ -130,7 +132,8 @@ Size estimateCost(FusionOp fusion) {
 
 class FusionLowerer {
  public:
-  explicit FusionLowerer(Pass& pass) : b_(pass.b), module_(*pass.program->getBlock()) {}
+  explicit FusionLowerer(Pass& pass)
+      : b_(pass.b), module_(*pass.program->getBlock()), signs_(KnownSizes(pass.program).signs()) {}
 
   void lower(FusionOp fusion) {
     b_.moveBefore(fusion);
@@ -141,7 +144,15 @@ class FusionLowerer {
       if (op.hasTrait<ComputedOnce>()) descriptions[&op] = describeCheck(&op);
     }
 
-    Parameters parameters;
+    Parameters parameters{signs_};
+    // Tensors with these extents exist by the time that the kernel runs.
+    fusion.walk([&](Operation* op) {
+      for (Value x : op->getOperands()) {
+        for (const Size& extent : typeOf(x).getShape()) {
+          if (!extent.asSymbol().empty()) parameters.facts.assume(lessEqual(0, extent));
+        }
+      }
+    });
     rewriteSizes(fusion, [&](const Size& size) { return parameters.abstract(size); });
     llvm::SmallVector<Operation*> checks;
     mlir::OwningOpRef<kernel::FuncOp> kernel = emitKernel(fusion, parameters.names, checks);
@@ -204,6 +215,7 @@ class FusionLowerer {
 
   Builder& b_;
   mlir::Block& module_;
+  const Facts signs_;
   std::map<std::vector<uintptr_t>, mlir::Attribute> kernels_;
 };
 

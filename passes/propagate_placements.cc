@@ -167,6 +167,14 @@ class Propagator {
 
 }  // namespace
 
-void propagatePlacements(Pass& pass) { Propagator(pass).run(); }
+void propagatePlacements(Pass& pass) {
+  for (Operation& op : pass.body()) {
+    if (!llvm::all_of(op.getResults(), [](Value x) { return placementOf(x).isReplicated(); })) {
+      pass.fail(&op, "this tensor already has a placement",
+                "placements follow from the inputs' batch axes; leave them out");
+    }
+  }
+  Propagator(pass).run();
+}
 
 }  // namespace lockstep

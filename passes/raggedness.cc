@@ -63,12 +63,36 @@ Tensor Raggedness::countOverRanks(Operation* op, const Size& batch) {
   if (op->getNumResults() != 1 || batch.isConstant()) return {};
   const Tensor x = b(op->getResult(0));
   const std::optional<Size> size = symbolicValue(x);
-  const auto parts = size ? size->linearIn(batch.asAtom()) : std::nullopt;
-  if (!parts || !known_.isRagged(parts->first)) return {};
+  if (!size || !size->contains(batch.asSymbol()) || !known_.isRagged(*size)) return {};
   b.moveAfter(op);
-  const Tensor total = sum(sizeValue(b, TensorType::of(b.getI64Type(), batch), parts->first), 0);
-  const Tensor rest = sizeLike(total, parts->second);
-  return broadcastTo(cast(total + rest, x.element()), x.shape());
+  return broadcastTo(cast(count(*size, batch), x.element()), x.shape());
+}
+
+Tensor Raggedness::count(const Size& size, const Size& batch) {
+  Builder& b = pass_.b;
+  auto number = [&](const Size& value, llvm::ArrayRef<Size> shape = {}) {
+    return sizeValue(b, TensorType::of(b.getI64Type(), shape), value);
+  };
+  auto ofAtom = [&](const AtomRef& atom) {
+    if (atom->kind == Atom::Kind::Symbol) return number(Size(atom));
+    const Tensor lhs = count(atom->lhs, batch);
+    const Tensor rhs = count(atom->rhs, batch);
+    if (atom->kind == Atom::Kind::FloorDiv) return (lhs - (lhs % rhs + rhs) % rhs) / rhs;
+    return atom->kind == Atom::Kind::Min ? minimum(lhs, rhs) : maximum(lhs, rhs);
+  };
+  Tensor total = number(size.offset());
+  for (const Term& term : size.terms()) {
+    const std::optional<Size> perRow = exactDiv(Size(term), batch);
+    Tensor part;
+    if (perRow && known_.isRagged(*perRow)) {
+      part = sum(number(*perRow, batch), 0);
+    } else {
+      part = number(term.coefficient);
+      for (const AtomRef& atom : term.atoms) part = part * ofAtom(atom);
+    }
+    total = total + part;
+  }
+  return total;
 }
 
 }  // namespace lockstep

@@ -33,6 +33,8 @@ class Raggedness {
   Tensor countOverRanks(mlir::Operation* op, const Size& batch);
 
  private:
+  Tensor count(const Size& size, const Size& batch);
+
   Pass& pass_;
   KnownSizes known_;
   llvm::DenseSet<mlir::Value> differing_;  // replicated in name only

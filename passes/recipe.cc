@@ -103,6 +103,9 @@ const std::vector<Recipe::Key>& Recipe::keys() {
        setBatchAxis},
       {"ragged", Form::List, "INPUT=N",
        "An axis whose extent may differ among processes that read their own data", addRagged},
+      {"local-statistics", Form::Switch, "",
+       "Batch norm uses each device's own rows, so results depend on the split",
+       [](Recipe& r, StringRef v) { r.localStatistics = word(v, {"true", "false"}) == "true"; }},
       {"eval", Form::Switch, "", "Forward only, as after model.eval()",
        [](Recipe& r, StringRef v) { r.eval = word(v, {"true", "false"}) == "true"; }},
       {"target", Form::Word, "cpu", "The kind of device (default cpu)",
@@ -188,6 +191,7 @@ std::string Recipe::toToml() const {
   toml::array raggedAxes;
   for (const auto& [input, axis] : ragged) raggedAxes.push_back(input + "=" + std::to_string(axis));
   if (!raggedAxes.empty()) text << "ragged = " << raggedAxes << "\n";
+  if (localStatistics) text << "local-statistics = true\n";
   if (eval) text << "eval = true\n";
   text << "target = '" << target << "'\ncpu = '" << cpu << "'\n";
   return text.str();

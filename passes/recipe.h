@@ -27,6 +27,7 @@ struct Recipe {
   std::map<std::string, std::optional<int64_t>> batchAxes;
   // Inputs and their axes whose extents may differ among ranks.
   std::set<std::pair<std::string, int64_t>> ragged;
+  bool localStatistics = false;
   bool eval = false;
   std::string target = "cpu";
   std::string cpu = "host";

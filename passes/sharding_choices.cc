@@ -1,6 +1,7 @@
 #include "passes/sharding_choices.h"
 
 #include "ops/generators.h"
+#include "ops/program.h"
 
 namespace lockstep {
 
@@ -19,7 +20,11 @@ std::optional<Choice> splitAlong(Operation* op, const ShardingRule& rule, int64_
     const TensorType type = typeOf(value);
     for (int64_t axis = 0; axis < type.rank(); ++axis) {
       if (factors[axis] == ShardingRule::kPicked) {
-        possible &= !type.dim(axis).asSymbol().empty();
+        // Only the mask's own count says how many each rank has.
+        const llvm::StringRef count = type.dim(axis).asSymbol();
+        possible &= !count.empty() &&
+                    llvm::any_of(op->getOperand(rule.mask.value_or(0)).getUsers(),
+                                 [&](Operation* user) { return definedSymbol(user) == count; });
         return Placement::split(axis, type.dim(axis));
       }
       if (factors[axis] != factor) continue;
@@ -33,7 +38,8 @@ std::optional<Choice> splitAlong(Operation* op, const ShardingRule& rule, int64_
     choice.operands.push_back(place(factors, operand, {}));
   }
   if (op->getNumResults() > 0) {
-    choice.result = place(rule.result, op->getResult(0), Placement::partial(rule.reduction));
+    choice.result = place(rule.result, op->getResult(0),
+                          rule.reduction ? Placement::partial(*rule.reduction) : Placement());
   }
   return possible ? std::optional(choice) : std::nullopt;
 }

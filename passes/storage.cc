@@ -14,6 +14,8 @@ using mlir::Value;
 constexpr int64_t kCheap = 14;
 // Bounds the size of one kernel's code, and the depth of every walk over it.
 constexpr int64_t kMostInlined = 400;
+// Each reshape in a chain of views may double the length of an address.
+constexpr int kMostReshapes = 6;
 
 bool isGenerator(Operation* op) { return llvm::isa<Elemental>(op) && op->getNumOperands() == 0; }
 
@@ -22,6 +24,7 @@ class StorageChooser {
   explicit StorageChooser(Pass& pass) : pass_(pass) {}
 
   llvm::DenseSet<Value> run() && {
+    cutLongViews();
     for (Operation* op : pass_.ops()) {
       if (llvm::isa<View>(op)) continue;
       for (mlir::OpOperand& operand : op->getOpOperands()) {
@@ -47,6 +50,21 @@ class StorageChooser {
     int64_t cost = 0;
     llvm::SmallSetVector<Value, 2> fullReads;
   };
+
+  void cutLongViews() {
+    llvm::DenseMap<Value, int> reshapes;
+    for (View view : pass_.body().getOps<View>()) {
+      const int own = llvm::isa<ReshapeOp>(*view) ? 1 : 0;
+      int below = reshapes.lookup(view->getOperand(0));
+      if (below + own > kMostReshapes) {
+        pass_.b.moveBefore(view);
+        view->setOperand(0, copy(pass_.b(view->getOperand(0))).value());
+        stored_.insert(view->getOperand(0));
+        below = 0;
+      }
+      reshapes[view->getResult(0)] = below + own;
+    }
+  }
 
   static bool isReadable(mlir::OpOperand& operand) {
     Operation* user = operand.getOwner();

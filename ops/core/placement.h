@@ -65,7 +65,8 @@ struct ShardingRule {
 
   llvm::SmallVector<Factors, 2> operands;
   Factors result;
-  Reduction reduction = Reduction::Sum;
+  // Null if the ranks' results are not combined: each goes on with its own.
+  std::optional<Reduction> reduction = Reduction::Sum;
   // The op is a reshape: in place of factors, rows keep their row-major position.
   bool regroups = false;
   // Sets of operands in which, together, the op is linear. If those are partial sums and the others

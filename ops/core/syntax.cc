@@ -77,8 +77,12 @@ void printTypes(mlir::AsmPrinter& printer, mlir::TypeRange types) {
   llvm::interleaveComma(types, printer, [&](mlir::Type type) { printBareType(printer, type); });
 }
 
-// Lists of integers are dense arrays.
+// Lists of integers are dense arrays, and so is `[]`. An empty list of anything else is `none`.
 ParseResult parseValue(mlir::AsmParser& parser, mlir::Attribute& value) {
+  if (succeeded(parser.parseOptionalKeyword("none"))) {
+    value = parser.getBuilder().getArrayAttr({});
+    return success();
+  }
   if (succeeded(parser.parseOptionalLess())) return parseBracketed(parser, value);
   if (parser.parseAttribute(value)) return failure();
   auto list = llvm::dyn_cast<mlir::ArrayAttr>(value);
@@ -97,6 +101,10 @@ void printValue(mlir::AsmPrinter& printer, mlir::Attribute value) {
   if (auto integer = llvm::dyn_cast<mlir::IntegerAttr>(value);
       integer && integer.getType().isSignlessInteger(64)) {
     printer << integer.getInt();
+    return;
+  }
+  if (auto list = llvm::dyn_cast<mlir::ArrayAttr>(value); list && list.empty()) {
+    printer << "none";
     return;
   }
   llvm::TypeSwitch<mlir::Attribute>(value)
