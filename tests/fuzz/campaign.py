@@ -1,0 +1,86 @@
+"""Trains random programs on 1 to 4 ranks with random splits, and compares with PyTorch.
+
+tools/python -m tests.fuzz.campaign FIRST_SEED COUNT
+"""
+
+import collections
+import copy
+import random
+import sys
+import tempfile
+import warnings
+
+import torch
+
+from tests import harness
+from tests.fuzz.programs import generate
+
+LR = 0.01
+# By the program's type: of each tensor's size, against PyTorch in the same type.
+TOLERANCE = {torch.float32: 5e-4, torch.float64: 1e-9}
+
+
+def train_eagerly(program, batches):
+    program = copy.deepcopy(program)
+    optimizer, losses = torch.optim.SGD(program.parameters(), LR), []
+    for batch in batches:
+        optimizer.zero_grad()
+        loss = program(**batch)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return {"losses": torch.tensor(losses, dtype=torch.float64), **program.state_dict()}
+
+
+def check(seed, folder):
+    """Returns "passed", or why the program could not be tried in full. Raises if Lockstep is wrong."""
+    program, batches = generate(seed)
+    rng = random.Random(seed)
+    split = [rng.randint(0, 3) for _ in range(rng.randint(1, 4))]
+    split[rng.randrange(len(split))] += 1
+    try:
+        model = harness.Exported(folder, copy.deepcopy(program), batches[0], {"x": (0, 1)})
+    except Exception:
+        return "torch.export refused it"
+    outcome, context = "passed", f"seed {seed}, split {split}:\n{program.source()}\n"
+    try:
+        plan = model.compile(lr=LR, cpu=rng.choice(["host", "host", "portable"]))
+        while True:
+            out = model.new_path("out")
+            options = harness.flags({"data": model.write(batches), "out": out, **harness.layout(split)})
+            done = harness.lockstep("run", plan, *options, check=False)
+            if done.returncode == 0:
+                break
+            # A size of 0 or 1 may break a condition of the export. That is an answer, not a wrong number.
+            assert done.returncode == 1 and "the model needs" in done.stderr and len(batches) > 2, done.stderr
+            outcome, batches = "passed, but for a batch that breaks a stated condition", batches[:-1]
+        results = harness.Results(out)
+        got = {"losses": torch.tensor(results.losses, dtype=torch.float64), **results.weights}
+        for name, expected in train_eagerly(program, batches).items():
+            error = (got[name] - expected).abs().max()
+            limit = TOLERANCE[program.seen.dtype] * (1 + expected.abs().max())
+            assert error <= limit, f"{name} is off by {error}"
+    except AssertionError as error:
+        raise AssertionError(context + str(error)) from None
+    return outcome
+
+
+def main():
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    first, count = map(int, sys.argv[1:])
+    outcomes = collections.Counter()
+    for seed in range(first, first + count):
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                outcomes[check(seed, folder)] += 1
+            except AssertionError as error:
+                outcomes["failed"] += 1
+                print(error, end="\n\n", flush=True)
+    for outcome, times in outcomes.most_common():
+        print(f"{times:6} {outcome}")
+    return 1 if outcomes["failed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

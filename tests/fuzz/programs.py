@@ -1,0 +1,183 @@
+"""Seeded random PyTorch programs of ops, views, in-place writes and reductions.
+
+A program grows a statement at a time. A candidate stays if eager PyTorch can run and differentiate it
+at several shapes, so the generator needs no shape rules of its own.
+"""
+
+import random
+
+import torch
+import torch.nn.functional as F
+
+WIDTH = 4
+# Rows and lengths. The first is the export's example.
+SHAPES = [(5, 7), (3, 6), (1, 9), (2, 1)]
+
+# $a and $b are earlier tensors, $d and $e axes of $a, $k a small number and $keep a boolean.
+POINTWISE = [
+    *(f"$a {op} $b" for op in "+-*"),
+    *(f"$a.{name}()" for name in ("tanh", "sin", "abs", "relu", "sigmoid", "neg", "detach", "clone")),
+    "$a / ($b * $b + 1)",
+    "torch.maximum($a, $b)",
+    "torch.where($a > 0.2, $a, $b)",
+    "$a.clamp(-0.5, 0.7)",
+    "$a.masked_fill($b < -0.3, 0.5)",
+    "F.gelu($a)",
+    "$a + $b.size(-1)",
+    "$a * torch.arange($a.size(-1))",
+    "torch.ones_like($a) * $k",
+]
+VIEWS = [
+    "$a.transpose($d, $e)",
+    "$a.movedim($d, $e)",
+    "$a.unsqueeze($d)",
+    "$a.flatten($d, $e).clone()",
+    "$a.view($a.size(0) * $a.size(1), *$a.shape[2:])",
+    "$a.view(*$a.shape[:-1], 2, 2)",
+    "$a.unsqueeze($d).expand(*$a.shape[:$d], $k, *$a.shape[$d:])",
+    "$a.select($d, -1)",
+    "$a.narrow($d, 0, 1)",
+    "$a[..., 1:]",
+    "$a[..., ::2]",
+    "$a[:, :$k]",
+    "$a[:-1]",
+    "$a.flip($d)",
+    "$a.unfold($d, 2, $k)",
+    "torch.cat([$a, $b], $d)",
+    "torch.stack([$a, $b], $d)",
+    "F.pad($a, ($k, 1), value=0.25)",
+    "$a.roll($k, $d)",
+    "$a.repeat(*[1] * ($a.dim() - 1), 2)",
+    "$a.tril()",
+]
+REDUCTIONS = [
+    *(f"$a.{name}($d, keepdim=$keep)" for name in ("sum", "mean", "amax", "amin", "logsumexp")),
+    "$a.sum(($d, $e), keepdim=$keep)",
+    "$a.max($d, keepdim=$keep)[0]",
+    "$a.tanh().prod($d)",
+    "$a.mean()",
+    "$a - $a.mean($d, keepdim=True)",
+    "$a.var($d, correction=0)",
+    "$a.softmax($d)",
+    "$a.log_softmax($d)",
+    "$a.cumsum($d)",
+    "$a.sort(dim=$d, stable=True)[0]",
+    "$a @ $b",
+    "$a @ $b.transpose(-1, -2)",
+    "$a.transpose(-1, -2) @ $b",
+    "F.layer_norm($a, (4,), eps=0.1)",
+    "$a.gather($d, $b.argmax($d, keepdim=True))",
+    "self.table[ids]",
+    "$a[..., ids[:, 0] % 2]",
+    "torch.zeros_like($a).scatter_add($d, $a.argmin($d, keepdim=True), $a)",
+    "$a[$a > 0.1].sum()",
+    "$a[ids[:, 0] > 1].tanh().sum(0)",
+    "F.conv1d($a.transpose(1, 2), self.filter, padding=1, stride=$k).transpose(1, 2)",
+    "F.max_pool1d($a.transpose(1, 2), 3, $k, 1)",
+]
+WRITES = [
+    "$a.mul_(0.5)",
+    "$a.add_($b.clone())",
+    "$a.copy_($b.clone())",
+    "$a.relu_()",
+    "$a.masked_fill_($b > 0.4, -1.0)",
+    "$a[..., ::2].mul_(-2)",
+    "$a.select($d, 0).add_(1)",
+    "$a.transpose($d, $e)[..., 1:].zero_()",
+    "self.seen.add_($a.detach().sum(tuple(range($a.dim() - 1))))",
+]
+GIVEN = ["x", "z", "self.weight", "self.bias", "self.seen.clone()"]
+
+
+class Program(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name, shape in ("weight", (WIDTH, WIDTH)), ("bias", (WIDTH,)), ("table", (5, WIDTH)):
+            self.register_parameter(name, torch.nn.Parameter(torch.randn(shape) * 0.5))
+        self.filter = torch.nn.Parameter(torch.randn(WIDTH, WIDTH, 3) * 0.3)
+        self.register_buffer("seen", torch.randn(WIDTH))
+        self.statements = ["x * self.bias", "z @ self.weight"]
+
+    def source(self):
+        return "\n".join(f"v{i} = {statement}" for i, statement in enumerate(self.statements))
+
+    def values(self, x, z, ids):
+        scope = {"torch": torch, "F": F, "self": self, "x": x, "z": z, "ids": ids}
+        exec(self.source(), scope)
+        return [scope[f"v{i}"] for i in range(len(self.statements))]
+
+    def forward(self, x, z, ids):
+        loss = 0
+        for value in self.values(x, z, ids):
+            # Each place has its own weight, so that a misplaced element shows.
+            weights = torch.arange(value.numel(), dtype=value.dtype).view(value.shape).cos()
+            loss = loss + (value.tanh() * weights).sum()
+        return loss
+
+
+def make_batch(rows, length, dtype):
+    return {
+        "x": torch.randn(rows, length, WIDTH, dtype=dtype),
+        "z": torch.randn(rows, WIDTH, dtype=dtype),
+        "ids": torch.randint(5, (rows, 3)),
+    }
+
+
+def runs(program, batches):
+    seen = program.seen.clone()
+    try:
+        for batch in batches:
+            last = program.values(**batch)[-1]
+            loss = program(**batch)
+            if last.dim() > 5 or last.numel() > 20_000 or not last.is_floating_point() or not loss.isfinite():
+                return False
+            if not all(g is None or g.isfinite().all() for g in gradients(loss, program)):
+                return False
+        return True
+    except (RuntimeError, IndexError, ValueError, TypeError):
+        return False
+    finally:
+        program.seen = seen
+
+
+def gradients(loss, program):
+    return torch.autograd.grad(loss, list(program.parameters()), allow_unused=True)
+
+
+def propose(rng, ranks, dtype):
+    names = [f"v{i}" for i in range(len(ranks))]
+    kind = rng.choices([POINTWISE, VIEWS, REDUCTIONS, WRITES], [3, 4, 4, 2])[0]
+    template = rng.choice(kind)
+    if "conv1d" in template and dtype != torch.float32:
+        return None
+    a = rng.choice(names[-4:] if rng.random() < 0.7 else names)
+    rank = ranks[names.index(a)]
+    if rank == 0 and ("$d" in template or "$a[" in template):
+        return None
+    d, e = (rng.randrange(max(rank, 1)) for _ in range(2))
+    fields = {"$keep": rng.random() < 0.5, "$a": a, "$b": rng.choice(names + GIVEN), "$d": d, "$e": e}
+    for field, value in (fields | {"$k": rng.randint(1, 3)}).items():
+        template = template.replace(field, str(value))
+    return template
+
+
+def generate(seed):
+    """A program, and its batches. Odd seeds compute in float32, and even ones in float64."""
+    rng, dtype = random.Random(seed), torch.float32 if seed % 2 else torch.float64
+    torch.manual_seed(seed)
+    program = Program().to(dtype)
+    batches = [make_batch(rows, length, dtype) for rows, length in SHAPES]
+    ranks, wanted = [3, 2], rng.randint(5, 12)
+    while len(ranks) < wanted:
+        statement = propose(rng, ranks, dtype)
+        if statement is None:
+            continue
+        program.statements.append(statement)
+        if runs(program, batches):
+            seen = program.seen.clone()
+            ranks.append(program.values(**batches[0])[-1].dim())
+            program.seen = seen
+        else:
+            program.statements.pop()
+    empty = make_batch(2, 0, dtype)
+    return program, batches + [empty] * runs(program, [empty])
