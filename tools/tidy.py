@@ -1,0 +1,61 @@
+"""Runs clang-tidy on C++ source files, skipping those that passed before with the same contents.
+
+    tidy.py CPP_ENVIRONMENT CACHE_FOLDER FILE...
+
+A file's key covers the file, the project's headers that it includes (generated ones too, so build
+first), the configuration and the environment, whose folder is named after its pinned versions.
+"""
+
+import functools
+import hashlib
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+FLAGS = ["-std=c++20", "-DNDEBUG", "-I.", "-isystem", "bazel-bin"]
+INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+
+
+@functools.cache
+def included(path: Path) -> list[Path]:
+    candidates = (root / name for name in INCLUDE.findall(path.read_text()) for root in (Path(), Path("bazel-bin")))
+    return [header for header in candidates if header.is_file()]
+
+
+def key(source: Path, environment: Path) -> str:
+    files = [Path(".clang-tidy"), source]
+    for file in files:
+        files += [header for header in included(file) if header not in files]
+    digest = hashlib.sha256(repr((environment.name, FLAGS)).encode())
+    for file in files:
+        digest.update(repr((str(file), file.read_bytes())).encode())
+    return digest.hexdigest()
+
+
+def passes(source: Path, environment: Path, cache: Path) -> bool:
+    stamp = cache / key(source, environment)
+    if stamp.exists():
+        return True
+    command = [str(environment / "bin" / "clang-tidy"), "--quiet", str(source), "--", *FLAGS]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        print(done.stdout or done.stderr, flush=True)
+        return False
+    stamp.touch()
+    return True
+
+
+def main() -> int:
+    environment, cache, *sources = map(Path, sys.argv[1:])
+    cache.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(pool.map(lambda source: passes(source, environment, cache), sources))
+    print(f"clang-tidy: {results.count(False)} of {len(results)} files have findings")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
