@@ -1,4 +1,4 @@
-// Activations, softmax, dropout and fake quantisation.
+// Activations, softmax and dropout.
 
 #include <cmath>
 #include <numbers>
@@ -103,40 +103,6 @@ Tensor alphaDropout(Call& c, bool channels) {
                     c.self());
 }
 
-// ---------------------------------------------------------------------------- fake quantisation
-
-// Returns the values on the grid, and which were within its range. Rounding passes the gradient
-// straight through. A learnable grid gets that of Esser and others, "Learned Step Size
-// Quantization", 2020.
-Tensors fakeQuantize(Call& c, bool learnable) {
-  const Tensor x = c.self();
-  auto parameter = [&](llvm::StringRef name) {
-    const Tensor value = c.operand(name);
-    return c.has("axis") ? alongAxis(value, x, c.integer("axis")) : reshape(value, {});
-  };
-  const Tensor scale = parameter("scale");
-  const Tensor zeroPoint = parameter("zero_point");
-  const double least = c.real("quant_min");
-  const double most = c.real("quant_max");
-  auto clamped = [&](const Tensor& level) { return atMost(atLeast(level, least), most); };
-
-  const Tensor zero = learnable ? clamped(round(zeroPoint)) : zeroPoint;
-  const Tensor inverse = 1 / scale;
-  const bool fractional =
-      !learnable && c["zero_point"].isTensor() && isFloat(c.tensor("zero_point").element());
-  const Tensor level = fractional ? round(x * inverse + zero) : round(x * inverse) + zero;
-  const Tensor inside = lessEqual(least, level) & lessEqual(level, most);
-  const Tensor steps = clamped(level) - zero;
-  const Tensor value = steps * scale;
-  Tensor path = select(inside, x, 0);
-  if (learnable) {
-    const Tensor grid = scale * detach(select(inside, (value - x) * inverse, steps)) -
-                        select(inside, 0, zeroPoint * detach(scale));
-    path = path + grid * c.real("grad_factor", 1);
-  }
-  return {straightThrough(value, path), inside};
-}
-
 }  // namespace
 
 void addActivationRules(OpTable& table) {
@@ -193,15 +159,6 @@ void addActivationRules(OpTable& table) {
     const Tensor kept = keptPlaces(c, false);
     return Tensors{scaleKept(c, kept), ifTraining(kept, fullLike(kept, 1))};
   });
-
-  table.add(
-      "fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine.tensor_qparams "
-      "fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine "
-      "fake_quantize_per_channel_affine_cachemask",
-      [](Call& c) { return fakeQuantize(c, false); });
-  table.add(
-      "_fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine",
-      [](Call& c) { return fakeQuantize(c, true); });
 }
 
 }  // namespace lockstep::pt2

@@ -156,8 +156,9 @@ void addCreationRules(OpTable& table) {
   table.add("scalar_tensor", [](Call& c) { return c.first(); });
 
   table.add("arange arange.start arange.start_step", arange);
-  table.add("linspace", [](Call& c) { return cast(evenlySpaced(c), c.element()); });
-  table.add("logspace",
+  table.add("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor",
+            [](Call& c) { return cast(evenlySpaced(c), c.element()); });
+  table.add("logspace logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor",
             [](Call& c) { return cast(pow(c.real("base", 10), evenlySpaced(c)), c.element()); });
   table.add("eye eye.m", eye);
 

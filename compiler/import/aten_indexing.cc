@@ -268,7 +268,7 @@ Tensor scatterSlices(Call& c, const Tensor& source, StringRef how) {
   return combine(put, x, updates, how, c.flag("include_self", true));
 }
 
-// ----------------------------------------------------------------------------------- embeddings
+// ------------------------------------------------------------------------ embeddings and counts
 
 // Rows of the table; that of the padding index gets no gradient.
 Tensor embedding(Call& c) {
@@ -280,6 +280,71 @@ Tensor embedding(Call& c) {
   if (padding < 0) return rows;
   const Tensor padded = unsqueeze(equal(valid, sizeLike(valid, padding)), -1);
   return straightThrough(rows, select(padded, 0, rows));
+}
+
+// How often each of 0 to `bins` - 1 occurs in a vector, or the sum of its weights. Others are
+// skipped.
+Tensor tally(const Tensor& values, const Size& bins, Tensor weights = {}) {
+  if (!weights) weights = fullLike(values, 1);
+  const Tensor zeros = constant(values.builder(), checkedType(weights.element(), bins), 0);
+  return scatter(zeros, values, weights, 0, 0, Reduction::Sum);
+}
+
+// The rows are cut into bags at the offsets. The padding index counts for nothing.
+Tensor embeddingBag(Call& c) {
+  const Tensor offsets = c.operandAs("offsets", c.builder().getI64Type());
+  const Tensor indices = c.operandAs("indices", c.builder().getI64Type());
+  const Size bags = offsets.dim(0) - (c.flag("include_last_offset") ? 1 : 0);
+  const Tensor starts = tally(checkedIndex(offsets, indices.dim(0) + 1), indices.dim(0));
+  const Tensor padding = equal(indices, sizeLike(indices, c.size("padding_idx", -1)));
+  const Tensor bag = select(padding, -1, scan(starts, Reduction::Sum, 0) - 1);
+  Tensor rows = embedding(c);
+  if (c.has("per_sample_weights")) rows = rows * unsqueeze(c.tensor("per_sample_weights"), 1);
+  auto put = [&](const Tensor& base, const Tensor& values, std::optional<Reduction> reduction) {
+    return scatter(base, bag, values, 0, 0, reduction);
+  };
+  const int64_t mode = c.integer("mode", 0);
+  const Tensor empty = constant(c.builder(), c.resultType({bags, rows.dim(1)}), 0);
+  if (mode == 0) return put(empty, rows, Reduction::Sum);
+  return combine(put, empty, rows, mode == 1 ? "mean" : "amax", /*includeSelf=*/false);
+}
+
+Tensor binCount(Call& c) {
+  const Tensor values = c.operandAs("self", c.builder().getI64Type());
+  const Tensor needed = atLeast(reduce(values, Reduction::Max, 0), -1) + 1;
+  const Size bins = c.context().toSize(
+      Object::ofScalar(maximum(needed, sizeLike(needed, c.size("minlength", 0)))));
+  return tally(checkedIndex(values, bins), bins,
+               c.has("weights") ? detach(c.operand("weights")) : Tensor());
+}
+
+// Equal bounds mean those of the data. The last bin includes its upper edge.
+Tensor histogram(Call& c) {
+  const Tensor x = flat(detach(c.self()));
+  supportOnly(isFloat(x.element()), "on integers");
+  const int64_t bins = c.integer("bins", 100);
+  const bool given = c.real("min", 0) != c.real("max", 0);
+  Tensor low = given ? c.operand("min", 0) : reduce(x, Reduction::Min, 0);
+  Tensor high = given ? c.operand("max", 0) : reduce(x, Reduction::Max, 0);
+  const Tensor widening = cast(equal(low, high), x.element());
+  low = low - widening;
+  high = high + widening;
+  const Tensor place = cast((x - low) * sizeLike(x, bins) / (high - low), c.builder().getI64Type());
+  const Tensor bin =
+      select(lessEqual(low, x) & lessEqual(x, high), minimum(place, sizeLike(place, bins - 1)), -1);
+  return cast(tally(bin, bins), c.element());
+}
+
+Tensor triangleIndices(Call& c, bool upper) {
+  const Size rows = c.size("row");
+  const Size columns = c.size("col");
+  const Tensor lower =
+      lowerTriangle(c.builder(), rows, columns, c.size("offset", 0) - (upper ? 1 : 0));
+  const Tensor indices =
+      cast(stack(coordinates(c.context(), upper ? ~lower : lower), 0), c.element());
+  // With fixed sizes the count is fixed too, which the layers after it may need.
+  const SymInt& count = c.resultMeta().sizes.size() == 2 ? c.resultMeta().sizes[1] : SymInt();
+  return count.expression.empty() ? slice(indices, 1, 0, count.hint.value_or(0)) : indices;
 }
 
 Tensor oneHot(Call& c) {
@@ -299,10 +364,7 @@ Tensor runIndices(Call& c, const Tensor& lengths) {
   const Tensor valid = checked(cast(lengths, b.getI64Type()), 0, INT64_MAX, "repeat count");
   const Size total = c.has("output_size") ? c.size("output_size")
                                           : c.context().toSize(Object::ofScalar(sum(valid, 0)));
-  const Tensor ended =
-      scatter(constant(b, checkedType(b.getI64Type(), total), 0), scan(valid, Reduction::Sum, 0),
-              fullLike(valid, 1), 0, 0, Reduction::Sum);
-  return scan(ended, Reduction::Sum, 0);
+  return scan(tally(scan(valid, Reduction::Sum, 0), total), Reduction::Sum, 0);
 }
 
 }  // namespace
@@ -341,13 +403,16 @@ void addIndexingRules(OpTable& table) {
     const Tensor x = c.selfWithAxis();
     const int64_t axis = c.integer("dim");
     const Tensor index = wrappedIndex(flat(c.tensor("index")), x.dim(axis));
-    const Tensor hits = scatter(constant(c.builder(), index.type().with(Shape{x.dim(axis)}), 0),
-                                index, fullLike(index, 1), 0, 0, Reduction::Sum);
-    return select(alongAxis(less(0, hits), x, axis), c.operand("value"), x);
+    return select(alongAxis(less(0, tally(index, x.dim(axis))), x, axis), c.operand("value"), x);
   });
 
   table.add("embedding", embedding);
+  table.add("embedding_bag embedding_bag.padding_idx _embedding_bag", embeddingBag);
   table.add("one_hot", oneHot);
+  table.add("bincount", binCount);
+  table.add("histc", histogram);
+  table.add("tril_indices", [](Call& c) { return triangleIndices(c, false); });
+  table.add("triu_indices", [](Call& c) { return triangleIndices(c, true); });
   table.add("repeat_interleave.Tensor",
             [](Call& c) { return cast(runIndices(c, c.self()), c.element()); });
   table.add("repeat_interleave.self_Tensor", [](Call& c) {

@@ -49,6 +49,7 @@ void storeStatistics(Call& c, const Tensors& moved) {
 // The result, the batch's mean and inverse deviation, and for the `functional` form the new running
 // statistics.
 Tensors batchNorm(Call& c, bool functional) {
+  if (c.self().elements() == 0) return {c.self()};
   const Tensor x = moveAxis(c.self(), 1, -1);
   const bool tracked = c.has("running_mean");
   auto finish = [&](const Tensor& y) { return moveAxis(affine(c, y), -1, 1); };
@@ -213,6 +214,9 @@ Tensors recurrent(Call& c, Cell cell) {
   supportOnly(x.dim(1).constant().value_or(INT64_MAX) <= kMaxSteps,
               "with a sequence length that is not fixed, or is above " + llvm::Twine(kMaxSteps));
   const Tensors initial = c.tensors("hx");
+  // PyTorch 2.10 traces an LSTM's last states as [layers, 1, batch, width], and runs them without
+  // the 1.
+  if (initial.size() == 2) c.distrustRecordedRanks();
   const Tensors weights = c.tensors("params");
   const int64_t layers = c.integer("num_layers");
   const int64_t directions = c.flag("bidirectional") ? 2 : 1;

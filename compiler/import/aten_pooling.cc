@@ -80,7 +80,7 @@ struct Window {
   bool overhangs;
 };
 
-// As in F.avg_pool2d(x, x.shape[2:]), whose window need not be fixed.
+// As in F.avg_pool2d(x, x.shape[2:]).
 bool coversAll(Call& c, int64_t places) {
   const Shape sizes = c.sizes("kernel_size");
   return c.self().shape().take_back(places) == llvm::ArrayRef(sizes) &&

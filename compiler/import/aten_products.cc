@@ -180,6 +180,20 @@ Tensor tensorDot(const Tensor& a, const Tensor& b, const Axes& ofA, const Axes& 
   return einsum({a, b}, {left, right}, output);
 }
 
+// Each axis of `a` is followed by that of `b`, and the two merge.
+Tensor kronecker(const Tensor& a, const Tensor& b) {
+  Shape outer;
+  Shape inner;
+  Shape merged;
+  for (int64_t axis = -std::max(a.rank(), b.rank()); axis < 0; ++axis) {
+    auto extent = [&](const Tensor& x) { return axis >= -x.rank() ? x.dim(axis) : Size(1); };
+    outer.append({extent(a), 1});
+    inner.append({1, extent(b)});
+    merged.push_back(extent(a) * extent(b));
+  }
+  return reshape(reshape(a, outer) * reshape(b, inner), merged);
+}
+
 Tensor cross(Call& c) {
   const Shape shape = broadcastShape(c.self().shape(), c.tensor("other").shape());
   const int64_t axis = c.integer("dim", -1);
@@ -249,6 +263,7 @@ void addProductRules(OpTable& table) {
   table.add("linalg_vecdot",
             [](Call& c) { return sum(c.operand("x") * c.operand("y"), c.integer("dim", -1)); });
   table.add("linalg_cross", cross);
+  table.add("kron", [](Call& c) { return kronecker(c.first(), c.operand("other")); });
 
   table.add("einsum", [](Call& c) { return einsumOf(c.text("equation"), c.tensors("tensors")); });
   table.add("tensordot", [](Call& c) {

@@ -46,6 +46,9 @@ Tensor withRank(Tensor x, int64_t rank) {
   return x;
 }
 
+// A vector or a matrix gets its new axis last.
+Tensor withDepth(const Tensor& x) { return x.rank() < 3 ? unsqueeze(withRank(x, 2), -1) : x; }
+
 Tensor expand(Context& context, Tensor x, Shape shape) {
   const int64_t added = std::ssize(shape) - x.rank();
   for (int64_t axis = 0; added >= 0 && axis < x.rank(); ++axis) {
@@ -93,6 +96,7 @@ Tensor diagonalView(Call& c) {
   int64_t outer = x.axis(c.integer("dim1", 0));
   int64_t inner = x.axis(c.integer("dim2", 1));
   int64_t offset = c.integer("offset", 0);
+  expect(std::ssize(c.selfMeta().strides) == x.rank(), "the archive records another rank");
   auto stride = [&](int64_t axis) { return Size(c.selfMeta().strides[axis].hint.value_or(-1)); };
   if (stride(outer).offset() < stride(inner).offset()) {
     std::swap(outer, inner);
@@ -328,6 +332,7 @@ void addViews(OpTable& table) {
   table.addView("squeeze squeeze.dim squeeze.dims", squeezeAxes);
   table.addView("atleast_1d", [](Call& c) { return withRank(c.self(), 1); });
   table.addView("atleast_2d", [](Call& c) { return withRank(c.self(), 2); });
+  table.addView("atleast_3d", [](Call& c) { return withDepth(c.self()); });
 
   table.addView("permute", [](Call& c) { return transpose(c.self(), c.integers("dims")); });
   table.addView("transpose.int swapaxes swapdims", [](Call& c) {
@@ -401,6 +406,11 @@ void addShapeRules(OpTable& table) {
   table.add("hstack", [](Call& c) {
     const Tensors parts = partsOf(c, 1);
     return join(parts, parts.front().rank() == 1 ? 0 : 1);
+  });
+  table.add("dstack", [](Call& c) { return join(llvm::map_to_vector(partsOf(c), withDepth), 2); });
+  table.add("column_stack", [](Call& c) {
+    auto column = [](const Tensor& x) { return x.rank() < 2 ? unsqueeze(flat(x), 1) : x; };
+    return join(llvm::map_to_vector(partsOf(c), column), 1);
   });
   table.add("repeat tile", [](Call& c) { return repeat(c.self(), c.sizes(c.nameAt(1))); });
   table.add("repeat_interleave.self_int", [](Call& c) {

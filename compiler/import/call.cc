@@ -170,10 +170,8 @@ const TensorMeta& Call::resultMeta(size_t index) const {
 }
 
 const TensorMeta& Call::selfMeta() const {
-  const int64_t rank = self().rank();
-  const TensorMeta& meta = metaOf(node_.inputs[0].second);
-  expect(std::ssize(meta.sizes) == rank, "the archive records another rank for the argument");
-  return meta;
+  expect(!node_.inputs.empty(), "an argument is missing");
+  return metaOf(node_.inputs[0].second);
 }
 
 bool Call::resultShapesATensor() const {
@@ -183,6 +181,19 @@ bool Call::resultShapesATensor() const {
   return llvm::any_of(context_.archiveExtents(), [&](llvm::StringRef extent) {
     return extent.contains(found->second.expression);
   });
+}
+
+bool Call::mayMisrecordRanks() const {
+  auto differs = [&](const Argument& argument, const Object& value) {
+    return value.isTensor() && std::ssize(metaOf(argument).sizes) != value.tensor.rank();
+  };
+  bool found = distrusted_;
+  for (auto [input, value] : llvm::zip(node_.inputs, arguments_)) {
+    found |= differs(input.second, value);
+    for (auto [name, item] : llvm::zip(input.second.items, value.items))
+      found |= differs(name, item);
+  }
+  return found;
 }
 
 bool Call::isArgument(const Tensor& x) const {

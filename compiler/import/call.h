@@ -73,8 +73,13 @@ class Call {
   // Whether the result is an integer on which some tensor's extent depends.
   bool resultShapesATensor() const;
 
+  // For an op whose results export records with the wrong rank.
+  void distrustRecordedRanks() { distrusted_ = true; }
+
   // ---- For the graph importer
 
+  // Whether the rule said so, or an argument comes from such an op and is still misrecorded.
+  bool mayMisrecordRanks() const;
   bool liftedScalar() const { return liftedScalar_; }
   bool isArgument(const Tensor& x) const;
 
@@ -90,6 +95,7 @@ class Call {
   llvm::ArrayRef<Object> arguments_;
   const Object none_;
   bool liftedScalar_ = false;
+  bool distrusted_ = false;
 };
 
 }  // namespace lockstep::pt2

@@ -171,6 +171,8 @@ void readFrame(StringRef trace, SourceLine& source) {
     if (!line.consume_front("File \"")) continue;
     auto [file, rest] = line.rsplit("\", line ");
     unsigned number = 0;
+    // The pass that adds assertions gives them its own line.
+    if (file.ends_with("fx/passes/runtime_assert.py")) continue;
     if (rest.consumeInteger(10, number) || (outside && isInsideTorch(file))) continue;
     outside = !isInsideTorch(file);
     source.file = file.str();

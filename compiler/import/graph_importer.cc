@@ -33,6 +33,15 @@ void define(Scope& scope, llvm::ArrayRef<Argument> names, llvm::ArrayRef<Object>
   }
 }
 
+bool isUsed(const Graph& graph, const std::string& name) {
+  auto is = [&](const Argument& x) { return x.kind == Argument::Kind::Name && x.text == name; };
+  return llvm::any_of(graph.outputs, is) || llvm::any_of(graph.nodes, [&](const Node& node) {
+           return llvm::any_of(node.inputs, [&](const auto& input) {
+             return is(input.second) || llvm::any_of(input.second.items, is);
+           });
+         });
+}
+
 class GraphImporter {
  public:
   explicit GraphImporter(Context& context) : context_(context), b_(context.builder()) {}
@@ -92,11 +101,14 @@ class GraphImporter {
     Call call(context_, graph, node, arguments);
     const Object returned = match->entry->rule(call);
     Objects results = returned.kind == Object::Kind::List ? returned.items : Objects{returned};
-    expect(results.size() >= node.outputs.size(), "the archive expects more results than it has");
     results.resize(node.outputs.size());
 
     for (auto [index, result] : llvm::enumerate(results)) {
       if (node.outputs[index].kind != Argument::Kind::Name) continue;
+      if (result.isNone()) {
+        supportOnly(!isUsed(graph, node.outputs[index].text), "with its auxiliary results in use");
+        continue;
+      }
       const bool tensor = graph.tensors.contains(node.outputs[index].text);
       expect(tensor ? result.isTensor() : result.isNumber(), "the archive expects another result");
       if (tensor) result = settle(call, *match, call.resultMeta(index), result.tensor);
@@ -105,8 +117,11 @@ class GraphImporter {
   }
 
   // Gives what an entry computed the memory that PyTorch would.
-  Tensor settle(Call& call, const OpTable::Match& match, const TensorMeta& meta, Tensor x) {
+  Tensor settle(Call& call, const OpTable::Match& match, TensorMeta meta, Tensor x) {
     if (call.liftedScalar() && meta.sizes.empty()) x = reshape(x, {});
+    if (std::ssize(meta.sizes) != x.rank() && call.mayMisrecordRanks()) {
+      meta.sizes = meta.strides = std::vector<SymInt>(x.rank());
+    }
     const Memory memory = match.entry->memory;
     if (match.inPlace && memory != Memory::View) {
       if (x.value() != call.self().value()) context_.write(call.self(), x);

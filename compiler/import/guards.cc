@@ -137,7 +137,12 @@ class Waiver {
       for (size_t which = 0; which <= rank; ++which) {
         point = which < rank ? hints : std::vector(rank, small);
         point[which % rank] = small;
-        failsAtSmallInput |= !condition.evaluate(valueOf);
+        // Python would not have divided by 0.
+        failsAtSmallInput |=
+            !condition.evaluate(valueOf) || llvm::any_of(parts.atoms, [&](const Size& atom) {
+              return atom.asAtom()->kind == Atom::Kind::FloorDiv &&
+                     atom.asAtom()->rhs.evaluate(valueOf) == 0;
+            });
       }
     }
 

@@ -27,6 +27,7 @@ OpTable::OpTable() {
   addPointwiseRules(*this);
   addPoolingRules(*this);
   addProductRules(*this);
+  addQuantizationRules(*this);
   addReductionRules(*this);
   addShapeRules(*this);
 }

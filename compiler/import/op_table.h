@@ -1,8 +1,9 @@
 // The table from PyTorch's ops to their meaning in primitives.
 //
-// A rule takes a Call and returns a Tensor, several, or a number. It need not think about memory,
-// in-place forms or no-grad regions; see graph_importer.h. It never asks whether a Tensor is a
-// constant, because an earlier node may have written to it.
+// A rule takes a Call and returns a Tensor, several, or a number; it may leave out the last
+// results, which only PyTorch's backward pass reads. It need not think about memory, in-place forms
+// or no-grad regions; see graph_importer.h. It never asks whether a Tensor is a constant, because
+// an earlier node may have written to it.
 
 #ifndef COMPILER_IMPORT_OP_TABLE_H_
 #define COMPILER_IMPORT_OP_TABLE_H_
@@ -64,6 +65,7 @@ void addNumberRules(OpTable& table);
 void addPointwiseRules(OpTable& table);
 void addPoolingRules(OpTable& table);
 void addProductRules(OpTable& table);
+void addQuantizationRules(OpTable& table);
 void addReductionRules(OpTable& table);
 void addShapeRules(OpTable& table);
 
