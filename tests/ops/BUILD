@@ -1,0 +1,7 @@
+load("//tests:pytest.bzl", "pytest")
+
+# One target, so that PyTorch is loaded once.
+pytest(
+    name = "ops",
+    srcs = glob(["*.py"]),
+)
