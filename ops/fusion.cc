@@ -1,9 +1,33 @@
 #include "ops/fusion.h"
 
+#include "ops/core/addressing.h"
+#include "ops/reduction_ops.h"
+
 #define GET_OP_CLASSES
 #include "ops/fusion.cc.inc"
 
 namespace lockstep {
+namespace {
+
+// Whether the kernel emitter can compute `op`, in a fusion whose first result is `first`.
+bool fitsInKernel(mlir::Operation* op, const std::optional<Shape>& space, mlir::Value first) {
+  if (auto reduce = llvm::dyn_cast<ReduceOp>(op)) {
+    return space && reduce.getOperand().getType().getShape() == llvm::ArrayRef(*space) &&
+           reduce.getAxes() == llvm::ArrayRef<int64_t>(1);
+  }
+  if (llvm::isa<Sequential>(op)) {
+    return !space && op->getResult(0) == first &&
+           !(op->hasTrait<UpdatesOperands>() && baseOf(op->getOperand(0)).getDefiningOp());
+  }
+  if (!op->hasTrait<Pointwise>()) return llvm::isa<View, Elemental>(op);
+  // Broadcasts must be explicit.
+  return llvm::all_of(op->getOperands(), [&](mlir::Value x) {
+    return std::ranges::equal(typeOf(x).getShape(), typeOf(op->getResult(0)).getShape(),
+                              [](const Size& a, const Size& b) { return (a == 1) == (b == 1); });
+  });
+}
+
+}  // namespace
 
 void addFusionOps(GraphDialect& dialect) {
   dialect.addOperations<
@@ -21,13 +45,25 @@ mlir::LogicalResult FusionOp::verifyRegions() {
       !llvm::equal(yield.getValues().getTypes(), getResultTypes())) {
     return emitOpError("must yield its results");
   }
-  if (const std::optional<Shape> space = getSpace()) {
-    return space->size() == 3 ? mlir::success() : emitOpError("needs a space of three sizes");
+  const std::optional<Shape> space = getSpace();
+  if (space && space->size() != 3) return emitOpError("needs a space of three sizes");
+  if (!space && (getNumResults() != 1 || !yield.getValues()[0].getDefiningOp<Sequential>())) {
+    return emitOpError("needs a space, or one sequential op");
   }
-  if (getNumResults() == 1 && yield.getValues()[0].getDefiningOp<Sequential>()) {
-    return mlir::success();
+  for (mlir::Operation& op : getBody()->without_terminator()) {
+    if (!fitsInKernel(&op, space, yield.getValues()[0])) {
+      return op.emitOpError("cannot be part of this fusion");
+    }
   }
-  return emitOpError("needs a space, or one sequential op");
+  for (mlir::Value result : yield.getValues()) {
+    if (!result.getDefiningOp()) return emitOpError("must compute each of its results");
+    const Size elements = typeOf(result).elements();
+    if (space && !result.getDefiningOp<ReduceOp>() && elements != product(*space) &&
+        elements != space->front() * space->back()) {
+      return emitOpError("has a result that does not fit its space");
+    }
+  }
+  return mlir::success();
 }
 
 mlir::LogicalResult LaunchOp::verify() {
