@@ -45,7 +45,8 @@ Tensor computeInOrder(Builder& b, mlir::Operation* op, llvm::ArrayRef<int64_t> o
   mlir::IRMapping operands;
   for (mlir::Value x : op->getOperands()) operands.map(x, transpose(b(x), order).value());
   mlir::Operation* moved = b.clone(*op, operands);
-  if (auto axis = op->getAttrOfType<mlir::IntegerAttr>("axis")) {
+  if (auto axis = op->getAttrOfType<mlir::IntegerAttr>("axis");
+      axis && !op->hasTrait<Pointwise>()) {
     moved->setAttr("axis", b.getI64IntegerAttr(back[axis.getInt()]));
   }
   const TensorType type = typeOf(op->getResult(0));
