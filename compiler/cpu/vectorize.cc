@@ -48,10 +48,17 @@ Schedule chooseSchedule(kernel::FuncOp kernel, const Target& target) {
   bool hasLoops = false;
   bool hasRows = false;
   bool ordered = false;
+  // Lanes on the grid share their loops, so no loop's length may depend on the lane.
+  bool gridFits = !grid.empty();
   kernel.walk([&](Operation* op) {
     ordered |= llvm::isa<kernel::LoopOp>(op);
     hasLoops |= llvm::isa<kernel::ReduceOp, kernel::LoopOp>(op);
     hasRows |= llvm::isa<kernel::ReduceOp>(op) && !kernel::indicesOf(op).empty();
+    if (llvm::isa<kernel::ReduceOp, kernel::LoopOp>(op)) {
+      for (const Size& extent : kernel::extentsOf(op)) {
+        gridFits = gridFits && !extent.contains(grid.back().asSymbol());
+      }
+    }
     const auto at = op->getAttrOfType<SizeAttr>("at");
     if (!at || op->getParentOp() == kernel) return;
     auto isConsecutive = [&](const Shape& indices) {
@@ -62,9 +69,9 @@ Schedule chooseSchedule(kernel::FuncOp kernel, const Target& target) {
     alongGrid += isConsecutive(grid);
     alongRow += isConsecutive(kernel::indicesOf(op->getParentOp()));
   });
-  if (hasRows && alongRow >= alongGrid) {
+  if (hasRows && (alongRow >= alongGrid || !gridFits)) {
     schedule.lanes = Lanes::Reduction;
-  } else if (!grid.empty() && (!ordered || alongGrid > 0)) {
+  } else if (gridFits && (!ordered || alongGrid > 0)) {
     schedule.lanes = Lanes::Grid;
     schedule.stretch = hasLoops ? target.lanes : kStretch;
     schedule.items.back() = ceilDiv(schedule.items.back(), schedule.stretch);
