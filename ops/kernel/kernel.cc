@@ -76,7 +76,9 @@ void KernelDialect::initialize() {
       >();
 }
 
-void registerDialects(mlir::DialectRegistry& registry) { registry.insert<KernelDialect>(); }
+void registerDialects(mlir::DialectRegistry& registry) {
+  registry.insert<KernelDialect, mlir::arith::ArithDialect, mlir::math::MathDialect>();
+}
 
 LogicalResult FuncOp::verifyRegions() {
   if (!llvm::all_of(getBuffers().getAsValueRange<mlir::TypeAttr>(), isElementType)) {
