@@ -1,0 +1,67 @@
+// RUN: lockstep-opt --assign-layouts -split-input-file -verify-diagnostics %s | FileCheck %s
+
+// An elementwise op follows its operand's layout, so the transposes around it cancel.
+// CHECK-LABEL: ls.program
+// CHECK-NEXT: %[[X:.*]] = ls.input
+// CHECK-NEXT: %[[R:.*]] = ls.relu %[[X]] : f32[n, t, 8]
+// CHECK-NEXT: %[[P:.*]] = ls.pad %[[R]] {axis = 1, {{.*}} -> f32[n, t + 2, 8]
+// CHECK-NEXT: ls.output %[[P]]
+ls.program do {
+  %x = ls.input {name = "x"} : f32[n, t, 8]
+  %first = ls.transpose %x {order = [0, 2, 1]} : f32[n, t, 8] -> f32[n, 8, t]
+  %r = ls.relu %first : f32[n, 8, t]
+  %p = ls.pad %r {axis = 2, start = <1>, step = 1} : f32[n, 8, t] -> f32[n, 8, t + 2]
+  %last = ls.transpose %p {order = [0, 2, 1]} : f32[n, 8, t + 2] -> f32[n, t + 2, 8]
+  ls.output %last {name = "y"} : f32[n, t + 2, 8]
+}
+
+// -----
+
+// A state's new value keeps the state's layout.
+// CHECK-LABEL: ls.program
+// CHECK: %[[R:.*]] = ls.relu %{{.*}} : f32[2, 3]
+// CHECK-NEXT: ls.update %{{.*}}, %[[R]]
+ls.program do {
+  %state = ls.state {kind = "buffer", names = ["s"]} : f32[2, 3]
+  %x = ls.input {name = "x"} : f32[3, 2]
+  %t = ls.transpose %x {order = [1, 0]} : f32[3, 2] -> f32[2, 3]
+  %r = ls.relu %t : f32[2, 3]
+  ls.update %state, %r : f32[2, 3], f32[2, 3]
+}
+
+// -----
+
+// A reduction becomes one over the middle axis, in memory order. A short one needs no blocks.
+// CHECK-LABEL: ls.program
+// CHECK-NOT: ls.transpose
+// CHECK: ls.reduce %{{.*}} {axes = [1], kind = "max"} : f32[n, 8, 1] -> f32[n, 1]
+ls.program do {
+  %x = ls.input {name = "x"} : f32[n, 8]
+  %t = ls.transpose %x {order = [1, 0]} : f32[n, 8] -> f32[8, n]
+  %y = ls.reduce %t {axes = [0], kind = "max"} : f32[8, n] -> f32[n]
+  ls.output %y {name = "y"} : f32[n]
+}
+
+// -----
+
+// A long one is done in blocks, and then over the blocks.
+// CHECK-LABEL: ls.program
+// CHECK: %[[BLOCKS:.*]] = ls.reduce %{{.*}} {axes = [1], block = {{[0-9]+}}, kind = "sum"} : f32[1, n*t, 8]
+// CHECK-NEXT: ls.reduce %[[BLOCKS]] {axes = [1], kind = "sum"} {{.*}} -> f32[1, 8]
+ls.program do {
+  %x = ls.input {name = "x"} : f32[n, t, 8]
+  %y = ls.reduce %x {axes = [0, 1], kind = "sum"} : f32[n, t, 8] -> f32[8]
+  ls.output %y {name = "y"} : f32[8]
+}
+
+// -----
+
+// A stray `axis` on an op that has none means nothing.
+// CHECK-LABEL: ls.program
+// CHECK: ls.exp {{.*}} : f32[3, 2]
+ls.program do {
+  %x = ls.input {name = "x"} : f32[3, 2]
+  %t = ls.transpose %x {order = [1, 0]} : f32[3, 2] -> f32[2, 3]
+  %y = ls.exp %t {axis = 70000000} : f32[2, 3]
+  ls.output %y {name = "y"} : f32[2, 3]
+}
