@@ -1,5 +1,6 @@
-// While one of these lives, Ctrl-C and SIGTERM only ask the run to stop after its current step.
-// A signal that was being ignored, as in a background job, stays ignored.
+// While one of these lives, Ctrl-C, SIGTERM and SIGUSR1 only ask the run to stop after its current
+// step. SIGUSR1 is there because a launcher passes it on without then killing the job. A signal
+// that was being ignored, as in a background job, stays ignored.
 
 #ifndef TOOLS_CLI_STOP_SIGNALS_H_
 #define TOOLS_CLI_STOP_SIGNALS_H_
@@ -23,6 +24,7 @@ class StopSignals {
  private:
   struct sigaction old_interrupt_{};
   struct sigaction old_terminate_{};
+  struct sigaction old_user_{};
   struct sigaction old_pipe_{};
 };
 
