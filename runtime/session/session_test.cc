@@ -154,6 +154,19 @@ TEST_F(SessionTest, FollowsSizesThatTheDataDecides) {
   EXPECT_THAT(Output<int64_t>(0), testing::IsEmpty());
 }
 
+TEST_F(SessionTest, AssignsEachRanksRows) {
+  ASSERT_OK(Open(Matching(), kThree, "1,0,1"));
+  const Tensor cost = Floats({2, 2, 2}, {1, 2, 1, 9, 5, 4, 0, 0});
+  ASSERT_OK(session_->Step({{"cost", cost.view()}, {"count", Longs({2}, {2, 1}).view()}}));
+  EXPECT_THAT(Output<int64_t>(0), ElementsAre(1, 0, 1, 0));
+  EXPECT_EQ(ErrorOf(session_->Step({{"cost", cost.view()}, {"count", Longs({2}, {2, -1}).view()}})),
+            "model.py:30: cannot assign row 1: its count of targets is -1 (in module 'head')");
+
+  TestProgram late = Matching();
+  std::swap(late.program.commands[1], late.program.commands[2]);
+  EXPECT_ERROR(late.Write(TestPath("late.plan")), "it may fail on the data after Commit");
+}
+
 TEST_F(SessionTest, ARankThatRunsOutOfMemoryStopsTheOthers) {
   ASSERT_OK(Open(Regression(true), kThree, "0,0,1", /*limit=*/2600));
   EXPECT_ERROR(session_->Step(RegressionRows(0, 100).tensors), "model.py:30: out of memory");

@@ -265,4 +265,22 @@ TestProgram Counting() {
   return b.Finish();
 }
 
+TestProgram Matching() {
+  Builder b(/*training=*/false);
+  const uint32_t n = b.Symbol("n", SymbolKind::Input);
+  const uint32_t rows = b.Symbol("rows", SymbolKind::LocalRows);
+  const uint32_t two = b.Constant(2);
+  const uint32_t cost =
+      b.Input("cost", DType::F32, {{n, "n"}, {two, "2"}, {two, "2"}}, b.Times(16, rows));
+  const uint32_t count = b.Input("count", DType::I64, {{n, "n"}}, b.Times(8, rows));
+  const uint32_t chosen = b.Allocate(b.Times(16, rows));
+  b.Do(plan::AssignT{{}, cost, count, chosen, rows, two, two});
+  b.Do(plan::CommitT{});
+
+  plan::OutputT& output = b.Output("chosen", DType::I64, {{n, "n"}, {two, "2"}}, chosen);
+  output.batch_axis = 0;
+  output.local_extent = static_cast<int32_t>(rows);
+  return b.Finish();
+}
+
 }  // namespace lockstep::runtime

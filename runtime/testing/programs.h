@@ -33,6 +33,9 @@ TensorSet RegressionRows(int64_t first, int64_t count);
 // outputs are those numbers, split; the ranks' counts, gathered; and the seed.
 TestProgram Counting();
 
+// One Assign. The inputs are cost, float32 [n, 2, 2], and count, int64 [n]; the output is split.
+TestProgram Matching();
+
 }  // namespace lockstep::runtime
 
 #endif  // RUNTIME_TESTING_PROGRAMS_H_
