@@ -130,7 +130,12 @@ llvm::SmallVector<Tensor> NormalizeOp::decompose(Builder& b) {
   const Tensor deviation = x - unreduce(centre, x, getAxes());
   const Tensor y = deviation * unreduce(scale, x, getAxes());
   if (!getLocal()) return {y, centre, variance};
-  return {y, mean(x, getAxes()), mean(deviation * deviation, getAxes())};
+  // Each rank's n / (n - 1) takes the place of the whole batch's, which batch norm applies later.
+  const Tensor correction =
+      b.apply<LocalMeanOp>({fullLike(x, 1), x}, {{"axes", getAxes()}, {"bessel", b.flag(true)}});
+  const Tensor pooled = mean(deviation * deviation * unreduce(correction, x, getAxes()), getAxes());
+  const Tensor count = sizeLike(pooled, extentOf(x, getAxes()));
+  return {y, mean(x, getAxes()), pooled * (count - 1) / count};
 }
 
 void useLocalStatistics(mlir::Operation* op) {
@@ -153,7 +158,10 @@ ShardingRule LocalMeanOp::shardingRule() {
 
 // By now the operand is one rank's part.
 llvm::SmallVector<Tensor> LocalMeanOp::decompose(Builder& b) {
-  return {mean(b(getOperand()), getAxes())};
+  const Tensor x = b(getOperand());
+  if (!getBessel()) return {mean(x, getAxes())};
+  const Tensor total = sum(x, getAxes());
+  return {total / sizeLike(total, max(extentOf(x, getAxes()) - 1, 1))};
 }
 
 Normalized normalize(const Tensor& x, llvm::ArrayRef<int64_t> axes, double epsilon) {

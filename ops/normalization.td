@@ -12,7 +12,8 @@ def NormalizeOp : Primitive<"normalize", [Implements<Differentiable>, Implements
   let summary = "(x - mean) / sqrt(variance + epsilon) over `axes`, and those two statistics";
   let description = [{
     The variance is the biased one. No gradient flows through the statistics. If `local`, each rank
-    normalises by its own rows, and the two results are the row-weighted means of the ranks'.
+    normalises by its own rows, and the two results are the row-weighted means of the ranks'. The
+    variance is then scaled so that this holds after Bessel's correction, each for its own count.
   }];
   let arguments = (ins Tensor:$operand, DenseI64ArrayAttr:$axes, F64Attr:$epsilon, UnitAttr:$local);
   let results = (outs Tensor:$result, Tensor:$mean, Tensor:$variance);
@@ -20,5 +21,6 @@ def NormalizeOp : Primitive<"normalize", [Implements<Differentiable>, Implements
 
 def LocalMeanOp : Primitive<"local_mean", [Implements<Shardable>, Implements<Composite>]> {
   let summary = "The mean over `axes` of those rows of the operand that this rank has of `like`";
-  let arguments = (ins Tensor:$operand, Tensor:$like, DenseI64ArrayAttr:$axes);
+  let description = "If `bessel`, the sum is divided by one less than its count, but at least 1.";
+  let arguments = (ins Tensor:$operand, Tensor:$like, DenseI64ArrayAttr:$axes, UnitAttr:$bessel);
 }
