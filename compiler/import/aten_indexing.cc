@@ -61,6 +61,16 @@ Tensor maskedScatter(Call& c) {
 
 // ---------------------------------------------------------------------------- advanced indexing
 
+// Whether `index` is 0, 1, 2, ... down its first axis, and has no other extent.
+bool isRange(Context& context, const Tensor& index) {
+  if (index.rank() == 0 || index.elements() != index.dim(0) || context.wasWritten(index)) {
+    return false;
+  }
+  mlir::Operation* op = index.value().getDefiningOp();
+  while (op->getName().getStringRef() == "ls.reshape") op = op->getOperand(0).getDefiningOp();
+  return op->getName().getStringRef() == "ls.iota";
+}
+
 // x[indices] as one gather: the indexed axes are merged into one, and their indices likewise.
 class Selection {
  public:
@@ -118,13 +128,7 @@ class Selection {
   // Whether `index` is arange(rows) down its first axis, as in x[torch.arange(n), labels]. Each row
   // then picks from itself, and no row has to leave its rank.
   static bool countsRows(Context& context, const Tensor& index, const Size& rows) {
-    if (index.rank() == 0 || index.elements() != index.dim(0) || context.wasWritten(index) ||
-        !context.facts().proves(equal(index.dim(0), rows))) {
-      return false;
-    }
-    mlir::Operation* op = index.value().getDefiningOp();
-    while (op->getName().getStringRef() == "ls.reshape") op = op->getOperand(0).getDefiningOp();
-    return op->getName().getStringRef() == "ls.iota";
+    return isRange(context, index) && context.facts().proves(equal(index.dim(0), rows));
   }
 
   Tensor table_, index_;
@@ -137,7 +141,15 @@ Tensor index(Call& c) {
   const Tensors indices = c.optionalTensors("indices");
   if (indices.size() == 1 && isMask(indices[0]))
     return maskedRows(c.context(), c.self(), indices[0]);
-  return Selection(c.context(), c.self(), indices).read();
+  Tensor x = c.self();
+  // In mask[arange(n), ...], n may be another input's row count, which is not yet known to be the
+  // mask's. The first n rows are all that is read, and the slice vanishes once they are unified.
+  if (indices.size() > 1 && indices[0] && x.rank() > 0 && isRange(c.context(), indices[0])) {
+    const Size rows = indices[0].dim(0);
+    c.context().require(lessEqual(rows, x.dim(0)), "the indexed rows must exist");
+    x = slice(x, 0, 0, rows);
+  }
+  return Selection(c.context(), x, indices).read();
 }
 
 Tensor indexPut(Call& c) {
