@@ -2,6 +2,7 @@
 
 #include "compiler/size_table.h"
 #include "llvm/ADT/StringSwitch.h"
+#include "llvm/ADT/TypeSwitch.h"
 #include "ops/assignment.h"
 #include "ops/collectives.h"
 #include "ops/contraction_ops.h"
@@ -36,6 +37,14 @@ std::vector<std::string> strings(mlir::Attribute list) {
   return result;
 }
 
+plan::Reduction reductionNamed(llvm::StringRef kind) {
+  return llvm::StringSwitch<plan::Reduction>(kind)
+      .Case("product", plan::Reduction::Product)
+      .Case("max", plan::Reduction::Max)
+      .Case("min", plan::Reduction::Min)
+      .Default(plan::Reduction::Sum);
+}
+
 class PlanWriter {
  public:
   PlanWriter(ProgramOp program, plan::ProgramT& plan)
@@ -48,8 +57,8 @@ class PlanWriter {
       try {
         llvm::TypeSwitch<Operation*>(&op)
             .Case<InputOp, StateOp, OutputOp, UpdateOp, RequireOp, ReadSizeOp, CommitOp, FreeOp,
-                  LaunchOp, MatMulOp, ConvolutionOp, AssignOp, AllReduceOp, AllGatherOp>(
-                [&](auto typed) { write(typed); })
+                  LaunchOp, MatMulOp, ConvolutionOp, AssignOp, AllReduceOp, AllGatherOp,
+                  ReduceScatterOp>([&](auto typed) { write(typed); })
             .Default([&](Operation* other) {
               expect(llvm::isa<View>(other),
                      other->getName().getStringRef() + " should have been lowered by now");
@@ -301,12 +310,8 @@ class PlanWriter {
     plan::AllReduceT bucket;
     for (auto [part, total, kind] :
          llvm::zip(op.getParts(), op->getResults(), strings(op.getKinds()))) {
-      const auto reduction = llvm::StringSwitch<plan::Reduction>(kind)
-                                 .Case("product", plan::Reduction::Product)
-                                 .Case("max", plan::Reduction::Max)
-                                 .Case("min", plan::Reduction::Min)
-                                 .Default(plan::Reduction::Sum);
-      bucket.parts.emplace_back(place(total, part), dtypeOf(typeOf(part).getElement()), reduction);
+      bucket.parts.emplace_back(place(total, part), dtypeOf(typeOf(part).getElement()),
+                                reductionNamed(kind));
     }
     command(std::move(bucket));
   }
@@ -318,6 +323,17 @@ class PlanWriter {
                              .to = place(op->getOpResult(0)),
                              .outer = sizes_(part.dim(0)),
                              .piece = sizes_(part.dim(1) * byteWidth(part.getElement()))});
+  }
+
+  void write(ReduceScatterOp op) {
+    const TensorType part = op.getType();
+    expect(part.getPlacement().isReplicated(), "this program has not been partitioned");
+    command(plan::ReduceScatterT{.from = bufferOf(op.getOperand()),
+                                 .to = place(op->getOpResult(0)),
+                                 .outer = sizes_(part.dim(0)),
+                                 .piece = sizes_(part.dim(1) * byteWidth(part.getElement())),
+                                 .dtype = dtypeOf(part.getElement()),
+                                 .reduction = reductionNamed(op.getKind())});
   }
 
   ProgramOp program_;

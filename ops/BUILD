@@ -14,3 +14,9 @@ mlir_library(
     visibility = ["//third_party:compiler_side"],
     deps = ["//ops/core"],
 )
+
+filegroup(
+    name = "definitions",
+    srcs = glob(["*.td"]),
+    visibility = ["//tests:__subpackages__"],
+)

@@ -12,6 +12,12 @@ void inferMoved(ShapeInference& s) {
   s.result(s.declared());
 }
 
+void inferPartitioned(ShapeInference& s) {
+  expect(s.operand().rank() == 2 && s.declared().rank() == 2,
+         "this collective needs a split tensor, or one rank's matrix");
+  s.result(s.operand().getElement(), {s.operand().dim(0), s.declared().dim(1)});
+}
+
 }  // namespace
 
 void addCollectiveOps(GraphDialect& dialect) {
@@ -30,13 +36,11 @@ void ShardOp::inferShapes(ShapeInference& s) {
 }
 
 void AllGatherOp::inferShapes(ShapeInference& s) {
-  if (s.operand().getPlacement().isSplit()) {
-    inferMoved(s);
-    return;
-  }
-  expect(s.operand().rank() == 2 && s.declared().rank() == 2,
-         "an all_gather needs a split tensor, or one rank's matrix");
-  s.result(s.operand().getElement(), {s.operand().dim(0), s.declared().dim(1)});
+  s.operand().getPlacement().isSplit() ? inferMoved(s) : inferPartitioned(s);
+}
+
+void ReduceScatterOp::inferShapes(ShapeInference& s) {
+  s.declared().getPlacement().isSplit() ? inferMoved(s) : inferPartitioned(s);
 }
 
 void AllReduceOp::inferShapes(ShapeInference& s) {

@@ -18,6 +18,11 @@ def AllGatherOp : Primitive<"all_gather"> {
   let arguments = (ins Tensor:$operand);
 }
 
+def ReduceScatterOp : Primitive<"reduce_scatter"> {
+  let summary = "A partial tensor becomes split. Once partitioned, [outer, all] to [outer, piece]";
+  let arguments = (ins Tensor:$operand, ReductionAttr:$kind);
+}
+
 def ShardOp : Primitive<"shard"> {
   let summary = "Each rank keeps its own rows of a replicated tensor. Nothing is sent";
   let arguments = (ins Tensor:$operand);

@@ -3,6 +3,7 @@
 #include "ops/core/interfaces.h"
 #include "ops/core/scalars.h"
 #include "ops/generators.h"
+#include "ops/indexing.h"
 #include "ops/pointwise.h"
 #include "ops/views.h"
 
@@ -116,10 +117,16 @@ Size countWindows(ShapeInference& s, const Size& extent, int64_t size, int64_t s
 
 static int64_t windowSize(FoldOp op) { return typeOf(op.getOperand()).getShape().back().offset(); }
 
+// A fold has code for each window that may cover a place.
+constexpr int64_t kMostOverlaps = 32;
+
 // Without dilation, only every step'th element of a window can fall on a given place.
+static int64_t overlaps(int64_t size, int64_t step, int64_t dilation) {
+  return dilation == 1 && step > 0 ? llvm::divideCeilSigned(size, step) : size;
+}
+
 static int64_t overlaps(FoldOp op) {
-  return op.getDilation() == 1 ? llvm::divideCeilSigned(windowSize(op), op.getStep())
-                               : windowSize(op);
+  return overlaps(windowSize(op), op.getStep(), op.getDilation());
 }
 
 void FoldOp::inferShapes(ShapeInference& s) {
@@ -130,6 +137,7 @@ void FoldOp::inferShapes(ShapeInference& s) {
   const Size extent = s.declared().dim(getAxis());
   s.same(shape[getAxis()], countWindows(s, extent, windowSize(*this), getStep(), getDilation()),
          [&] { return "the windows must cover an axis of " + extent.str(); });
+  expect(overlaps(*this) <= kMostOverlaps, "too many windows overlap for a fold; use a scatter");
   shape[getAxis()] = extent;
   s.result(s.operand().getElement(), shape);
 }
@@ -174,8 +182,14 @@ Tensor fold(const Tensor& x, int64_t axis, const Size& extent, int64_t step, int
   expect(axis >= 0 && axis < x.rank() - 1, "there is no such axis to fold");
   Shape shape(x.shape().drop_back());
   shape[axis] = extent;
-  return x.builder().apply<FoldOp>({x}, {{"axis", axis}, {"step", step}, {"dilation", dilation}},
-                                   checkedType(x.element(), shape));
+  Builder& b = x.builder();
+  if (overlaps(x.dim(-1).offset(), step, dilation) > kMostOverlaps) {
+    const Tensor places = windows(iota(b, extent), 0, x.dim(-1).offset(), step, dilation);
+    return scatter(constant(b, checkedType(x.element(), shape), 0), places,
+                   moveAxis(x, -1, axis + 1), axis, 0, Reduction::Sum);
+  }
+  return b.apply<FoldOp>({x}, {{"axis", axis}, {"step", step}, {"dilation", dilation}},
+                         checkedType(x.element(), shape));
 }
 
 }  // namespace lockstep

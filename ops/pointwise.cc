@@ -3,6 +3,7 @@
 #include <array>
 #include <numbers>
 
+#include "llvm/ADT/SetVector.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "ops/core/interfaces.h"

@@ -8,6 +8,7 @@
 // one is done in blocks and then over the blocks, which gives threads work to share, keeps the
 // rounding error small, and makes the result independent of the number of threads.
 
+#include "mlir/IR/IRMapping.h"
 #include "ops/core/addressing.h"
 #include "ops/reduction_ops.h"
 #include "ops/reductions.h"

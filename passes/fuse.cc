@@ -9,6 +9,7 @@
 
 #include <deque>
 
+#include "llvm/ADT/SetVector.h"
 #include "mlir/IR/IRMapping.h"
 #include "ops/core/addressing.h"
 #include "ops/fusion.h"

@@ -7,6 +7,7 @@
 
 #include <map>
 
+#include "llvm/ADT/StringSet.h"
 #include "passes/known_sizes.h"
 #include "passes/passes.h"
 

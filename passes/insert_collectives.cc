@@ -5,6 +5,7 @@
 // rank. A bucket closes when it is full or when one of its results is needed, so gradients are
 // reduced while the backward pass is still running.
 
+#include "llvm/ADT/SetVector.h"
 #include "ops/collectives.h"
 #include "passes/passes.h"
 
@@ -67,6 +68,18 @@ void postponeBookkeeping(Pass& pass) {
   for (mlir::Operation* op : llvm::reverse(late)) op->moveBefore(&pass.body(), pass.body().end());
 }
 
+// Where only each rank's own rows of a total are needed, as for the gradient of what was gathered.
+bool tryReduceScatter(Builder& b, ReshardOp reduction) {
+  auto shard =
+      reduction->hasOneUse() ? llvm::dyn_cast<ReshardOp>(*reduction->user_begin()) : nullptr;
+  if (!shard || !shard.getType().getPlacement().isSplit()) return false;
+  const Tensor x = b(reduction.getOperand());
+  const llvm::StringRef kind = nameOf(x.type().getPlacement().reduction);
+  shard.replaceAllUsesWith(
+      b.apply<ReduceScatterOp>({x}, {{"kind", kind}}, shard.getType()).value());
+  return true;
+}
+
 }  // namespace
 
 void insertCollectives(Pass& pass) {
@@ -74,27 +87,28 @@ void insertCollectives(Pass& pass) {
   Builder& b = pass.b;
   Bucket bucket(b);
   for (mlir::Operation* op : pass.ops()) {
-    if (llvm::any_of(op->getOperands(), [&](mlir::Value x) { return bucket.holds(x); }))
+    if (llvm::any_of(op->getOperands(), [&](mlir::Value x) { return bucket.holds(x); })) {
       bucket.close();
+    }
     auto reshard = llvm::dyn_cast<ReshardOp>(op);
-    if (!reshard) continue;
+    if (!reshard || reshard->use_empty()) continue;
     const Tensor x = b(reshard.getOperand());
     const Placement from = x.type().getPlacement();
     const Placement to = reshard.getType().getPlacement();
     if (from.isReplicated() == to.isReplicated() || to.isPartial()) {
       pass.fail(op, "a reshard must lead to a replicated tensor, or from one to a split one");
     }
+    b.moveBefore(op);
     if (from.isPartial()) {
-      bucket.add(reshard);
+      if (!tryReduceScatter(b, reshard)) bucket.add(reshard);
       continue;
     }
-    b.moveBefore(op);
     const Tensor moved = from.isSplit() ? b.apply<AllGatherOp>({x}, {}, reshard.getType())
                                         : b.apply<ShardOp>({x}, {}, reshard.getType());
     reshard.replaceAllUsesWith(moved.value());
-    reshard.erase();
   }
   bucket.close();
+  removeDeadOps(pass.body());
 }
 
 }  // namespace lockstep

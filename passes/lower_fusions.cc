@@ -3,6 +3,8 @@
 
 #include <map>
 
+#include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "ops/core/addressing.h"
 #include "ops/fusion.h"

@@ -2,6 +2,7 @@
 // terms of the symbols `batch.local` and `batch.first`, so the one program serves any number of
 // ranks and any split. Placements disappear, and a shard becomes a slice.
 
+#include "llvm/ADT/TypeSwitch.h"
 #include "ops/collectives.h"
 #include "ops/generators.h"
 #include "ops/indexing_ops.h"
@@ -16,6 +17,7 @@ namespace {
 // A split tensor as [outer, rows, inner].
 std::pair<Size, Size> aroundRows(TensorType type) {
   const Placement p = type.getPlacement();
+  expect(p.isSplit(), "this program is already partitioned");
   return {product(type.getShape().take_front(p.axis)) * floorDiv(type.dim(p.axis), p.rows * p.run),
           p.run * product(type.getShape().drop_front(p.axis + 1))};
 }
@@ -37,6 +39,15 @@ Tensor allGather(const Tensor& part, TensorType split) {
       part.builder().apply<AllGatherOp>({reshape(part, {outer, localRows(rows) * inner})}, {},
                                         split.with(Shape{outer, rows * inner}));
   return reshape(whole, split.getShape());
+}
+
+Tensor reduceScatter(const Tensor& partial, TensorType split, llvm::StringRef kind) {
+  const auto [outer, inner] = aroundRows(split);
+  const Placement p = split.getPlacement();
+  const Tensor part = partial.builder().apply<ReduceScatterOp>(
+      {reshape(partial, {outer, p.rows * inner})}, {{"kind", kind}},
+      split.with(Shape{outer, localRows(p.rows) * inner}));
+  return reshape(part, p.localShape(split.getShape()));
 }
 
 // The picked elements are rows in their own right, split as the mask was. The count for each of the
@@ -83,18 +94,18 @@ void partition(Pass& pass) {
     b.moveBefore(op);
     if (auto composite = llvm::dyn_cast<Composite>(op)) {
       decomposeOp(b, composite);
-    } else if (llvm::isa<ShardOp, AllGatherOp, CountOp>(op)) {
-      const Tensor x = b(op->getOperand(0));
-      if (llvm::isa<CountOp>(op)) {
-        count(x, placed.at(x.value()), definedSymbol(op));
-      } else {
-        mlir::Value result = op->getResult(0);
-        result.replaceAllUsesWith(llvm::isa<ShardOp>(op)
-                                      ? shard(x, placed.at(result)).value()
-                                      : allGather(x, placed.at(x.value())).value());
-      }
-      op->erase();
+      continue;
     }
+    if (!llvm::isa<ShardOp, AllGatherOp, ReduceScatterOp, CountOp>(op)) continue;
+    const Tensor x = b(op->getOperand(0));
+    auto replace = [&](const Tensor& local) { op->getResult(0).replaceAllUsesWith(local.value()); };
+    llvm::TypeSwitch<mlir::Operation*>(op)
+        .Case([&](CountOp own) { count(x, placed.at(x.value()), own.getSymbol()); })
+        .Case([&](ShardOp own) { replace(shard(x, placed.at(own))); })
+        .Case([&](AllGatherOp) { replace(allGather(x, placed.at(x.value()))); })
+        .Case(
+            [&](ReduceScatterOp own) { replace(reduceScatter(x, placed.at(own), own.getKind())); });
+    op->erase();
   }
   simplify(pass);
 }

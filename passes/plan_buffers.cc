@@ -5,10 +5,11 @@
 // ls.free after its last use. A state's new value is computed straight into the state when that is
 // safe; otherwise its ls.update, at the end, is a copy.
 //
-// ls.commit goes after the last check on the data. No state changes before it, so a step that fails
-// has changed nothing.
+// ls.commit goes after the last check on the data and the last collective, in which another rank
+// may fail. No state changes before it, so a step that fails has changed nothing.
 
 #include "ops/assignment.h"
+#include "ops/collectives.h"
 #include "ops/core/addressing.h"
 #include "ops/fusion.h"
 #include "passes/known_sizes.h"
@@ -55,7 +56,8 @@ class BufferPlanner {
     for (Operation& op : pass_.body()) {
       auto launch = llvm::dyn_cast<LaunchOp>(op);
       auto require = llvm::dyn_cast<RequireOp>(op);
-      if ((launch && launch.getChecks()) || llvm::isa<AssignOp>(op) ||
+      if ((launch && launch.getChecks()) ||
+          llvm::isa<AssignOp, AllReduceOp, AllGatherOp, ReduceScatterOp>(op) ||
           !definedSymbol(&op).empty() || (require && known.dependsOnData(require.getCondition()))) {
         b_.setInsertionPointAfter(&op);
       }

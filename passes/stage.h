@@ -9,6 +9,7 @@
 
 #include <memory>
 
+#include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
 #include "ops/program.h"
 #include "passes/recipe.h"

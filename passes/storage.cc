@@ -1,5 +1,6 @@
 #include "passes/storage.h"
 
+#include "llvm/ADT/SetVector.h"
 #include "ops/core/addressing.h"
 #include "ops/reduction_ops.h"
 #include "ops/view_ops.h"

@@ -10,6 +10,7 @@
 #include "compiler/cpu/memory_access.h"
 #include "compiler/cpu/stages.h"
 #include "compiler/cpu/target.h"
+#include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/SaveAndRestore.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"

@@ -149,7 +149,10 @@ Size Context::toSize(const Object& object) {
   if (const std::optional<double> value = object.literal()) return static_cast<int64_t>(*value);
   const Tensor value = object.tensor ? object.tensor : truthTensor(object.truth);
   const auto [entry, fresh] = read_.try_emplace(value.value());
-  if (fresh) entry->second = readSize(value, newSymbol());
+  if (fresh) {
+    entry->second = readSize(value, newSymbol());
+    facts_.addSigned(entry->second.asSymbol());
+  }
   return entry->second;
 }
 

@@ -31,6 +31,14 @@ struct GatheredBuffer {
   std::span<std::byte> to;
 };
 
+// `from` is [outer, the ranks' pieces one after another] bytes, and `to` becomes [outer, piece].
+struct ScatteredBuffer {
+  ReducedBuffer from;
+  int64_t outer;
+  int64_t piece;
+  std::byte* to;
+};
+
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -39,6 +47,9 @@ class Communicator {
   virtual absl::Status AllReduce(std::span<const ReducedBuffer> buffers) = 0;
 
   virtual absl::Status AllGather(const GatheredBuffer& buffer) = 0;
+
+  // Gives each rank its piece of what AllReduce would, with the same bits.
+  virtual absl::Status ReduceScatter(const ScatteredBuffer& buffer) = 0;
 
   // Waits for every rank, and returns to all the error of the first that brought one. Ranks
   // of other processes get kAborted instead, once its process has left the job.

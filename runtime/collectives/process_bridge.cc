@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "runtime/base/status.h"
 #include "runtime/collectives/interleave.h"
@@ -169,7 +170,52 @@ absl::Status ProcessBridge::AllGather(std::span<const GatheredBuffer> buffers) {
   return absl::OkStatus();
 }
 
+absl::Status ProcessBridge::ReduceScatter(std::span<const ScatteredBuffer> buffers) {
+  const int64_t outer = buffers[0].outer;
+  int64_t own = 0;
+  for (const ScatteredBuffer& buffer : buffers) own += buffer.piece;
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto pieces, job_.ShareWords(std::array{own}));
+  int64_t row_bytes = 0;
+  for (const std::vector<int64_t>& piece : pieces) row_bytes += piece[0];
+  for (const ScatteredBuffer& buffer : buffers) {
+    if (buffer.from.bytes != outer * row_bytes) return SizesDiffer();
+  }
+
+  // Each process is sent its columns of every rank here.
+  LOCKSTEP_ASSIGN_OR_RETURN(const std::span<std::byte> outgoing,
+                            job_.Outgoing(std::ssize(buffers) * outer * row_bytes));
+  std::vector<ByteRange> to;
+  std::vector<int64_t> from;
+  std::byte* next = outgoing.data();
+  int64_t column = 0;
+  for (size_t process = 0; process < pieces.size(); ++process) {
+    const int64_t piece = pieces[process][0];
+    to.push_back({next - outgoing.data(), std::ssize(buffers) * outer * piece});
+    from.push_back(ranks_[process] * outer * own);
+    for (const ScatteredBuffer& buffer : buffers) {
+      for (int64_t row = 0; row < outer; ++row) {
+        next = std::copy_n(buffer.from.data + row * row_bytes + column, piece, next);
+      }
+    }
+    column += piece;
+  }
+  LOCKSTEP_ASSIGN_OR_RETURN(const std::span<std::byte> incoming, job_.Exchange(to, from));
+
+  std::vector<std::byte*> copies(std::reduce(ranks_.begin(), ranks_.end()));
+  for (int64_t rank = 0; rank < std::ssize(copies); ++rank)
+    copies[rank] = incoming.data() + rank * outer * own;
+  int64_t offset = 0;
+  for (const ScatteredBuffer& buffer : buffers) {
+    ReducePiece(copies, own, offset, buffer);
+    offset += buffer.piece;
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ProcessBridge::Commit() {
+  // If another process gave up in this wait, the first might still pass it and start an update that
+  // it could not finish. The first one's states are those that get saved.
+  if (job_.process() != 0) job_.set_interruptible(false);
   LOCKSTEP_RETURN_IF_ERROR(job_.ShareWords({}).status());
   job_.set_interruptible(false);
   return absl::OkStatus();

@@ -26,6 +26,7 @@ class ProcessBridge {
 
   absl::Status AllReduce(std::span<const std::span<const ReducedBuffer>> buffers);
   absl::Status AllGather(std::span<const GatheredBuffer> buffers);
+  absl::Status ReduceScatter(std::span<const ScatteredBuffer> buffers);
 
   // Waits for every process to be ready to change its states.
   absl::Status Commit();

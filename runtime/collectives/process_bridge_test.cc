@@ -43,6 +43,26 @@ ReducedBuffer Part(std::vector<T>& values, DType dtype, Reduction reduction) {
           static_cast<int64_t>(values.size() * sizeof(T)), dtype, reduction};
 }
 
+TEST(ProcessBridge, ReduceScatterGivesEachRankItsOwnColumns) {
+  // Rank r takes r columns, so the first takes none.
+  for (const std::vector<int>& ranks : std::vector<std::vector<int>>{{4}, {1, 3}, {2, 1, 1}}) {
+    OnRanks(ranks, [](int rank, Communicator& communicator) {
+      std::vector<float> from(12);
+      std::iota(from.begin(), from.end(), static_cast<float>(100 * rank));
+      std::vector<float> to(2 * rank);
+      const absl::Status status =
+          communicator.ReduceScatter({Part(from, DType::F32, Reduction::Sum), 2, 4 * rank,
+                                      reinterpret_cast<std::byte*>(to.data())});
+      EXPECT_TRUE(status.ok()) << status;
+      for (int i = 0; i < 2 * rank; ++i) {
+        const int place = i / rank * 6 + rank * (rank - 1) / 2 + i % rank;
+        EXPECT_EQ(to[i], 600 + 4 * place);
+      }
+      return status;
+    });
+  }
+}
+
 struct Tensors {
   std::vector<int8_t> bytes;
   std::vector<float> floats;

@@ -65,4 +65,14 @@ void ReduceCopies(std::span<std::byte* const> copies, std::span<std::byte* const
                   [&]<typename T>(T) { ReduceAs<T>(copies, results, begin, end, reduction); });
 }
 
+void ReducePiece(std::vector<std::byte*> copies, int64_t row_bytes, int64_t offset,
+                 const ScatteredBuffer& buffer) {
+  for (int64_t row = 0; row < buffer.outer; ++row) {
+    for (std::byte*& copy : copies) copy += row == 0 ? offset : row_bytes;
+    std::byte* const result = buffer.to + row * buffer.piece;
+    ReduceCopies(copies, std::span(&result, 1), 0, buffer.piece, buffer.from.dtype,
+                 buffer.from.reduction);
+  }
+}
+
 }  // namespace lockstep::runtime

@@ -6,7 +6,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
+#include "runtime/collectives/communicator.h"
 #include "runtime/plan/plan_generated.h"
 
 namespace lockstep::runtime {
@@ -16,6 +18,11 @@ namespace lockstep::runtime {
 // float32 and rounded once. Integers wrap.
 void ReduceCopies(std::span<std::byte* const> copies, std::span<std::byte* const> results,
                   int64_t begin, int64_t end, plan::DType dtype, plan::Reduction reduction);
+
+// Each of the copies is [buffer.outer, row_bytes]. Combines their pieces from `offset` in each row
+// into buffer.to.
+void ReducePiece(std::vector<std::byte*> copies, int64_t row_bytes, int64_t offset,
+                 const ScatteredBuffer& buffer);
 
 }  // namespace lockstep::runtime
 

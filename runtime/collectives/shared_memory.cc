@@ -41,6 +41,15 @@ class SharedMemoryGroup::Member final : public Communicator {
     return Collectively([&] { return Interleave(Posted(&Member::gathered_), buffer.to); });
   }
 
+  absl::Status ReduceScatter(const ScatteredBuffer& buffer) override {
+    scattered_ = buffer;
+    if (group_.bridge_ != nullptr) {
+      return AcrossProcesses(
+          [&] { return group_.bridge_->ReduceScatter(Posted(&Member::scattered_)); });
+    }
+    return Collectively([&] { return ReduceOwnPiece(); });
+  }
+
   absl::Status Agree(const absl::Status& own) override {
     status_ = &own;
     const auto first_error = [&] {
@@ -105,6 +114,21 @@ class SharedMemoryGroup::Member final : public Communicator {
     return absl::OkStatus();
   }
 
+  absl::Status ReduceOwnPiece() {
+    int64_t row_bytes = 0;
+    int64_t offset = 0;
+    for (int64_t rank = 0; rank < std::ssize(copies_); ++rank) {
+      const ScatteredBuffer& other = group_.members_[rank]->scattered_;
+      if (other.from.bytes != scattered_.from.bytes) return SizesDiffer();
+      if (rank == rank_) offset = row_bytes;
+      row_bytes += other.piece;
+      copies_[rank] = other.from.data;
+    }
+    if (scattered_.outer * row_bytes != scattered_.from.bytes) return SizesDiffer();
+    ReducePiece(copies_, row_bytes, offset, scattered_);
+    return absl::OkStatus();
+  }
+
   SharedMemoryGroup& group_;
   const int64_t rank_;
   std::vector<std::byte*> copies_;
@@ -112,6 +136,7 @@ class SharedMemoryGroup::Member final : public Communicator {
   // What this rank has posted for the collective in progress.
   std::span<const ReducedBuffer> reduced_;
   GatheredBuffer gathered_{};
+  ScatteredBuffer scattered_{};
   const absl::Status* status_ = nullptr;
 };
 

@@ -75,6 +75,8 @@ Executor::Instruction Executor::Decode(const plan::Command& command, int64_t& fa
       return command.action_as_AllReduce();
     case plan::Action::AllGather:
       return command.action_as_AllGather();
+    case plan::Action::ReduceScatter:
+      return command.action_as_ReduceScatter();
     case plan::Action::ReadSize:
       return command.action_as_ReadSize();
     case plan::Action::Require:
@@ -191,6 +193,18 @@ absl::Status Executor::Run(const plan::AllGather* gather) {
   const std::array shape = {sizes_[gather->outer()], sizes_[gather->piece()]};
   if (DenseBytes(1, shape).value_or(INT64_MAX) > from.bytes) return WrongSize("a gather");
   return communicator_.AllGather({from.data, shape[0], shape[1], std::span(to.data, to.bytes)});
+}
+
+absl::Status Executor::Run(const plan::ReduceScatter* scatter) {
+  const Allocation& from = buffers_[scatter->from()];
+  const Allocation& to = buffers_[scatter->to()];
+  const std::array shape = {sizes_[scatter->outer()], sizes_[scatter->piece()]};
+  if (DenseBytes(1, shape).value_or(INT64_MAX) > to.bytes) return WrongSize("a reduce-scatter");
+  return communicator_.ReduceScatter(
+      {{from.data, from.bytes, scatter->dtype(), scatter->reduction()},
+       shape[0],
+       shape[1],
+       to.data});
 }
 
 absl::Status Executor::Run(const plan::ReadSize* read) {

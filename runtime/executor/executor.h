@@ -66,8 +66,9 @@ class Executor {
   // The rarer commands are read from the plan as they run.
   using Instruction =
       std::variant<Allocate, Free, Launch, std::unique_ptr<LibraryCommand>, const plan::Copy*,
-                   const plan::AllReduce*, const plan::AllGather*, const plan::ReadSize*,
-                   const plan::Require*, const plan::Commit*, const plan::Assign*>;
+                   const plan::AllReduce*, const plan::AllGather*, const plan::ReduceScatter*,
+                   const plan::ReadSize*, const plan::Require*, const plan::Commit*,
+                   const plan::Assign*>;
 
   Executor(const plan::Program& program, Device& device, BinAllocator& allocator,
            Communicator& communicator);
@@ -84,6 +85,7 @@ class Executor {
   absl::Status Run(const plan::Copy* copy);
   absl::Status Run(const plan::AllReduce* reduce);
   absl::Status Run(const plan::AllGather* gather);
+  absl::Status Run(const plan::ReduceScatter* scatter);
   absl::Status Run(const plan::ReadSize* read);
   absl::Status Run(const plan::Require* require);
   absl::Status Run(const plan::Commit* commit);

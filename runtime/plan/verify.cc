@@ -189,6 +189,8 @@ class Verifier {
         return Verify(*command.action_as_AllReduce());
       case plan::Action::AllGather:
         return Verify(*command.action_as_AllGather());
+      case plan::Action::ReduceScatter:
+        return Verify(*command.action_as_ReduceScatter());
       case plan::Action::ReadSize:
         return Verify(*command.action_as_ReadSize());
       case plan::Action::Require:
@@ -278,6 +280,15 @@ class Verifier {
     Write(gather.to());
     Size(gather.outer());
     Size(gather.piece());
+  }
+
+  void Verify(const plan::ReduceScatter& scatter) {
+    Use(scatter.from());
+    Write(scatter.to());
+    Size(scatter.outer());
+    Size(scatter.piece());
+    Expect(scatter.dtype() <= plan::DType::MAX && scatter.reduction() <= plan::Reduction::MAX,
+           "it has an unknown type or reduction");
   }
 
   void Verify(const plan::ReadSize& read) {

@@ -4,4 +4,8 @@ load("//tests:pytest.bzl", "pytest")
 pytest(
     name = "ops",
     srcs = glob(["*.py"]),
+    data = [
+        "//:docs/ops.md",
+        "//ops:definitions",
+    ],
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 from tests.harness import LOCKSTEP_OPT
 
 # Under Bazel this file is a link into the checkout.
-SOURCES = Path(__file__).resolve().parents[2]
+SOURCES = Path(__file__).parents[2]
 
 
 def supported_targets() -> list[str]:

@@ -26,7 +26,7 @@ std::string DescribeTarget(const plan::Program& program) {
   const plan::Target& target = *program.target();
   std::string text = absl::StrCat(program.training() ? "Training" : "Evaluation", " plan for ",
                                   target.backend() == plan::Backend::Cpu ? "cpu" : "cuda", " (",
-                                  Printable(TextOf(target.name())), "), compiled by ",
+                                  Printable(TextOf(target.name())), "), compiled by Lockstep ",
                                   Printable(TextOf(program.producer())), "\n");
   if (const auto features = runtime::TextsOf(target.features()); !features.empty()) {
     absl::StrAppend(&text, "  needs ", Printable(absl::StrJoin(features, " ")), "\n");
@@ -55,6 +55,14 @@ std::string DescribeTensors(const plan::Program& program, std::string_view title
                absl::StrJoin(ragged, ", ")});
   }
   return absl::StrCat("\n", title, "\n", table.Format());
+}
+
+std::string DescribeSymbols(const plan::Program& program) {
+  Table table({"name", "meaning"});
+  for (const plan::Symbol* symbol : *program.symbols()) {
+    table.Add({symbol->name()->str(), MeaningOf(program, *symbol)});
+  }
+  return "\nSizes\n" + table.Format();
 }
 
 std::string DescribeConditions(const plan::Program& program) {
@@ -129,14 +137,15 @@ std::string DescribeOtherStates(const plan::Program& program) {
 }  // namespace
 
 absl::StatusOr<std::string> Inspect(const plan::Program& program, const InspectOptions& options) {
-  LOCKSTEP_ASSIGN_OR_RETURN(const std::string memory, DescribeMemory(program, options));
+  LOCKSTEP_ASSIGN_OR_RETURN(const MemoryReport memory, DescribeMemory(program, options));
   return absl::StrCat(
       DescribeTarget(program), DescribeTensors(program, "Inputs", *program.inputs()),
-      DescribeConditions(program), DescribeTensors(program, "Outputs", *program.outputs()),
+      DescribeSymbols(program), DescribeConditions(program),
+      DescribeTensors(program, "Outputs", *program.outputs()),
       DescribeWeights(program, plan::StateKind::Parameter, "Parameters"),
       DescribeWeights(program, plan::StateKind::Buffer, "Buffers"), DescribeOtherStates(program),
-      DescribeKernels(program), DescribeLibraryCalls(program), DescribeCollectives(program),
-      memory);
+      DescribeKernels(program), DescribeLibraryCalls(program),
+      DescribeCollectives(program, memory.sizes), memory.text);
 }
 
 }  // namespace lockstep::cli

@@ -62,14 +62,15 @@ std::string SpellShape(const plan::Program& program, std::span<const uint32_t> s
   return absl::StrCat("[", absl::StrJoin(extents, ", "), "]");
 }
 
-std::string SpellBytes(const plan::Program& program, const std::vector<uint32_t>& buffers) {
+std::string SpellBytes(const plan::Program& program, const std::vector<uint32_t>& buffers,
+                       const std::optional<runtime::Sizes>& sizes) {
   int64_t fixed = 0;
   std::vector<std::string> terms;
   for (const uint32_t buffer : buffers) {
     const uint32_t size = program.buffers()->Get(buffer)->bytes();
     const plan::SizeNode& node = *program.sizes()->Get(size);
-    if (int64_t sum = 0;
-        node.op() == SizeOp::Constant && !__builtin_add_overflow(fixed, node.a(), &sum)) {
+    if (int64_t sum = 0; (sizes || node.op() == SizeOp::Constant) &&
+                         !__builtin_add_overflow(fixed, sizes ? (*sizes)[size] : node.a(), &sum)) {
       fixed = sum;
     } else {
       terms.push_back(Spell(program, size) + " B");
@@ -120,6 +121,22 @@ std::string ShortLine(const plan::Source* source) {
   return line.substr(line.rfind('/') + 1);
 }
 
+std::string MeaningOf(const plan::Program& program, const plan::Symbol& symbol) {
+  switch (symbol.kind()) {
+    case plan::SymbolKind::Input:
+      return absl::StrCat("axis ", symbol.axis(), " of input ",
+                          runtime::Quoted(TextOf(program.inputs()->Get(symbol.input())->name())),
+                          symbol.ragged() ? "; ragged, so each process has its own" : "");
+    case plan::SymbolKind::LocalRows:
+      return "how many of the batch's rows one device holds";
+    case plan::SymbolKind::FirstRow:
+      return "the first row that one device holds";
+    case plan::SymbolKind::Data:
+      break;
+  }
+  return "a size that the data decides, as one device sees it";
+}
+
 std::string DescribeKernels(const plan::Program& program) {
   struct Use {
     int64_t launches = 0;
@@ -162,8 +179,10 @@ std::string DescribeLibraryCalls(const plan::Program& program) {
   return absl::StrCat("\nLibrary calls: ", FormatCount(total), " a step\n", table.Format());
 }
 
-std::string DescribeCollectives(const plan::Program& program) {
+std::string DescribeCollectives(const plan::Program& program,
+                                const std::optional<runtime::Sizes>& sizes) {
   Table table({"kind", ">tensors", ">size", "source", "module"});
+  bool gathers = false;
   int64_t total = 0;
   for (const plan::Command* command : *program.commands()) {
     std::string kind;
@@ -177,15 +196,23 @@ std::string DescribeCollectives(const plan::Program& program) {
       }
     } else if (const plan::AllGather* gather = command->action_as_AllGather()) {
       kind = "allgather";
+      gathers = true;
       buffers.push_back(gather->to());
+    } else if (const plan::ReduceScatter* scatter = command->action_as_ReduceScatter()) {
+      kind = "reduce-scatter";
+      buffers.push_back(scatter->from());
     } else {
       continue;
     }
-    table.Add({kind, FormatCount(std::ssize(buffers)), Shortened(SpellBytes(program, buffers)),
-               ShortLine(command->source()), ModuleOf(command->source())});
+    table.Add({kind, FormatCount(std::ssize(buffers)),
+               Shortened(SpellBytes(program, buffers, sizes)), ShortLine(command->source()),
+               ModuleOf(command->source())});
     ++total;
   }
-  return absl::StrCat("\nCollectives: ", FormatCount(total), " a step\n", table.Format());
+  return absl::StrCat("\nCollectives: ", FormatCount(total), " a step\n", table.Format(),
+                      gathers ? "  An allgather's line needs the other devices' rows too, so every "
+                                "device holds that size.\n"
+                              : "");
 }
 
 }  // namespace lockstep::cli

@@ -3,8 +3,10 @@
 #ifndef TOOLS_CLI_INSPECT_COMMANDS_H_
 #define TOOLS_CLI_INSPECT_COMMANDS_H_
 
+#include <optional>
 #include <string>
 
+#include "runtime/executor/sizes.h"
 #include "runtime/plan/plan_generated.h"
 
 namespace lockstep::cli {
@@ -12,9 +14,15 @@ namespace lockstep::cli {
 // "model.py:41", without the file's folders.
 std::string ShortLine(const plan::Source* source);
 
+// Such as "axis 0 of input 'x'".
+std::string MeaningOf(const plan::Program& program, const plan::Symbol& symbol);
+
 std::string DescribeKernels(const plan::Program& program);
 std::string DescribeLibraryCalls(const plan::Program& program);
-std::string DescribeCollectives(const plan::Program& program);
+
+// With `sizes` the costs are numbers, and otherwise expressions.
+std::string DescribeCollectives(const plan::Program& program,
+                                const std::optional<runtime::Sizes>& sizes);
 
 }  // namespace lockstep::cli
 

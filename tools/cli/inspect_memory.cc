@@ -11,6 +11,7 @@
 #include "runtime/executor/predict_memory.h"
 #include "runtime/plan/access.h"
 #include "runtime/session/layout.h"
+#include "tools/cli/inspect_commands.h"
 #include "tools/cli/table.h"
 
 namespace lockstep::cli {
@@ -73,12 +74,8 @@ std::string AskForSizes(const plan::Program& program, const Given& given) {
     const plan::Symbol& symbol = *program.symbols()->Get(i);
     if (given[i] || !IsUsersToGive(symbol)) continue;
     missing = true;
-    const std::string meaning =
-        symbol.kind() == plan::SymbolKind::Data
-            ? "a size that the data decides, as one device sees it"
-            : absl::StrCat("axis ", symbol.axis(), " of input ",
-                           Quoted(TextOf(program.inputs()->Get(symbol.input())->name())),
-                           CountsRows(program, symbol) ? "; the same as --batch-size N" : "");
+    const std::string meaning = MeaningOf(program, symbol) +
+                                (CountsRows(program, symbol) ? "; the same as --batch-size N" : "");
     table.Add({absl::StrCat("--size ", TextOf(symbol.name()), "=N"), meaning});
   }
   return missing ? "\nPeak memory depends on these sizes; give them to see it\n" + table.Format()
@@ -111,12 +108,14 @@ absl::StatusOr<int64_t> CheckedRows(const plan::Program& program, std::span<cons
 
 }  // namespace
 
-absl::StatusOr<std::string> DescribeMemory(const plan::Program& program,
-                                           const InspectOptions& options) {
+absl::StatusOr<MemoryReport> DescribeMemory(const plan::Program& program,
+                                            const InspectOptions& options) {
   LOCKSTEP_ASSIGN_OR_RETURN(const auto layout,
                             runtime::Layout::Parse(options.devices, options.split));
   LOCKSTEP_ASSIGN_OR_RETURN(const Given given, ReadSizes(program, options));
-  if (std::string request = AskForSizes(program, given); !request.empty()) return request;
+  if (std::string request = AskForSizes(program, given); !request.empty()) {
+    return MemoryReport{std::move(request)};
+  }
 
   std::vector<int64_t> symbols;
   std::vector<std::string> values;
@@ -139,8 +138,15 @@ absl::StatusOr<std::string> DescribeMemory(const plan::Program& program,
                runtime::FormatCount(ranges[rank].count), FormatBytes(memory.peak_in_use),
                runtime::FormatCount(memory.peak_in_use), FormatBytes(memory.peak_reserved)});
   }
-  return absl::StrCat("\nPeak memory", values.empty() ? "" : " with ", absl::StrJoin(values, ", "),
-                      "\n", table.Format());
+  runtime::Sizes sizes(program);
+  LOCKSTEP_RETURN_IF_ERROR(sizes.Bind(symbols, ranges[0]));
+  for (uint32_t i = 0; i < symbols.size(); ++i) {
+    if (program.symbols()->Get(i)->kind() != plan::SymbolKind::Data) continue;
+    LOCKSTEP_RETURN_IF_ERROR(sizes.SetDataSymbol(i, symbols[i]));
+  }
+  return MemoryReport{absl::StrCat("\nPeak memory", values.empty() ? "" : " with ",
+                                   absl::StrJoin(values, ", "), "\n", table.Format()),
+                      std::move(sizes)};
 }
 
 }  // namespace lockstep::cli

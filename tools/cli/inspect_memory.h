@@ -4,16 +4,23 @@
 #ifndef TOOLS_CLI_INSPECT_MEMORY_H_
 #define TOOLS_CLI_INSPECT_MEMORY_H_
 
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "runtime/executor/sizes.h"
 #include "runtime/plan/plan_generated.h"
 #include "tools/cli/inspect.h"
 
 namespace lockstep::cli {
 
-absl::StatusOr<std::string> DescribeMemory(const plan::Program& program,
-                                           const InspectOptions& options);
+struct MemoryReport {
+  std::string text;
+  std::optional<runtime::Sizes> sizes;  // of the first device, if all were given
+};
+
+absl::StatusOr<MemoryReport> DescribeMemory(const plan::Program& program,
+                                            const InspectOptions& options);
 
 }  // namespace lockstep::cli
 

@@ -181,6 +181,11 @@ TEST_F(LockstepRun, Inspects) {
   ASSERT_OK(Counting().Write(TestPath("counting.plan")));
   EXPECT_THAT(Call({"inspect", TestPath("counting.plan"), "--batch-size", "4"}).text,
               ContainsRegex("--size kept=N +a size that the data decides"));
+  EXPECT_THAT(Call({"inspect", TestPath("counting.plan")}).text,
+              ContainsRegex("allgather +1 +8.n B +model.py:30"));
+  EXPECT_THAT(
+      Call({"inspect", TestPath("counting.plan"), "--batch-size", "4", "--size", "kept=2"}).text,
+      ContainsRegex("allgather +1 +32 B +model.py:30"));
 }
 
 TEST(Progress, PrintsAboutOneLineASecondOrUpdatesOneLine) {
