@@ -1,9 +1,9 @@
 """Runs clang-tidy on C++ source files, skipping those that passed before with the same contents.
 
-    tidy.py CPP_ENVIRONMENT CACHE_FOLDER FILE...
+    tidy.py TIDY_ENVIRONMENT CPP_ENVIRONMENT CACHE_FOLDER FILE...
 
 A file's key covers the file, the project's headers that it includes (generated ones too, so build
-first), the configuration and the environment, whose folder is named after its pinned versions.
+first), the configuration and the environments, whose folders are named after their pins.
 """
 
 import functools
@@ -25,21 +25,22 @@ def included(path: Path) -> list[Path]:
     return [header for header in candidates if header.is_file()]
 
 
-def key(source: Path, environment: Path) -> str:
+def key(source: Path, command: list[str]) -> str:
     files = [Path(".clang-tidy"), source]
     for file in files:
         files += [header for header in included(file) if header not in files]
-    digest = hashlib.sha256(repr((environment.name, FLAGS)).encode())
+    digest = hashlib.sha256(repr(command).encode())
     for file in files:
         digest.update(repr((str(file), file.read_bytes())).encode())
     return digest.hexdigest()
 
 
-def passes(source: Path, environment: Path, cache: Path) -> bool:
-    stamp = cache / key(source, environment)
+def passes(source: Path, tidy: Path, cpp: Path, cache: Path) -> bool:
+    system = [f"--sysroot={cpp}/x86_64-conda-linux-gnu/sysroot", f"--gcc-toolchain={cpp}", f"-isystem{cpp}/include"]
+    command = [f"{tidy}/bin/clang-tidy", "--quiet", str(source), "--", "--no-default-config", *system, *FLAGS]
+    stamp = cache / key(source, command)
     if stamp.exists():
         return True
-    command = [str(environment / "bin" / "clang-tidy"), "--quiet", str(source), "--", *FLAGS]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         print(done.stdout or done.stderr, flush=True)
@@ -49,10 +50,10 @@ def passes(source: Path, environment: Path, cache: Path) -> bool:
 
 
 def main() -> int:
-    environment, cache, *sources = map(Path, sys.argv[1:])
+    tidy, cpp, cache, *sources = map(Path, sys.argv[1:])
     cache.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(lambda source: passes(source, environment, cache), sources))
+        results = list(pool.map(lambda source: passes(source, tidy, cpp, cache), sources))
     print(f"clang-tidy: {results.count(False)} of {len(results)} files have findings")
     return 0 if all(results) else 1
 

@@ -6,6 +6,7 @@ tools/python -m tests.fuzz.campaign FIRST_SEED COUNT
 import collections
 import copy
 import random
+import re
 import sys
 import tempfile
 import warnings
@@ -51,9 +52,11 @@ def check(seed, folder):
             done = harness.lockstep("run", plan, *options, check=False)
             if done.returncode == 0:
                 break
-            # A size of 0 or 1 may break a condition of the export. That is an answer, not a wrong number.
-            assert done.returncode == 1 and "the model needs" in done.stderr and len(batches) > 2, done.stderr
-            outcome, batches = "passed, but for a batch that breaks a stated condition", batches[:-1]
+            # A later batch may break a condition of the export. That is an answer, not a wrong number.
+            refused = re.search(r"error: step ([2-9]) .*the model needs", done.stderr)
+            assert done.returncode == 1 and refused, done.stderr
+            del batches[int(refused[1]) - 1]
+            outcome = "passed, but for a batch that breaks a stated condition"
         results = harness.Results(out)
         got = {"losses": torch.tensor(results.losses, dtype=torch.float64), **results.weights}
         for name, expected in train_eagerly(program, batches).items():
