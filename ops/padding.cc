@@ -159,7 +159,7 @@ int64_t FoldOp::elementCost() { return 2 * overlaps(*this); }
 int64_t FoldOp::readsPerElement() { return overlaps(*this) > 3 ? overlaps(*this) : 1; }
 
 mlir::Value FoldOp::emitElement(Emitter& e, llvm::ArrayRef<Size> index) {
-  const Size place = index[getAxis()];
+  const Size& place = index[getAxis()];
   mlir::Value total;
   for (int64_t overlap = 0; overlap < overlaps(*this); ++overlap) {
     const Size within = getDilation() == 1 ? mod(place, getStep()) + overlap * getStep() : overlap;

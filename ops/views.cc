@@ -33,6 +33,13 @@ void expectPermutation(llvm::ArrayRef<int64_t> order, int64_t rank) {
          "the order must name each of the " + llvm::Twine(rank) + " axes once");
 }
 
+// For a view that leaves elements out: its gradient puts the others back in their places.
+Tensor writeToPart(Differentiable view, const Tensor& base, const Tensor& written) {
+  Builder& b = base.builder();
+  const Tensor inside = view.gradient(b, 0, constant(b, written.type().with(b.getI1Type()), 1));
+  return select(inside, view.gradient(b, 0, written), base);
+}
+
 ShardingRule linear(ShardingRule rule) {
   rule.linearIn = {{0}};
   return rule;
@@ -303,9 +310,8 @@ Shape SliceOp::sourceIndex(Index index) {
   return source;
 }
 
-Tensor SliceOp::writeBack(Builder& b, Tensor base, Tensor written) {
-  return select(gradient(b, 0, constant(b, written.type().with(b.getI1Type()), 1)),
-                gradient(b, 0, written), base);
+Tensor SliceOp::writeBack(Builder&, Tensor base, Tensor written) {
+  return writeToPart(*this, base, written);
 }
 
 Tensor SliceOp::gradient(Builder&, unsigned, Tensor g) {
@@ -352,6 +358,10 @@ Shape WindowsOp::sourceIndex(Index index) {
 }
 
 bool WindowsOp::repeatsElements() { return getSize() > getStep() || getDilation() > 1; }
+
+Tensor WindowsOp::writeBack(Builder&, Tensor base, Tensor written) {
+  return repeatsElements() ? Tensor() : writeToPart(*this, base, written);
+}
 
 Tensor WindowsOp::gradient(Builder&, unsigned, Tensor g) {
   return fold(g, getAxis(), typeOf(getOperand()).dim(getAxis()), getStep(), getDilation());

@@ -30,7 +30,7 @@ def SliceOp : ViewPrimitive<"slice", ["writeBack"]> {
   let arguments = (ins Tensor:$operand, IntAttr:$axis, SizeAttr:$start, IntAttr:$step);
 }
 
-def WindowsOp : ViewPrimitive<"windows", ["repeatsElements"]> {
+def WindowsOp : ViewPrimitive<"windows", ["repeatsElements", "writeBack"]> {
   let summary = "Sliding windows along `axis`; a new last axis runs through each";
   let arguments = (ins Tensor:$operand, IntAttr:$axis, IntAttr:$size, IntAttr:$step,
                        IntAttr:$dilation);

@@ -3,7 +3,8 @@
 // Partial to replicated is an all-reduce: this one rule reduces gradients, makes means global and
 // synchronises batch norm. All-reduces are put into buckets in program order, the same on every
 // rank. A bucket closes when it is full or when one of its results is needed, so gradients are
-// reduced while the backward pass is still running.
+// reduced while the backward pass is still running. Before it closes early, small reductions that
+// follow shortly and do not depend on it are brought forward to share it.
 
 #include "llvm/ADT/SetVector.h"
 #include "ops/collectives.h"
@@ -13,12 +14,18 @@ namespace lockstep {
 namespace {
 
 constexpr int64_t kBucketBytes = int64_t{16} << 20;
+// A reduction this small costs little but its latency, and is looked for this many ops ahead.
+constexpr int64_t kSmallBytes = int64_t{64} << 10;
+constexpr int kLookAhead = 48;
 
 class Bucket {
  public:
   explicit Bucket(Builder& b) : b_(b) {}
 
-  bool holds(mlir::Value value) const { return members_.contains(value.getDefiningOp()); }
+  bool isNeededBy(mlir::Operation* op) const {
+    return llvm::any_of(op->getOperands(),
+                        [&](mlir::Value x) { return members_.contains(x.getDefiningOp()); });
+  }
 
   void add(ReshardOp op) {
     members_.insert(op);
@@ -68,6 +75,39 @@ void postponeBookkeeping(Pass& pass) {
   for (mlir::Operation* op : llvm::reverse(late)) op->moveBefore(&pass.body(), pass.body().end());
 }
 
+// Moves the small reductions shortly after `waiting` that do not need the bucket, and the ops that
+// lead to them, to just before it.
+llvm::SmallVector<ReshardOp> bringForward(mlir::Operation* waiting, const Bucket& bucket) {
+  llvm::SmallVector<mlir::Operation*> movable;
+  llvm::DenseSet<mlir::Operation*> stuck;
+  llvm::SmallVector<ReshardOp> reductions;
+  mlir::Operation* op = waiting;
+  // Nothing passes an op with an effect, such as the definition of a size.
+  for (int ahead = 0; op && ahead < kLookAhead && mlir::isMemoryEffectFree(op);
+       ++ahead, op = op->getNextNode()) {
+    const bool free =
+        !bucket.isNeededBy(op) && llvm::none_of(op->getOperands(), [&](mlir::Value x) {
+          return stuck.contains(x.getDefiningOp());
+        });
+    auto reshard = llvm::dyn_cast<ReshardOp>(op);
+    const bool small = reshard && reshard.getOperand().getType().getPlacement().isPartial() &&
+                       reshard.getType().getPlacement().isReplicated() &&
+                       reshard.getType().bytes().constant().value_or(INT64_MAX) <= kSmallBytes;
+    if (!free || reshard) stuck.insert(op);
+    if (free && (small || !reshard)) movable.push_back(op);
+    if (free && small) reductions.push_back(reshard);
+  }
+  llvm::DenseSet<mlir::Operation*> needed(reductions.begin(), reductions.end());
+  for (mlir::Operation* candidate : llvm::reverse(movable)) {
+    if (!needed.contains(candidate)) continue;
+    for (mlir::Value x : candidate->getOperands()) needed.insert(x.getDefiningOp());
+  }
+  for (mlir::Operation* candidate : movable) {
+    if (needed.contains(candidate)) candidate->moveBefore(waiting);
+  }
+  return reductions;
+}
+
 // Where only each rank's own rows of a total are needed, as for the gradient of what was gathered.
 bool tryReduceScatter(Builder& b, ReshardOp reduction) {
   auto shard =
@@ -86,10 +126,14 @@ void insertCollectives(Pass& pass) {
   postponeBookkeeping(pass);
   Builder& b = pass.b;
   Bucket bucket(b);
-  for (mlir::Operation* op : pass.ops()) {
-    if (llvm::any_of(op->getOperands(), [&](mlir::Value x) { return bucket.holds(x); })) {
+  // Ops are made and moved only behind this point.
+  for (auto next = pass.body().begin(); next != pass.body().end();) {
+    mlir::Operation* op = &*next;
+    if (bucket.isNeededBy(op)) {
+      for (ReshardOp reduction : bringForward(op, bucket)) bucket.add(reduction);
       bucket.close();
     }
+    ++next;
     auto reshard = llvm::dyn_cast<ReshardOp>(op);
     if (!reshard || reshard->use_empty()) continue;
     const Tensor x = b(reshard.getOperand());

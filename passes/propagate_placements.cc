@@ -7,6 +7,8 @@
 // device.
 
 #include "ops/collectives.h"
+#include "ops/view_ops.h"
+#include "ops/views.h"
 #include "passes/passes.h"
 #include "passes/raggedness.h"
 #include "passes/sharding_choices.h"
@@ -125,12 +127,17 @@ class Propagator {
   // then names.
   Value replicated(Value value) {
     if (placementOf(value).isReplicated()) return value;
-    Value& whole = resharded_[{value, typeOf(value).with(Placement())}];
-    if (whole) return whole;
+    const std::pair<Value, mlir::Type> key = {value, typeOf(value).with(Placement())};
+    if (const Value known = resharded_.lookup(key)) return known;
+    // A tensor and its transpose, as in a product and its gradient, share one gather.
+    if (auto view = value.getDefiningOp<TransposeOp>(); view && placementOf(value).isSplit()) {
+      const Value whole = replicated(view.getOperand());
+      return resharded_[key] = transpose(b_(whole), view.getOrder()).value();
+    }
     ragged_.expectSameShape(value, &*b_.getInsertionPoint());
     const mlir::OpBuilder::InsertionGuard guard(b_);
     if (placementOf(value).isPartial()) b_.moveAfter(value.getDefiningOp());
-    return whole = reshard(value, {});
+    return resharded_[key] = reshard(value, {});
   }
 
   // Rather than compute a whole tensor and keep a part, computes only the part. If the whole may be

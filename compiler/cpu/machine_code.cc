@@ -112,6 +112,7 @@ std::vector<uint8_t> emitSharedObject(mlir::ModuleOp module, const Target& targe
 
   const auto batches = makeBatches(module);
   std::vector<std::string> objects;
+  objects.reserve(batches.size());
   for (size_t i = 0; i < batches.size(); ++i)
     objects.push_back((folder + "/" + llvm::Twine(i) + ".o").str());
   expect(succeeded(mlir::failableParallelForEachN(

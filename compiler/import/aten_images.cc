@@ -245,7 +245,7 @@ Tensor affineGrid(Call& c) {
   Tensors coordinates;
   for (int64_t axis = std::ssize(extents) - 1; axis >= 0; --axis) {
     const Tensor i = flat(cast(iota(c.builder(), extents, axis), c.element()));
-    const Size n = extents[axis];
+    const Size& n = extents[axis];
     const Size span = c.flag("align_corners") ? max(n - 1, 1) : n;
     coordinates.push_back((i * 2 - sizeLike(i, n - 1)) / sizeLike(i, span));
   }

@@ -71,7 +71,12 @@ class GraphImporter {
     define(scope, graph.inputs, arguments);
     for (const Node& node : graph.nodes) {
       // Size arithmetic and assertions often have no line, and belong to the op before them.
-      if (!node.source.file.empty()) b_.setLocation(makeLocation(b_.getContext(), node.source));
+      const bool makesTensor = llvm::any_of(node.outputs, [&](const Argument& output) {
+        return graph.tensors.contains(output.text);
+      });
+      if (makesTensor || !node.source.file.empty()) {
+        b_.setLocation(makeLocation(b_.getContext(), node.source));
+      }
       try {
         define(scope, node.outputs, importNode(graph, node, scope));
         continue;

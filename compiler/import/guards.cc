@@ -196,14 +196,29 @@ bool limitsIndexWidth(const Condition& condition) {
   return condition.kind == Condition::Kind::LessEqual && huge(condition.rhs);
 }
 
+// A remainder, a - b*(a // b), has a symbol both inside and outside a quotient.
+bool testsRemainder(const Condition& condition) {
+  const Size gap = condition.lhs - condition.rhs;
+  return llvm::any_of(gap.terms(), [&](const Term& term) {
+    const Atom& atom = *term.atoms.front();
+    return atom.kind == Atom::Kind::FloorDiv && (gap - Size(term) - atom.lhs).isConstant();
+  });
+}
+
+StringRef reasonFor(const Condition& condition) {
+  if (testsRemainder(condition)) {
+    return "export fixed this remainder, as it does for pooling; docs/ops.md says how to free it";
+  }
+  return condition.kind == Condition::Kind::Equal
+             ? "the model needs these sizes to agree, as they did at export"
+             : "the model was exported under this condition, and may take another path without it";
+}
+
 void requireUnlessWaived(Context& context, const Waiver& waiver, const Condition& condition) {
   if (condition.kind == Condition::Kind::All) {
     for (const Condition& part : condition.parts) requireUnlessWaived(context, waiver, part);
   } else if (!limitsIndexWidth(condition) && !waiver.waives(condition, /*solved=*/false)) {
-    context.require(condition, condition.kind == Condition::Kind::Equal
-                                   ? "the model needs these sizes to agree, as they did at export"
-                                   : "the model was exported under this condition, and may take "
-                                     "another path without it");
+    context.require(condition, reasonFor(condition));
   }
 }
 

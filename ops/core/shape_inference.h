@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "llvm/ADT/Twine.h"
+#include "mlir/IR/Operation.h"
 #include "ops/core/dialect.h"
 
 namespace lockstep {
