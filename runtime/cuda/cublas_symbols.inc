@@ -1,0 +1,17 @@
+// Every function of libcublasLt.so.12 or .13 that the back end calls.
+
+LOCKSTEP_SYMBOL(cublasLtGetVersion)
+LOCKSTEP_SYMBOL(cublasLtGetStatusString)
+LOCKSTEP_SYMBOL(cublasLtCreate)
+LOCKSTEP_SYMBOL(cublasLtDestroy)
+LOCKSTEP_SYMBOL(cublasLtMatmulDescCreate)
+LOCKSTEP_SYMBOL(cublasLtMatmulDescDestroy)
+LOCKSTEP_SYMBOL(cublasLtMatmulDescSetAttribute)
+LOCKSTEP_SYMBOL(cublasLtMatrixLayoutCreate)
+LOCKSTEP_SYMBOL(cublasLtMatrixLayoutDestroy)
+LOCKSTEP_SYMBOL(cublasLtMatrixLayoutSetAttribute)
+LOCKSTEP_SYMBOL(cublasLtMatmulPreferenceCreate)
+LOCKSTEP_SYMBOL(cublasLtMatmulPreferenceDestroy)
+LOCKSTEP_SYMBOL(cublasLtMatmulPreferenceSetAttribute)
+LOCKSTEP_SYMBOL(cublasLtMatmulAlgoGetHeuristic)
+LOCKSTEP_SYMBOL(cublasLtMatmul)

@@ -1,0 +1,18 @@
+// Every function of libnccl.so.2 that the back end calls.
+
+LOCKSTEP_SYMBOL(ncclGetVersion)
+LOCKSTEP_SYMBOL(ncclGetErrorString)
+LOCKSTEP_SYMBOL(ncclGetLastError)
+LOCKSTEP_SYMBOL(ncclGetUniqueId)
+LOCKSTEP_SYMBOL(ncclCommInitRankConfig)
+LOCKSTEP_SYMBOL(ncclCommGetAsyncError)
+LOCKSTEP_SYMBOL(ncclCommFinalize)
+LOCKSTEP_SYMBOL(ncclCommDestroy)
+LOCKSTEP_SYMBOL(ncclCommAbort)
+LOCKSTEP_SYMBOL(ncclGroupStart)
+LOCKSTEP_SYMBOL(ncclGroupEnd)
+LOCKSTEP_SYMBOL(ncclAllReduce)
+LOCKSTEP_SYMBOL(ncclAllGather)
+LOCKSTEP_SYMBOL(ncclReduceScatter)
+LOCKSTEP_SYMBOL(ncclBroadcast)
+LOCKSTEP_SYMBOL(ncclReduce)
