@@ -1,8 +1,11 @@
 workspace(name = "lockstep")
 
+load("//third_party:cuda.bzl", "cuda")
 load("//third_party:environments.bzl", "environments")
 
 environments(name = "environments")
+
+cuda(name = "cuda")
 
 # Bazel would download these even for a plain cc_test. The stand-ins re-export its native rules.
 [local_repository(
