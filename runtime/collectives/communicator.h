@@ -58,6 +58,17 @@ class Communicator {
   virtual void Abort() = 0;
 };
 
+// The communicators of one process's ranks.
+class CommunicatorGroup {
+ public:
+  virtual ~CommunicatorGroup() = default;
+
+  virtual Communicator& communicator(int rank) = 0;
+
+  // Makes the group usable again after an abort. No rank may be in a collective.
+  virtual void Reset() = 0;
+};
+
 }  // namespace lockstep::runtime
 
 #endif  // RUNTIME_COLLECTIVES_COMMUNICATOR_H_

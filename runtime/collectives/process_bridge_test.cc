@@ -20,8 +20,9 @@ void OnRanks(const std::vector<int>& ranks,
   OnProcesses(static_cast<int>(ranks.size()), [&](Job& job) {
     const int count = ranks[job.process()];
     const int first = std::reduce(ranks.begin(), ranks.begin() + job.process());
-    ProcessBridge bridge(job, ranks);
-    SharedMemoryGroup group(count, /*spin=*/false, ranks.size() > 1 ? &bridge : nullptr);
+    SharedMemoryGroup group(
+        count, /*spin=*/false,
+        ranks.size() > 1 ? std::make_unique<ProcessBridge>(job, ranks) : nullptr);
     std::vector<absl::Status> results(count);
     {
       std::vector<std::jthread> threads;

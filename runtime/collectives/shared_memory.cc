@@ -5,7 +5,6 @@
 #include "runtime/base/status.h"
 #include "runtime/base/threads.h"
 #include "runtime/collectives/interleave.h"
-#include "runtime/collectives/process_bridge.h"
 #include "runtime/collectives/reduce.h"
 
 namespace lockstep::runtime {
@@ -140,8 +139,8 @@ class SharedMemoryGroup::Member final : public Communicator {
   const absl::Status* status_ = nullptr;
 };
 
-SharedMemoryGroup::SharedMemoryGroup(int ranks, bool spin, ProcessBridge* bridge)
-    : spin_(spin), bridge_(bridge) {
+SharedMemoryGroup::SharedMemoryGroup(int ranks, bool spin, std::unique_ptr<ProcessBridge> bridge)
+    : spin_(spin), bridge_(std::move(bridge)) {
   for (int rank = 0; rank < ranks; ++rank) {
     members_.push_back(std::make_unique<Member>(*this, rank, ranks));
   }

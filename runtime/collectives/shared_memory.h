@@ -15,21 +15,18 @@
 #include <vector>
 
 #include "runtime/collectives/communicator.h"
+#include "runtime/collectives/process_bridge.h"
 
 namespace lockstep::runtime {
 
-class ProcessBridge;
-
-class SharedMemoryGroup {
+class SharedMemoryGroup final : public CommunicatorGroup {
  public:
   // `spin` says that each rank has a core to itself.
-  SharedMemoryGroup(int ranks, bool spin, ProcessBridge* bridge = nullptr);
-  ~SharedMemoryGroup();
+  SharedMemoryGroup(int ranks, bool spin, std::unique_ptr<ProcessBridge> bridge = nullptr);
+  ~SharedMemoryGroup() override;
 
-  Communicator& communicator(int rank);
-
-  // Makes the group usable again after an abort. No rank may be in a collective.
-  void Reset();
+  Communicator& communicator(int rank) override;
+  void Reset() override;
 
  private:
   class Member;
@@ -38,8 +35,8 @@ class SharedMemoryGroup {
   void Abort();
 
   const bool spin_;
-  ProcessBridge* const bridge_;
-  absl::Status bridged_;  // how the last collective went there
+  const std::unique_ptr<ProcessBridge> bridge_;  // null in a lone process
+  absl::Status bridged_;                         // how the last collective went there
   std::vector<std::unique_ptr<Member>> members_;
   std::atomic<uint32_t> arrived_ = 0;
   std::atomic<uint32_t> phase_ = 0;  // twice the barriers passed, plus 1 after an abort

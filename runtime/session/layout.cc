@@ -8,7 +8,9 @@
 #include "absl/strings/str_split.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "runtime/collectives/shared_memory.h"
 #include "runtime/cpu/cpu_device.h"
+#include "runtime/cuda/backend.h"
 #include "runtime/session/cores.h"
 
 namespace lockstep::runtime {
@@ -16,33 +18,61 @@ namespace {
 
 constexpr int kMaxRanks = 1024;
 
-absl::StatusOr<int> ParseDevice(std::string_view name) {
-  const size_t colon = name.find(':');
-  const std::string_view backend = name.substr(0, colon);
-  int index = 0;
-  if ((backend != "cpu" && backend != "cuda") ||
-      (colon != std::string_view::npos &&
-       (!absl::SimpleAtoi(name.substr(colon + 1), &index) || index < 0))) {
-    return Invalid(Quoted(name), " is not a device; write a list such as cpu:0,cpu:1");
-  }
-  if (backend == "cuda") {
-    return absl::UnimplementedError(absl::StrCat(
-        "cannot use ", name, ": this build of Lockstep has no CUDA back end; use cpu:0"));
-  }
-  return index;
+std::string_view KindOf(plan::Backend backend) {
+  return backend == plan::Backend::Cpu ? "cpu" : "cuda";
 }
 
-absl::StatusOr<std::vector<int>> ParseDevices(std::string_view list) {
+struct NamedDevice {
+  std::string_view kind;
+  int index = 0;
+};
+
+absl::StatusOr<NamedDevice> ParseDevice(std::string_view name) {
+  const size_t colon = name.find(':');
+  NamedDevice device{name.substr(0, colon)};
+  if ((device.kind != "cpu" && device.kind != "cuda") ||
+      (colon != std::string_view::npos &&
+       (!absl::SimpleAtoi(name.substr(colon + 1), &device.index) || device.index < 0))) {
+    return Invalid(Quoted(name),
+                   " is not a device; write a list such as cpu:0,cpu:1 or cuda:0,cuda:1");
+  }
+  return device;
+}
+
+absl::StatusOr<std::vector<int>> ParseDevices(std::string_view list, plan::Backend backend) {
   std::vector<int> devices;
+  std::string_view kind;
   for (const std::string_view name : absl::StrSplit(list, ',')) {
-    LOCKSTEP_ASSIGN_OR_RETURN(const int device, ParseDevice(absl::StripAsciiWhitespace(name)));
-    if (std::ranges::count(devices, device) > 0) {
-      return Invalid("the device cpu:", device, " is listed twice; give each rank its own number");
+    LOCKSTEP_ASSIGN_OR_RETURN(const NamedDevice device,
+                              ParseDevice(absl::StripAsciiWhitespace(name)));
+    if (!devices.empty() && device.kind != kind) {
+      return Invalid("the devices mix cpu and cuda; a plan runs on one kind");
+    }
+    kind = device.kind;
+    if (std::ranges::count(devices, device.index) > 0) {
+      return Invalid("the device ", kind, ":", device.index,
+                     " is listed twice; give each rank its own number");
     }
     if (devices.size() == kMaxRanks) return Invalid("there are more than ", kMaxRanks, " devices");
-    devices.push_back(device);
+    devices.push_back(device.index);
   }
-  return devices;
+  if (kind == KindOf(backend)) return devices;
+
+  // Compiling again is no remedy on a machine that has no GPU to use.
+  const absl::Status gpus = kind == "cuda" ? ListGpus().status() : absl::OkStatus();
+  const std::string cannot = absl::StrCat("cannot use ", kind, ":", devices[0]);
+  if (!gpus.ok()) return WithContext(cannot, gpus);
+  return Invalid(cannot, ": the plan was compiled for ", KindOf(backend), "; use ", KindOf(backend),
+                 ":0, or compile it again with --target ", kind);
+}
+
+// A machine's processes take its GPUs in turn, unless the launcher shows each only its own.
+int DefaultGpu(std::span<const CoreClaim> claims, int process) {
+  const auto earlier =
+      std::ranges::count(claims.first(process), claims[process].machine, &CoreClaim::machine);
+  if (earlier == 0) return 0;
+  const absl::StatusOr<std::vector<GpuFacts>> gpus = ListGpus();
+  return gpus.ok() && gpus->size() == 1 ? 0 : static_cast<int>(earlier);
 }
 
 absl::StatusOr<std::vector<int32_t>> ParseShares(std::string_view split, int ranks, int processes) {
@@ -101,15 +131,22 @@ std::vector<RowRange> Divide(RowRange rows, std::span<const int32_t> shares) {
 
 }  // namespace
 
-absl::StatusOr<Layout> Layout::Parse(std::string_view devices, std::string_view split) {
+absl::StatusOr<Layout> Layout::Parse(std::string_view devices, std::string_view split,
+                                     plan::Backend backend) {
   Job alone;
-  return Join(alone, devices, split);
+  return Join(alone, devices, split, backend);
 }
 
-absl::StatusOr<Layout> Layout::Join(Job& job, std::string_view devices, std::string_view split) {
+absl::StatusOr<Layout> Layout::Join(Job& job, std::string_view devices, std::string_view split,
+                                    plan::Backend backend) {
   Layout layout;
-  LOCKSTEP_ASSIGN_OR_RETURN(layout.devices_, ParseDevices(devices));
+  layout.backend_ = backend;
+  LOCKSTEP_ASSIGN_OR_RETURN(layout.devices_,
+                            ParseDevices(devices.empty() ? KindOf(backend) : devices, backend));
   LOCKSTEP_ASSIGN_OR_RETURN(const auto claims, ShareClaims(job, ClaimCores(layout.ranks())));
+  if (devices.empty() && backend == plan::Backend::Cuda) {
+    layout.devices_ = {DefaultGpu(claims, job.process())};
+  }
   layout.cores_a_rank_ = CoresARank(claims, job.process());
   int ranks = 0;
   for (int process = 0; process < job.processes(); ++process) {
@@ -120,10 +157,28 @@ absl::StatusOr<Layout> Layout::Join(Job& job, std::string_view devices, std::str
   return layout;
 }
 
-std::string Layout::DeviceName(int rank) const { return absl::StrCat("cpu:", devices_[rank]); }
+std::string Layout::DeviceName(int rank) const {
+  return absl::StrCat(KindOf(backend_), ":", devices_[rank]);
+}
 
 absl::StatusOr<std::unique_ptr<Device>> Layout::OpenDevice(int rank) const {
-  return OpenCpuDevice(ThreadsARank());
+  if (backend_ == plan::Backend::Cpu) return OpenCpuDevice(ThreadsARank());
+  absl::StatusOr<std::unique_ptr<Device>> device = OpenCudaDevice(devices_[rank]);
+  if (!device.ok()) return WithContext("cannot use " + DeviceName(rank), device.status());
+  return device;
+}
+
+absl::StatusOr<std::unique_ptr<CommunicatorGroup>> Layout::Connect(std::span<Device* const> devices,
+                                                                   Job* job,
+                                                                   Seconds timeout) const {
+  auto hosts = std::make_unique<SharedMemoryGroup>(
+      ranks(), ranks_have_own_cores(),
+      job != nullptr && job->processes() > 1
+          ? std::make_unique<ProcessBridge>(*job, ranks_by_process_)
+          : nullptr);
+  if (backend_ == plan::Backend::Cpu) return hosts;
+  return ConnectCudaDevices(devices, std::move(hosts),
+                            {first_rank_, static_cast<int>(shares_.size()), timeout});
 }
 
 std::vector<RowRange> Layout::Split(int64_t rows) const {

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "runtime/collectives/communicator.h"
 #include "runtime/device/device.h"
 #include "runtime/executor/sizes.h"
 #include "runtime/job/job.h"
@@ -23,12 +24,16 @@ namespace lockstep::runtime {
 
 class Layout {
  public:
-  // `devices` is such as "cpu:0,cpu:1". `split` is such as "1,3", or empty for equal shares.
-  static absl::StatusOr<Layout> Parse(std::string_view devices, std::string_view split);
+  // `devices` is such as "cpu:0,cpu:1", and must suit the plan's `backend`; if it is empty, one
+  // device is chosen. `split` is such as "1,3", or empty for equal shares. No device is opened yet.
+  static absl::StatusOr<Layout> Parse(std::string_view devices, std::string_view split,
+                                      plan::Backend backend = plan::Backend::Cpu);
 
   // The same for every process of a job, each with its own devices and all with the same split.
-  static absl::StatusOr<Layout> Join(Job& job, std::string_view devices, std::string_view split);
+  static absl::StatusOr<Layout> Join(Job& job, std::string_view devices, std::string_view split,
+                                     plan::Backend backend = plan::Backend::Cpu);
 
+  [[nodiscard]] plan::Backend backend() const { return backend_; }
   [[nodiscard]] int ranks() const { return static_cast<int>(devices_.size()); }
   [[nodiscard]] const std::vector<int>& ranks_by_process() const { return ranks_by_process_; }
   [[nodiscard]] std::string DeviceName(int rank) const;
@@ -38,6 +43,11 @@ class Layout {
   [[nodiscard]] bool ranks_have_own_cores() const { return cores_a_rank_ > 0; }
 
   [[nodiscard]] absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int rank) const;
+
+  // Links the ranks' devices, which must outlive the group, to each other and to the rest of `job`,
+  // if there is one. `timeout` bounds a collective among GPUs; the job has its own.
+  [[nodiscard]] absl::StatusOr<std::unique_ptr<CommunicatorGroup>> Connect(
+      std::span<Device* const> devices, Job* job, Seconds timeout) const;
 
   // This process's ranges of a batch that is divided among the whole job, consecutively and in rank
   // order. Each rank gets its share rounded down, and the rows left over go to the largest
@@ -50,6 +60,7 @@ class Layout {
  private:
   Layout() = default;
 
+  plan::Backend backend_ = plan::Backend::Cpu;
   std::vector<int> devices_;
   std::vector<int> ranks_by_process_;
   int first_rank_ = 0;           // of this process, in the job

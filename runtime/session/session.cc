@@ -4,8 +4,6 @@
 
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "runtime/collectives/process_bridge.h"
-#include "runtime/collectives/shared_memory.h"
 #include "runtime/executor/executor.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
@@ -49,11 +47,8 @@ struct Session::Rank {
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Plan& plan, SessionOptions options) {
   return CatchExceptions([&]() -> absl::StatusOr<std::unique_ptr<Session>> {
-    std::unique_ptr<Session> session(
-        new Session(plan.program(), std::move(options.layout), options.job));
-    for (int rank = 0; rank < session->layout_.ranks(); ++rank) {
-      LOCKSTEP_RETURN_IF_ERROR(session->OpenRank(rank, options.memory_limit));
-    }
+    std::unique_ptr<Session> session(new Session(plan.program(), options.layout));
+    LOCKSTEP_RETURN_IF_ERROR(session->OpenRanks(options));
     // Each rank touches its own memory first, so the pages lie near its cores.
     LOCKSTEP_RETURN_IF_ERROR(session->threads_->Run([&](int index) {
       const Rank& rank = session->ranks_[index];
@@ -70,27 +65,29 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Plan& plan, Sessi
   });
 }
 
-Session::Session(const plan::Program& program, Layout layout, Job* job)
+Session::Session(const plan::Program& program, Layout layout)
     : program_(program),
       layout_(std::move(layout)),
       ranks_(layout_.ranks()),
-      batch_(std::make_unique<BoundBatch>(program)) {
-  const bool spin = layout_.ranks_have_own_cores();
-  if (job != nullptr && job->processes() > 1) {
-    bridge_ = std::make_unique<ProcessBridge>(*job, layout_.ranks_by_process());
-  }
-  group_ = std::make_unique<SharedMemoryGroup>(layout_.ranks(), spin, bridge_.get());
-  threads_ = std::make_unique<RankThreads>(layout_.ranks(), spin);
-}
+      threads_(std::make_unique<RankThreads>(layout_.ranks(), layout_.ranks_have_own_cores())),
+      batch_(std::make_unique<BoundBatch>(program)) {}
 
 Session::~Session() = default;
 
-absl::Status Session::OpenRank(int index, std::optional<int64_t> memory_limit) {
-  Rank& rank = ranks_[index];
-  LOCKSTEP_ASSIGN_OR_RETURN(rank.device, layout_.OpenDevice(index));
-  rank.allocator = std::make_unique<BinAllocator>(rank.device->regions(), memory_limit);
-  LOCKSTEP_ASSIGN_OR_RETURN(rank.executor, Executor::Create(program_, *rank.device, *rank.allocator,
-                                                            group_->communicator(index)));
+absl::Status Session::OpenRanks(const SessionOptions& options) {
+  std::vector<Device*> devices;
+  for (int index = 0; index < layout_.ranks(); ++index) {
+    LOCKSTEP_ASSIGN_OR_RETURN(ranks_[index].device, layout_.OpenDevice(index));
+    devices.push_back(ranks_[index].device.get());
+  }
+  LOCKSTEP_ASSIGN_OR_RETURN(group_, layout_.Connect(devices, options.job, options.timeout));
+  for (int index = 0; index < layout_.ranks(); ++index) {
+    Rank& rank = ranks_[index];
+    rank.allocator = std::make_unique<BinAllocator>(rank.device->regions(), options.memory_limit);
+    LOCKSTEP_ASSIGN_OR_RETURN(
+        rank.executor,
+        Executor::Create(program_, *rank.device, *rank.allocator, group_->communicator(index)));
+  }
   return absl::OkStatus();
 }
 

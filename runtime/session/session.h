@@ -26,15 +26,14 @@
 
 namespace lockstep::runtime {
 
-class ProcessBridge;
 class RankThreads;
-class SharedMemoryGroup;
 
 struct SessionOptions {
   Layout layout;
   int64_t seed = 0;
   std::optional<int64_t> memory_limit;  // bytes on each device
   Job* job = nullptr;                   // the one that made the layout, if any
+  Seconds timeout{600};                 // for a collective among GPUs
 };
 
 class Session {
@@ -69,16 +68,15 @@ class Session {
  private:
   struct Rank;
 
-  Session(const plan::Program& program, Layout layout, Job* job);
+  Session(const plan::Program& program, Layout layout);
 
-  absl::Status OpenRank(int index, std::optional<int64_t> memory_limit);
+  absl::Status OpenRanks(const SessionOptions& options);
   absl::Status SetInitialValue(const Plan& plan, const plan::State& state, int64_t seed);
 
   const plan::Program& program_;
   const Layout layout_;
-  std::unique_ptr<ProcessBridge> bridge_;  // null in a lone process
-  std::unique_ptr<SharedMemoryGroup> group_;
   std::vector<Rank> ranks_;
+  std::unique_ptr<CommunicatorGroup> group_;  // ends before the ranks' devices and memory do
   std::unique_ptr<RankThreads> threads_;
   std::unique_ptr<BoundBatch> batch_;
   bool has_outputs_ = false;

@@ -30,7 +30,7 @@ TEST(Layout, SplitsByLargestRemainders) {
 }
 
 TEST(Layout, RefusesNonsense) {
-  EXPECT_ERROR(Layout::Parse("cuda:1", ""), "no CUDA back end");
+  EXPECT_ERROR(Layout::Parse("cuda:1", ""), "cannot use cuda:1: ");
   EXPECT_ERROR(Layout::Parse("cpu:0,cpu:0", ""), "listed twice");
   EXPECT_ERROR(Layout::Parse("cpu:0,", ""), "'' is not a device");
   EXPECT_ERROR(Layout::Parse("cpu:-1", ""), "is not a device");

@@ -37,7 +37,8 @@ CLI::Option* AddNumber(CLI::App& app, const std::string& name, Target& target, i
 
 void AddLayoutOptions(CLI::App& app, std::string& devices, std::string& split) {
   app.add_option("--devices", devices,
-                 "The devices, such as cpu:0,cpu:1; CPU devices share the cores (default: cpu:0)")
+                 "The devices, such as cuda:0,cuda:1, or cpu:0,cpu:1, which share the cores "
+                 "(default: one that suits the plan)")
       ->type_name("LIST");
   app.add_option("--split", split,
                  "Each device's share of every batch, such as 0,1,3 (default: equal)")
@@ -113,8 +114,9 @@ Command AddRunCommand(CLI::App& app) {
   run.add_option("--weights", options->weights,
                  "Start from these weights, not from those in the plan")
       ->type_name("FILE");
-  AddNumber(run, "--timeout", options->timeout_seconds, 1,
-            "How long an MPI process waits for another before it stops the run (default: 600)")
+  AddNumber(
+      run, "--timeout", options->timeout_seconds, 1,
+      "How long a GPU or an MPI process waits for another before it stops the run (default: 600)")
       ->type_name("SECONDS");
   SetExamples(run, R"(
 Training writes DIR/metrics.jsonl and DIR/model.safetensors, or DIR/stopped.safetensors

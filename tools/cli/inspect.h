@@ -16,7 +16,7 @@ namespace lockstep::cli {
 struct InspectOptions {
   std::vector<std::string> sizes;  // each is NAME=N
   std::optional<int64_t> batch_size;
-  std::string devices = "cpu:0";
+  std::string devices;  // empty for one that suits the plan
   std::string split;
 };
 

@@ -110,8 +110,9 @@ absl::StatusOr<int64_t> CheckedRows(const plan::Program& program, std::span<cons
 
 absl::StatusOr<MemoryReport> DescribeMemory(const plan::Program& program,
                                             const InspectOptions& options) {
-  LOCKSTEP_ASSIGN_OR_RETURN(const auto layout,
-                            runtime::Layout::Parse(options.devices, options.split));
+  LOCKSTEP_ASSIGN_OR_RETURN(
+      const auto layout,
+      runtime::Layout::Parse(options.devices, options.split, program.target()->backend()));
   LOCKSTEP_ASSIGN_OR_RETURN(const Given given, ReadSizes(program, options));
   if (std::string request = AskForSizes(program, given); !request.empty()) {
     return MemoryReport{std::move(request)};

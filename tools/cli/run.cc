@@ -212,8 +212,8 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
     LOCKSTEP_ASSIGN_OR_RETURN(weights, runtime::TensorFile::Open(*options.weights));
   }
   LOCKSTEP_RETURN_IF_ERROR(RequireSameRun(job, options, plan, weights));
-  LOCKSTEP_ASSIGN_OR_RETURN(auto layout,
-                            runtime::Layout::Join(job, options.devices, options.split));
+  LOCKSTEP_ASSIGN_OR_RETURN(auto layout, runtime::Layout::Join(job, options.devices, options.split,
+                                                               plan.program().target()->backend()));
   LOCKSTEP_ASSIGN_OR_RETURN(const auto feed,
                             Feed::Open(job, plan.program(), options.data, options.data_options));
   LOCKSTEP_ASSIGN_OR_RETURN(const int64_t steps,
@@ -224,8 +224,10 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
   }
   LOCKSTEP_ASSIGN_OR_RETURN(
       const auto session,
-      Session::Create(
-          plan, {.layout = std::move(layout), .seed = options.data_options.seed, .job = &job}));
+      Session::Create(plan, {.layout = std::move(layout),
+                             .seed = options.data_options.seed,
+                             .job = &job,
+                             .timeout = runtime::Seconds(options.timeout_seconds)}));
   if (weights && options.weights) {
     const auto unknown = runtime::LoadWeights(*session, weights->tensors());
     if (!unknown.ok()) return runtime::WithContext(*options.weights, unknown.status());

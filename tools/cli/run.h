@@ -20,7 +20,7 @@ struct RunOptions {
   int64_t epochs = 1;
   std::optional<int64_t> steps;
   runtime::DataOptions data_options;
-  std::string devices = "cpu:0";
+  std::string devices;  // empty for one that suits the plan
   std::string split;
   int64_t timeout_seconds = 600;
 };
