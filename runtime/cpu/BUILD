@@ -12,6 +12,8 @@ cc_library(
         "onednn.h",
         "parallel.cc",
         "parallel.h",
+        "widen.cc",
+        "widen.h",
     ],
     hdrs = ["cpu_device.h"],
     linkopts = ["-ldl"],

@@ -6,6 +6,7 @@
 
 #include "runtime/base/status.h"
 #include "runtime/cpu/parallel.h"
+#include "runtime/cpu/widen.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -29,6 +30,11 @@ Layout PlainFilterLayout(const ConvolutionShape& shape) {
   if (shape.groups > 1) {
     dims[0] /= shape.groups;
     dims.insert(dims.begin(), shape.groups);
+  }
+  if (shape.filter_channels_last) {
+    constexpr std::array kWhole = {Tag::owi, Tag::ohwi, Tag::odhwi};
+    constexpr std::array kGrouped = {Tag::gowi, Tag::gohwi, Tag::godhwi};
+    return {dims, kFloat, (shape.groups > 1 ? kGrouped : kWhole)[shape.strides.size() - 1]};
   }
   constexpr std::array kRowMajor = {Tag::abc, Tag::abcd, Tag::abcde, Tag::abcdef};
   return {dims, kFloat, kRowMajor[dims.size() - 3]};
@@ -114,8 +120,10 @@ class Convolution final : public LibraryCall {
 
   [[nodiscard]] std::string_view algorithm() const override { return primitive_.algorithm(); }
 
-  absl::Status Run(const std::byte* first, const std::byte* second, std::byte* result,
-                   std::byte* workspace) override {
+  absl::Status Run(std::span<std::byte* const> tensors, std::byte* workspace) override {
+    const std::byte* first = tensors[0];
+    const std::byte* second = tensors[1];
+    std::byte* result = tensors[2];
     return CatchExceptions([&] {
       SetLibraryThreads(library_.threads());
       const dnnl::stream& stream = library_.streams[0];
@@ -147,7 +155,14 @@ class Convolution final : public LibraryCall {
 
 absl::StatusOr<std::shared_ptr<LibraryCall>> PrepareConvolution(const OneDnn& library,
                                                                 const ConvolutionShape& shape) {
-  LOCKSTEP_RETURN_IF_ERROR(RequireFloat32(shape.dtype));
+  if (shape.dtype != plan::DType::F32) {
+    ConvolutionShape wide = shape;
+    wide.dtype = plan::DType::F32;
+    LOCKSTEP_ASSIGN_OR_RETURN(std::shared_ptr<LibraryCall> call, PrepareConvolution(library, wide));
+    Dims elements = {ElementsOf(shape.input), ElementsOf(shape.filter), ElementsOf(shape.output)};
+    ToCallOrder(shape.kind, std::span(elements));
+    return Widen(std::move(call), shape.dtype, elements, library.threads());
+  }
   for (size_t axis = 0; axis < shape.strides.size(); ++axis) {
     if (PaddingAfter(shape, axis) + shape.strides[axis] <= 0) {
       return absl::UnimplementedError(

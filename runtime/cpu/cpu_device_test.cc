@@ -4,6 +4,7 @@
 #include <numeric>
 #include <random>
 
+#include <array>
 #include "runtime/device/call_cache.h"
 #include "runtime/memory/bin_allocator.h"
 #include "runtime/testing/helpers.h"
@@ -35,8 +36,7 @@ Dims Unravel(int64_t flat, const Dims& shape) {
 
 // Also checks that oneDNN chose an optimised kernel.
 template <typename Shape>
-void ExpectResult(const Shape& shape, const Values& first, const Values& second,
-                  const Values& expected) {
+void ExpectResult(const Shape& shape, Values first, Values second, const Values& expected) {
   for (const int threads : {1, 3}) {
     const auto device = OpenCpuDevice(threads);
     const auto call = (*device)->Prepare(shape);
@@ -44,10 +44,10 @@ void ExpectResult(const Shape& shape, const Values& first, const Values& second,
     EXPECT_THAT(std::string((*call)->algorithm()), testing::Not(testing::HasSubstr("ref")));
     BinAllocator allocator((*device)->regions());
     Values result(expected.size(), -999);
-    ASSERT_OK((*call)->Run(reinterpret_cast<const std::byte*>(first.data()),
-                           reinterpret_cast<const std::byte*>(second.data()),
-                           reinterpret_cast<std::byte*>(result.data()),
-                           allocator.Allocate((*call)->workspace_bytes())->data));
+    const std::array tensors = {reinterpret_cast<std::byte*>(first.data()),
+                                reinterpret_cast<std::byte*>(second.data()),
+                                reinterpret_cast<std::byte*>(result.data())};
+    ASSERT_OK((*call)->Run(tensors, allocator.Allocate((*call)->workspace_bytes())->data));
     EXPECT_TRUE(result == expected) << (*call)->algorithm() << " on " << threads << " threads";
   }
 }
@@ -178,7 +178,7 @@ TEST(CpuDevice, ConvolvesAndFindsBothGradients) {
 TEST(CpuDevice, RefusesOtherElementTypes) {
   const auto device = OpenCpuDevice(1);
   EXPECT_ERROR((*device)->Prepare(MatMulShape{plan::DType::F64, {}, 1, 1, 1, {1, 1}, {1, 1}}),
-               "must be float32, not float64");
+               "cannot be float64");
 }
 
 TEST(CallCache, KeepsWhatIsUsedAndDropsTheRest) {

@@ -5,6 +5,7 @@
 
 #include "runtime/base/status.h"
 #include "runtime/cpu/parallel.h"
+#include "runtime/cpu/widen.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -52,12 +53,28 @@ MatMulShape FoldBatchIntoRows(MatMulShape shape) {
   return shape;
 }
 
+// From each tensor's first element to its last.
+Dims ElementsSpanned(const MatMulShape& shape) {
+  const auto span = [&](const Dims& strides, int64_t rows, int64_t columns) {
+    Dims extents = shape.batch;
+    extents.insert(extents.end(), {rows, columns});
+    int64_t elements = 1;
+    for (size_t axis = 0; axis < extents.size(); ++axis) {
+      elements += (extents[axis] - 1) * strides[axis];
+    }
+    return elements;
+  };
+  Dims spans = {span(shape.a_strides, shape.m, shape.k), span(shape.b_strides, shape.k, shape.n)};
+  if (shape.bias) spans.push_back(shape.n);
+  spans.push_back(ElementsOf(shape.batch) * shape.m * shape.n);
+  return spans;
+}
+
 class MatMul final : public LibraryCall {
  public:
   MatMul(const OneDnn& library, MatMulShape shape, const dnnl::memory::desc& a,
          const dnnl::memory::desc& b)
-      : library_(library), shape_(std::move(shape)) {
-    for (const int64_t extent : shape_.batch) items_ *= extent;
+      : library_(library), shape_(std::move(shape)), items_(ElementsOf(shape_.batch)) {
     const double multiplications =
         static_cast<double>(items_ * shape_.m * shape_.n) * static_cast<double>(shape_.k);
     const int threads = multiplications < kParallelMultiplications ? 1 : library.threads();
@@ -84,8 +101,10 @@ class MatMul final : public LibraryCall {
     return lanes_[0].primitive.algorithm();
   }
 
-  absl::Status Run(const std::byte* a, const std::byte* b, std::byte* out,
-                   std::byte* workspace) override {
+  absl::Status Run(std::span<std::byte* const> tensors, std::byte* workspace) override {
+    const std::byte* a = tensors[0];
+    const std::byte* b = tensors[1];
+    std::byte* out = tensors.back();
     ParallelFor(
         static_cast<int>(lanes_.size()), items_, [&](int thread, int64_t begin, int64_t end) {
           Lane& lane = lanes_[thread];
@@ -103,6 +122,7 @@ class MatMul final : public LibraryCall {
           });
         });
     for (const Lane& lane : lanes_) LOCKSTEP_RETURN_IF_ERROR(lane.status);
+    if (shape_.bias) AddBias(reinterpret_cast<float*>(tensors[2]), reinterpret_cast<float*>(out));
     return absl::OkStatus();
   }
 
@@ -112,6 +132,18 @@ class MatMul final : public LibraryCall {
     BoundPrimitive primitive;
     absl::Status status;
   };
+
+  // oneDNN's own ReLU would turn a NaN into 0.
+  void AddBias(const float* bias, float* out) const {
+    ParallelFor(library_.threads(), items_ * shape_.m, [&](int, int64_t begin, int64_t end) {
+      for (float* row = out + begin * shape_.n; row < out + end * shape_.n; row += shape_.n) {
+        for (int64_t column = 0; column < shape_.n; ++column) {
+          const float sum = row[column] + bias[column];
+          row[column] = shape_.relu && sum < 0 ? 0 : sum;
+        }
+      }
+    });
+  }
 
   [[nodiscard]] int64_t OffsetOf(int64_t item, const Dims& strides) const {
     int64_t offset = 0;
@@ -124,7 +156,7 @@ class MatMul final : public LibraryCall {
 
   const OneDnn& library_;
   const MatMulShape shape_;
-  int64_t items_ = 1;
+  const int64_t items_;
   int threads_an_item_ = 1;
   std::vector<Lane> lanes_;
 };
@@ -133,7 +165,12 @@ class MatMul final : public LibraryCall {
 
 absl::StatusOr<std::shared_ptr<LibraryCall>> PrepareMatMul(const OneDnn& library,
                                                            const MatMulShape& shape) {
-  LOCKSTEP_RETURN_IF_ERROR(RequireFloat32(shape.dtype));
+  if (shape.dtype != plan::DType::F32) {
+    MatMulShape wide = shape;
+    wide.dtype = plan::DType::F32;
+    LOCKSTEP_ASSIGN_OR_RETURN(std::shared_ptr<LibraryCall> call, PrepareMatMul(library, wide));
+    return Widen(std::move(call), shape.dtype, ElementsSpanned(shape), library.threads());
+  }
   MatMulShape folded = FoldBatchIntoRows(shape);
   const size_t row = folded.batch.size();
   return CatchExceptions([&]() -> absl::StatusOr<std::shared_ptr<LibraryCall>> {

@@ -1,8 +1,6 @@
 #include "runtime/cpu/onednn.h"
 
-#include "absl/strings/str_cat.h"
 #include "runtime/memory/region_source.h"
-#include "runtime/plan/dtype.h"
 
 namespace lockstep::runtime {
 
@@ -16,12 +14,6 @@ dnnl::primitive_attr StrictAttributes() {
   attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);
   attributes.set_deterministic(true);
   return attributes;
-}
-
-absl::Status RequireFloat32(plan::DType dtype) {
-  if (dtype == plan::DType::F32) return absl::OkStatus();
-  return absl::UnimplementedError(absl::StrCat(
-      "on a CPU, matrix products and convolutions must be float32, not ", DTypeName(dtype)));
 }
 
 int64_t WorkspacePart(const dnnl::memory::desc& layout) {

@@ -12,9 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "oneapi/dnnl/dnnl.hpp"
-#include "runtime/plan/plan_generated.h"
 
 namespace lockstep::runtime {
 
@@ -29,8 +27,6 @@ struct OneDnn {
 };
 
 dnnl::primitive_attr StrictAttributes();
-
-absl::Status RequireFloat32(plan::DType dtype);
 
 // The size of a part of a workspace, rounded up so that the next part is aligned.
 int64_t WorkspacePart(const dnnl::memory::desc& layout);

@@ -42,7 +42,8 @@ struct HostPieces {
   int64_t stride = 0;
 };
 
-// A matrix product or a convolution, ready for one shape. It must not outlive its device.
+// A matrix product, a convolution or attention, ready for one shape. It must not outlive its
+// device.
 class LibraryCall {
  public:
   virtual ~LibraryCall() = default;
@@ -52,9 +53,11 @@ class LibraryCall {
   // The library's name for the algorithm that it chose.
   [[nodiscard]] virtual std::string_view algorithm() const = 0;
 
-  // The two operands come in the order of the command's fields, skipping the one it writes.
-  virtual absl::Status Run(const std::byte* first, const std::byte* second, std::byte* result,
-                           std::byte* workspace) = 0;
+  // `tensors` has the first element of each operand, and then of each result:
+  //   product      a, b, [bias], out
+  //   convolution  the two that it reads, in the order input, filter, output; then the third
+  //   attention    query, key, value, [bias], out, statistics, [the four gradients]
+  virtual absl::Status Run(std::span<std::byte* const> tensors, std::byte* workspace) = 0;
 };
 
 class Device {
@@ -80,6 +83,10 @@ class Device {
   // No size in the shape is 0. These need neither kernels nor memory, so a dry run may call them.
   virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const MatMulShape& shape) = 0;
   virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const ConvolutionShape& shape) = 0;
+  virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const AttentionShape& shape) {
+    return absl::UnimplementedError(
+        "this device has no fused attention; compile with --attention generated");
+  }
 };
 
 }  // namespace lockstep::runtime

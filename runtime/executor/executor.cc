@@ -15,13 +15,14 @@ absl::Status WrongSize(std::string_view what) {
 
 absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(const plan::Program& program,
                                                            Device& device, BinAllocator& allocator,
-                                                           Communicator& communicator) {
+                                                           Communicator& communicator,
+                                                           RankPlace place) {
   LOCKSTEP_RETURN_IF_ERROR(device.LoadKernels(program));
-  std::unique_ptr<Executor> executor(new Executor(program, device, allocator, communicator));
+  std::unique_ptr<Executor> executor(new Executor(program, device, allocator, communicator, place));
   for (const plan::State* state : *program.states()) {
     executor->is_state_[state->buffer()] = true;
     LOCKSTEP_ASSIGN_OR_RETURN(executor->buffers_[state->buffer()],
-                              allocator.Allocate(BytesOf(*state)));
+                              allocator.Allocate(ShardOf(*state, place).bytes));
   }
   LOCKSTEP_ASSIGN_OR_RETURN(executor->device_faults_,
                             allocator.Allocate(std::ssize(executor->faults_.bytes())));
@@ -29,12 +30,12 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(const plan::Program& 
 }
 
 Executor::Executor(const plan::Program& program, Device& device, BinAllocator& allocator,
-                   Communicator& communicator)
+                   Communicator& communicator, RankPlace place)
     : program_(program),
       device_(device),
       allocator_(allocator),
       communicator_(communicator),
-      sizes_(program),
+      sizes_(program, place),
       buffers_(program.buffers()->size()),
       is_state_(buffers_.size()),
       faults_(program) {
@@ -68,6 +69,7 @@ Executor::Instruction Executor::Decode(const plan::Command& command, int64_t& fa
     }
     case plan::Action::MatMul:
     case plan::Action::Convolution:
+    case plan::Action::Attention:
       return std::make_unique<LibraryCommand>(command);
     case plan::Action::Copy:
       return command.action_as_Copy();
@@ -83,6 +85,10 @@ Executor::Instruction Executor::Decode(const plan::Command& command, int64_t& fa
       return command.action_as_Require();
     case plan::Action::Assign:
       return command.action_as_Assign();
+    case plan::Action::Repeat:
+      return command.action_as_Repeat();
+    case plan::Action::EndRepeat:
+      return command.action_as_EndRepeat();
     case plan::Action::Commit:
     case plan::Action::NONE:  // refused when the plan was loaded
       break;
@@ -108,7 +114,8 @@ absl::Status Executor::RunStep(const BoundBatch& batch, RowRange rows) {
     LOCKSTEP_RETURN_IF_ERROR(FillInput(*program_.inputs()->Get(i), batch.input(i),
                                        {rows.first - batch.first_row(), rows.count}));
   }
-  for (uint32_t i = 0; i < instructions_.size(); ++i) {
+  for (next_ = 0; next_ < instructions_.size();) {
+    const uint32_t i = next_++;
     absl::Status status =
         std::visit([this](const auto& instruction) { return Run(instruction); }, instructions_[i]);
     if (status.ok()) continue;
@@ -223,6 +230,24 @@ absl::Status Executor::Run(const plan::Require* require) {
 absl::Status Executor::Run(const plan::Commit* commit) {
   LOCKSTEP_RETURN_IF_ERROR(communicator_.Agree(FirstFault()));
   committed_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Executor::Run(const plan::Repeat* repeat) {
+  repeat_ = next_ - 1;
+  repeated_rows_ = 0;
+  LOCKSTEP_ASSIGN_OR_RETURN(const bool entered, sizes_.EnterRepeat(*repeat, 0));
+  if (entered) return absl::OkStatus();
+  while (!std::holds_alternative<const plan::EndRepeat*>(instructions_[next_])) ++next_;
+  ++next_;
+  return absl::OkStatus();
+}
+
+absl::Status Executor::Run(const plan::EndRepeat* end) {
+  const plan::Repeat& repeat = *std::get<const plan::Repeat*>(instructions_[repeat_]);
+  repeated_rows_ += sizes_[repeat.step()];
+  LOCKSTEP_ASSIGN_OR_RETURN(const bool again, sizes_.EnterRepeat(repeat, repeated_rows_));
+  if (again) next_ = repeat_ + 1;
   return absl::OkStatus();
 }
 

@@ -32,7 +32,8 @@ class Executor {
   // the executor.
   static absl::StatusOr<std::unique_ptr<Executor>> Create(const plan::Program& program,
                                                           Device& device, BinAllocator& allocator,
-                                                          Communicator& communicator);
+                                                          Communicator& communicator,
+                                                          RankPlace place);
 
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
@@ -68,10 +69,10 @@ class Executor {
       std::variant<Allocate, Free, Launch, std::unique_ptr<LibraryCommand>, const plan::Copy*,
                    const plan::AllReduce*, const plan::AllGather*, const plan::ReduceScatter*,
                    const plan::ReadSize*, const plan::Require*, const plan::Commit*,
-                   const plan::Assign*>;
+                   const plan::Assign*, const plan::Repeat*, const plan::EndRepeat*>;
 
   Executor(const plan::Program& program, Device& device, BinAllocator& allocator,
-           Communicator& communicator);
+           Communicator& communicator, RankPlace place);
 
   Instruction Decode(const plan::Command& command, int64_t& fault_words) const;
   absl::Status RunStep(const BoundBatch& batch, RowRange rows);
@@ -90,6 +91,8 @@ class Executor {
   absl::Status Run(const plan::Require* require);
   absl::Status Run(const plan::Commit* commit);
   absl::Status Run(const plan::Assign* assign);
+  absl::Status Run(const plan::Repeat* repeat);
+  absl::Status Run(const plan::EndRepeat* end);
 
   const plan::Program& program_;
   Device& device_;
@@ -104,6 +107,9 @@ class Executor {
   FaultTable faults_;
   Allocation device_faults_;
   bool committed_ = false;
+  uint32_t next_ = 0;          // the instruction after the one that is running
+  uint32_t repeat_ = 0;        // the Repeat that was last entered
+  int64_t repeated_rows_ = 0;  // how far it has got
 
   // Kept from command to command for their capacity.
   std::vector<void*> launch_buffers_;

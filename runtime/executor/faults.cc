@@ -25,6 +25,9 @@ absl::Status FaultTable::FirstFault(const Sizes& sizes) const {
     const std::string origin =
         inputs.empty() ? ""
                        : (inputs.size() == 1 ? "from input " : "from inputs ") + QuotedList(inputs);
+    if (!TextOf(check.message()).empty()) {
+      return absl::OutOfRangeError(AtSource(check.source(), TextOf(check.message())));
+    }
     return absl::OutOfRangeError(AtSource(
         check.source(),
         absl::StrCat(TextOf(check.what()), " ", words_[kWordsACheck * i + 1], " is out of range [",

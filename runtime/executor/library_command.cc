@@ -53,12 +53,39 @@ absl::StatusOr<std::pair<int64_t, int64_t>> Reach(plan::DType dtype, int64_t off
 absl::Status LibraryCommand::Resolve(const Sizes& sizes, Device& device) {
   if (version_ == sizes.version()) return absl::OkStatus();
   call_ = nullptr;
-  const plan::MatMul* matmul = command_->action_as_MatMul();
-  LOCKSTEP_RETURN_IF_ERROR(matmul != nullptr
-                               ? Resolve(*matmul, sizes, device)
-                               : Resolve(*command_->action_as_Convolution(), sizes, device));
+  windows_.clear();
+  if (const plan::MatMul* matmul = command_->action_as_MatMul()) {
+    LOCKSTEP_RETURN_IF_ERROR(Resolve(*matmul, sizes, device));
+  } else if (const plan::Convolution* convolution = command_->action_as_Convolution()) {
+    LOCKSTEP_RETURN_IF_ERROR(Resolve(*convolution, sizes, device));
+  } else {
+    LOCKSTEP_RETURN_IF_ERROR(Resolve(*command_->action_as_Attention(), sizes, device));
+  }
   workspace_bytes_ = call_ == nullptr ? 0 : call_->workspace_bytes();
   version_ = sizes.version();
+  return absl::OkStatus();
+}
+
+absl::Status LibraryCommand::AddDense(uint32_t buffer, plan::DType dtype, const Dims& shape) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const int64_t bytes, Bytes(dtype, shape));
+  windows_.push_back({buffer, 0, bytes});
+  return absl::OkStatus();
+}
+
+absl::Status LibraryCommand::AddStrided(const plan::Strided& tensor, plan::DType dtype,
+                                        const Dims& shape, const Sizes& sizes) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto reach, Reach(dtype, sizes[tensor.offset()], shape,
+                                                    Evaluate(*tensor.strides(), sizes)));
+  windows_.push_back({tensor.buffer(), reach.first, reach.second});
+  return absl::OkStatus();
+}
+
+template <typename Shape>
+absl::Status LibraryCommand::Prepare(const Shape& shape, Device& device) {
+  if (std::ranges::any_of(windows_, [](const Window& window) { return window.end == 0; })) {
+    return absl::OkStatus();
+  }
+  LOCKSTEP_ASSIGN_OR_RETURN(call_, device.Prepare(shape));
   return absl::OkStatus();
 }
 
@@ -70,21 +97,18 @@ absl::Status LibraryCommand::Resolve(const plan::MatMul& matmul, const Sizes& si
                           .n = sizes[matmul.n()],
                           .k = sizes[matmul.k()],
                           .a_strides = Evaluate(*matmul.a()->strides(), sizes),
-                          .b_strides = Evaluate(*matmul.b()->strides(), sizes)};
-  LOCKSTEP_ASSIGN_OR_RETURN(const auto a,
-                            Reach(shape.dtype, sizes[matmul.a()->offset()],
-                                  Matrices(shape.batch, shape.m, shape.k), shape.a_strides));
-  LOCKSTEP_ASSIGN_OR_RETURN(const auto b,
-                            Reach(shape.dtype, sizes[matmul.b()->offset()],
-                                  Matrices(shape.batch, shape.k, shape.n), shape.b_strides));
-  LOCKSTEP_ASSIGN_OR_RETURN(const int64_t out,
-                            Bytes(shape.dtype, Matrices(shape.batch, shape.m, shape.n)));
-  windows_ = {{{matmul.a()->buffer(), a.first, a.second},
-               {matmul.b()->buffer(), b.first, b.second},
-               {matmul.out(), 0, out}}};
-  if (HasEmptyTensor()) return absl::OkStatus();
-  LOCKSTEP_ASSIGN_OR_RETURN(call_, device.Prepare(shape));
-  return absl::OkStatus();
+                          .b_strides = Evaluate(*matmul.b()->strides(), sizes),
+                          .tf32 = matmul.tf32(),
+                          .bias = matmul.bias() >= 0,
+                          .relu = matmul.relu()};
+  LOCKSTEP_RETURN_IF_ERROR(
+      AddStrided(*matmul.a(), shape.dtype, Matrices(shape.batch, shape.m, shape.k), sizes));
+  LOCKSTEP_RETURN_IF_ERROR(
+      AddStrided(*matmul.b(), shape.dtype, Matrices(shape.batch, shape.k, shape.n), sizes));
+  if (shape.bias) LOCKSTEP_RETURN_IF_ERROR(AddDense(matmul.bias(), shape.dtype, {shape.n}));
+  LOCKSTEP_RETURN_IF_ERROR(
+      AddDense(matmul.out(), shape.dtype, Matrices(shape.batch, shape.m, shape.n)));
+  return Prepare(shape, device);
 }
 
 absl::Status LibraryCommand::Resolve(const plan::Convolution& convolution, const Sizes& sizes,
@@ -97,51 +121,76 @@ absl::Status LibraryCommand::Resolve(const plan::Convolution& convolution, const
                                .strides = ToDims(*convolution.strides()),
                                .padding = ToDims(*convolution.padding()),
                                .dilations = ToDims(*convolution.dilations()),
-                               .groups = convolution.groups()};
-  Window input{convolution.input()};
-  Window filter{convolution.filter()};
-  Window output{convolution.output()};
-  LOCKSTEP_ASSIGN_OR_RETURN(input.end, Bytes(shape.dtype, shape.input));
-  LOCKSTEP_ASSIGN_OR_RETURN(filter.end, Bytes(shape.dtype, shape.filter));
-  LOCKSTEP_ASSIGN_OR_RETURN(output.end, Bytes(shape.dtype, shape.output));
-  switch (shape.kind) {
-    case plan::ConvolutionKind::Forward:
-      windows_ = {input, filter, output};
-      break;
-    case plan::ConvolutionKind::InputGradient:
-      windows_ = {filter, output, input};
-      break;
-    case plan::ConvolutionKind::FilterGradient:
-      windows_ = {input, output, filter};
-      break;
-  }
-  if (HasEmptyTensor()) return absl::OkStatus();
-  LOCKSTEP_ASSIGN_OR_RETURN(call_, device.Prepare(shape));
-  return absl::OkStatus();
+                               .groups = convolution.groups(),
+                               .tf32 = convolution.tf32(),
+                               .filter_channels_last = convolution.filter_channels_last()};
+  LOCKSTEP_RETURN_IF_ERROR(AddDense(convolution.input(), shape.dtype, shape.input));
+  LOCKSTEP_RETURN_IF_ERROR(AddDense(convolution.filter(), shape.dtype, shape.filter));
+  LOCKSTEP_RETURN_IF_ERROR(AddDense(convolution.output(), shape.dtype, shape.output));
+  ToCallOrder(shape.kind, std::span(windows_));
+  return Prepare(shape, device);
 }
 
-bool LibraryCommand::HasEmptyTensor() const {
-  return std::ranges::any_of(windows_, [](const Window& window) { return window.end == 0; });
+absl::Status LibraryCommand::Resolve(const plan::Attention& attention, const Sizes& sizes,
+                                     Device& device) {
+  const std::span<const uint32_t> gradients = SpanOf(attention.gradients());
+  const bool biased = attention.bias() >= 0;
+  const AttentionShape shape{.dtype = attention.dtype(),
+                             .batch = sizes[attention.batch()],
+                             .heads = sizes[attention.heads()],
+                             .queries = sizes[attention.queries()],
+                             .keys = sizes[attention.keys()],
+                             .width = sizes[attention.width()],
+                             .scale = attention.scale(),
+                             .causal = attention.causal(),
+                             .gradient = !gradients.empty(),
+                             .query_strides = Evaluate(*attention.query()->strides(), sizes),
+                             .key_strides = Evaluate(*attention.key()->strides(), sizes),
+                             .value_strides = Evaluate(*attention.value()->strides(), sizes),
+                             .bias_batch = biased ? sizes[attention.bias_batch()] : 0,
+                             .bias_heads = biased ? sizes[attention.bias_heads()] : 0};
+  const Dims queries = {shape.batch, shape.queries, shape.heads, shape.width};
+  const Dims keys = {shape.batch, shape.keys, shape.heads, shape.width};
+  LOCKSTEP_RETURN_IF_ERROR(AddStrided(*attention.query(), shape.dtype, queries, sizes));
+  LOCKSTEP_RETURN_IF_ERROR(AddStrided(*attention.key(), shape.dtype, keys, sizes));
+  LOCKSTEP_RETURN_IF_ERROR(AddStrided(*attention.value(), shape.dtype, keys, sizes));
+  if (biased) {
+    LOCKSTEP_RETURN_IF_ERROR(
+        AddDense(attention.bias(), shape.dtype,
+                 {shape.bias_batch, shape.bias_heads, shape.queries, shape.keys}));
+  }
+  LOCKSTEP_RETURN_IF_ERROR(AddDense(attention.out(), shape.dtype, queries));
+  LOCKSTEP_RETURN_IF_ERROR(AddDense(attention.statistics(), plan::DType::F32,
+                                    {shape.batch, shape.heads, shape.queries}));
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    LOCKSTEP_RETURN_IF_ERROR(AddDense(gradients[i], shape.dtype, i < 2 ? queries : keys));
+  }
+  results_ = shape.gradient ? 3 : 2;
+  return Prepare(shape, device);
 }
 
 absl::Status LibraryCommand::Run(std::span<const Allocation> buffers, Device& device,
                                  BinAllocator& allocator) {
-  std::array<std::byte*, 3> addresses{};
-  for (size_t i = 0; i < windows_.size(); ++i) {
-    const Allocation& buffer = buffers[windows_[i].buffer];
-    if (windows_[i].end > buffer.bytes) {
-      return absl::InternalError(absl::StrCat("a library call needs ", windows_[i].end,
+  absl::InlinedVector<std::byte*, 10> addresses;
+  for (const Window& window : windows_) {
+    const Allocation& buffer = buffers[window.buffer];
+    if (window.end > buffer.bytes) {
+      return absl::InternalError(absl::StrCat("a library call needs ", window.end,
                                               " bytes of a buffer that has ", buffer.bytes));
     }
-    addresses[i] = buffer.data + windows_[i].begin;
+    addresses.push_back(buffer.data + window.begin);
   }
-  if (call_ == nullptr) return device.Zero(addresses[2], windows_[2].end);
-
+  if (call_ == nullptr) {
+    for (size_t i = windows_.size() - results_; i < windows_.size(); ++i) {
+      LOCKSTEP_RETURN_IF_ERROR(device.Zero(addresses[i], windows_[i].end));
+    }
+    return absl::OkStatus();
+  }
   Allocation workspace;
   if (workspace_bytes_ > 0) {
     LOCKSTEP_ASSIGN_OR_RETURN(workspace, allocator.Allocate(workspace_bytes_));
   }
-  absl::Status status = call_->Run(addresses[0], addresses[1], addresses[2], workspace.data);
+  absl::Status status = call_->Run(addresses, workspace.data);
   allocator.Free(workspace);
   return status;
 }

@@ -1,12 +1,11 @@
-// A MatMul or Convolution command, at the sizes of the step in progress.
+// A MatMul, Convolution or Attention command, at the sizes of the step in progress.
 //
-// Empty tensors are dealt with here, so that no back end meets one: if the result has no elements
-// there is nothing to do, and if an operand has none the result is zeros.
+// Empty tensors are dealt with here, so that no back end meets one: if any tensor has no elements,
+// the results are zeros.
 
 #ifndef RUNTIME_EXECUTOR_LIBRARY_COMMAND_H_
 #define RUNTIME_EXECUTOR_LIBRARY_COMMAND_H_
 
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -20,6 +19,11 @@ namespace lockstep::runtime {
 
 class LibraryCommand {
  public:
+  static bool Covers(const plan::Command& command) {
+    return command.action_as_MatMul() || command.action_as_Convolution() ||
+           command.action_as_Attention();
+  }
+
   explicit LibraryCommand(const plan::Command& command) : command_(&command) {}
 
   // Prepares the call, unless the sizes are those of the last time.
@@ -39,11 +43,17 @@ class LibraryCommand {
 
   absl::Status Resolve(const plan::MatMul& matmul, const Sizes& sizes, Device& device);
   absl::Status Resolve(const plan::Convolution& convolution, const Sizes& sizes, Device& device);
-  [[nodiscard]] bool HasEmptyTensor() const;
+  absl::Status Resolve(const plan::Attention& attention, const Sizes& sizes, Device& device);
+  absl::Status AddDense(uint32_t buffer, plan::DType dtype, const Dims& shape);
+  absl::Status AddStrided(const plan::Strided& tensor, plan::DType dtype, const Dims& shape,
+                          const Sizes& sizes);
+  template <typename Shape>
+  absl::Status Prepare(const Shape& shape, Device& device);
 
   const plan::Command* command_;
   uint64_t version_ = 0;
-  std::array<Window, 3> windows_;      // the two operands, then the result
+  absl::InlinedVector<Window, 4> windows_;  // in the order of LibraryCall::Run
+  size_t results_ = 1;
   std::shared_ptr<LibraryCall> call_;  // null if a tensor is empty
   int64_t workspace_bytes_ = 0;
 };

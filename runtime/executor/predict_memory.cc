@@ -11,10 +11,10 @@ namespace lockstep::runtime {
 
 absl::StatusOr<MemoryStats> PredictMemory(const plan::Program& program,
                                           std::span<const int64_t> symbols, RowRange rows,
-                                          Device& device) {
+                                          Device& device, RankPlace place) {
   DryRegions regions;
   BinAllocator allocator(regions);
-  Sizes sizes(program);
+  Sizes sizes(program, place);
   LOCKSTEP_RETURN_IF_ERROR(sizes.Bind(symbols, rows));
   std::vector<Allocation> buffers(program.buffers()->size());
   const auto allocate = [&](uint32_t buffer) -> absl::Status {
@@ -24,7 +24,7 @@ absl::StatusOr<MemoryStats> PredictMemory(const plan::Program& program,
   };
 
   for (const plan::State* state : *program.states()) {
-    LOCKSTEP_RETURN_IF_ERROR(allocator.Allocate(BytesOf(*state)).status());
+    LOCKSTEP_RETURN_IF_ERROR(allocator.Allocate(ShardOf(*state, place).bytes).status());
   }
   LOCKSTEP_RETURN_IF_ERROR(allocator.Allocate(std::ssize(FaultTable(program).bytes())).status());
   for (const plan::Input* input : *program.inputs()) {
@@ -37,8 +37,7 @@ absl::StatusOr<MemoryStats> PredictMemory(const plan::Program& program,
       allocator.Free(buffers[end->buffer()]);
     } else if (const plan::ReadSize* read = command->action_as_ReadSize()) {
       LOCKSTEP_RETURN_IF_ERROR(sizes.SetDataSymbol(read->symbol(), symbols[read->symbol()]));
-    } else if (command->action_type() == plan::Action::MatMul ||
-               command->action_type() == plan::Action::Convolution) {
+    } else if (LibraryCommand::Covers(*command)) {
       LibraryCommand call(*command);
       LOCKSTEP_RETURN_IF_ERROR(call.Resolve(sizes, device));
       if (call.workspace_bytes() == 0) continue;

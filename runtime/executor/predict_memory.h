@@ -18,7 +18,7 @@ namespace lockstep::runtime {
 // that this rank will read. The device is asked only how much workspace its libraries want.
 absl::StatusOr<MemoryStats> PredictMemory(const plan::Program& program,
                                           std::span<const int64_t> symbols, RowRange rows,
-                                          Device& device);
+                                          Device& device, RankPlace place = {});
 
 }  // namespace lockstep::runtime
 

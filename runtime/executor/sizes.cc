@@ -43,8 +43,11 @@ bool Apply(SizeOp op, int64_t a, int64_t b, int64_t& result) {
 
 }  // namespace
 
-Sizes::Sizes(const plan::Program& program)
-    : program_(program), symbols_(program.symbols()->size()), values_(program.sizes()->size()) {}
+Sizes::Sizes(const plan::Program& program, RankPlace place)
+    : program_(program),
+      place_(place),
+      symbols_(program.symbols()->size()),
+      values_(program.sizes()->size()) {}
 
 absl::Status Sizes::Bind(std::span<const int64_t> symbols, RowRange rows) {
   for (uint32_t symbol = 0; symbol < symbols_.size(); ++symbol) {
@@ -58,6 +61,12 @@ absl::Status Sizes::Bind(std::span<const int64_t> symbols, RowRange rows) {
       case plan::SymbolKind::FirstRow:
         Assign(symbol, rows.first);
         break;
+      case plan::SymbolKind::Ranks:
+        Assign(symbol, place_.ranks);
+        break;
+      case plan::SymbolKind::Rank:
+        Assign(symbol, place_.rank);
+        break;
       case plan::SymbolKind::Data:
         Assign(symbol, 0);
         break;
@@ -69,6 +78,16 @@ absl::Status Sizes::Bind(std::span<const int64_t> symbols, RowRange rows) {
 absl::Status Sizes::SetDataSymbol(uint32_t symbol, int64_t value) {
   Assign(symbol, value);
   return Evaluate();
+}
+
+absl::StatusOr<bool> Sizes::EnterRepeat(const plan::Repeat& repeat, int64_t offset) {
+  const int64_t step = values_[repeat.step()];
+  if (step < 1) return absl::InternalError("the plan repeats commands for no rows at a time");
+  if (offset >= values_[repeat.rows()]) return false;
+  Assign(repeat.count(), std::min(step, values_[repeat.rows()] - offset));
+  Assign(repeat.offset(), offset);
+  LOCKSTEP_RETURN_IF_ERROR(Evaluate());
+  return true;
 }
 
 void Sizes::Assign(uint32_t symbol, int64_t value) {

@@ -12,6 +12,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "runtime/plan/access.h"
 #include "runtime/plan/plan_generated.h"
 
 namespace lockstep::runtime {
@@ -24,12 +26,15 @@ struct RowRange {
 
 class Sizes {
  public:
-  explicit Sizes(const plan::Program& program);
+  explicit Sizes(const plan::Program& program, RankPlace place = {});
 
   // Starts a step. `symbols` has a value for each symbol, of which only the Input ones are read.
   absl::Status Bind(std::span<const int64_t> symbols, RowRange rows);
 
   absl::Status SetDataSymbol(uint32_t symbol, int64_t value);
+
+  // Sets the symbols for the run of a Repeat that starts `offset` rows in. False if there is none.
+  absl::StatusOr<bool> EnterRepeat(const plan::Repeat& repeat, int64_t offset);
 
   int64_t operator[](uint32_t size) const { return values_[size]; }
 
@@ -47,6 +52,7 @@ class Sizes {
   absl::Status Evaluate();
 
   const plan::Program& program_;
+  RankPlace place_;
   std::vector<int64_t> symbols_;
   std::vector<int64_t> values_;
   uint64_t version_ = 0;

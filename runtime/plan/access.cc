@@ -19,6 +19,15 @@ int64_t BytesOf(const plan::State& state) {
   return DenseBytes(ByteWidth(state.dtype()), SpanOf(state.shape())).value_or(0);
 }
 
+Shard ShardOf(const plan::State& state, RankPlace place) {
+  const int64_t bytes = BytesOf(state);
+  if (!state.sharded()) return {0, bytes};
+  const int64_t width = ByteWidth(state.dtype());
+  const int64_t run = (bytes / width + place.ranks - 1) / place.ranks * width;
+  const int64_t offset = std::min(bytes, place.rank * run);
+  return {offset, std::min(run, bytes - offset)};
+}
+
 bool IsScalar(const plan::Program& program, const plan::Output& output) {
   return output.batch_axis() < 0 &&
          std::all_of(

@@ -31,6 +31,20 @@ std::vector<std::string> TextsOf(const Strings* texts);
 
 int64_t BytesOf(const plan::State& state);
 
+// A rank's place among all the ranks of a job.
+struct RankPlace {
+  int rank = 0;
+  int ranks = 1;
+};
+
+// The bytes of a state that one rank's buffer holds: all of them unless it is sharded.
+struct Shard {
+  int64_t offset = 0;
+  int64_t bytes = 0;
+};
+
+Shard ShardOf(const plan::State& state, RankPlace place);
+
 // Whether it belongs in PyTorch's state_dict.
 inline bool IsWeight(const plan::State& state) {
   return state.kind() == plan::StateKind::Parameter || state.kind() == plan::StateKind::Buffer;

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include <optional>
+#include <span>
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/plan/access.h"
@@ -29,6 +31,7 @@ class Verifier {
     Each("buffer", program_.buffers());
     Each("input", program_.inputs());
     Each("state", program_.states());
+    Each("kernel", program_.kernels());
     Each("check", program_.checks());
     Each("command", program_.commands());
     Each("output", program_.outputs());
@@ -39,6 +42,7 @@ class Verifier {
     }
     if (!error_.ok()) return error_;
     if (!committed_) return Invalid("it has no Commit");
+    if (before_repeat_) return Invalid("a Repeat has no end");
     if (program_.training() &&
         (program_.outputs()->empty() || !IsScalar(program_, *program_.outputs()->Get(0)))) {
       return Invalid("it trains, but its first output is not a scalar loss");
@@ -126,7 +130,16 @@ class Verifier {
 
   void Verify(const plan::Condition& condition) { Size(condition.holds()); }
 
-  void Verify(const plan::Buffer& buffer) { Size(buffer.bytes()); }
+  void Verify(const plan::Buffer& buffer) {
+    Size(buffer.bytes());
+    Enum(buffer.use(), "use");
+  }
+
+  void Verify(const plan::Kernel& kernel) {
+    if (program_.target()->backend() != plan::Backend::Cuda) return;
+    Expect(kernel.threads() >= 1 && kernel.threads() <= 1024, "its block size is impossible");
+    Expect(kernel.words() >= 1 && kernel.words() <= 512, "its parameter size is impossible");
+  }
 
   void Verify(const plan::Input& input) {
     Unique(input_names_, TextOf(input.name()));
@@ -152,6 +165,9 @@ class Verifier {
     if (state.kind() == plan::StateKind::Step || state.kind() == plan::StateKind::Seed) {
       Expect(state.dtype() == plan::DType::I64 && bytes == 8, "it must be an int64 scalar");
     }
+    Expect(!state.sharded() || state.kind() == plan::StateKind::Parameter ||
+               state.kind() == plan::StateKind::Optimizer,
+           "a state of its kind cannot be sharded");
   }
 
   void Verify(const plan::Check& check) {
@@ -171,6 +187,10 @@ class Verifier {
   }
 
   void Verify(const plan::Command& command) {
+    Expect(!before_repeat_ || !(command.action_as_AllReduce() || command.action_as_AllGather() ||
+                                command.action_as_ReduceScatter() || command.action_as_Commit() ||
+                                command.action_as_Repeat()),
+           "it cannot be repeated");
     switch (command.action_type()) {
       case plan::Action::Allocate:
         return Claim(command.action_as_Allocate()->buffer(), Role::kLive);
@@ -202,6 +222,14 @@ class Verifier {
         return;
       case plan::Action::Assign:
         return Verify(*command.action_as_Assign());
+      case plan::Action::Attention:
+        return Verify(*command.action_as_Attention());
+      case plan::Action::Repeat:
+        return Verify(*command.action_as_Repeat());
+      case plan::Action::EndRepeat:
+        Expect(before_repeat_ == buffers_, "it ends no Repeat that frees what it allocates");
+        before_repeat_.reset();
+        return;
       case plan::Action::NONE:
         break;
     }
@@ -215,7 +243,12 @@ class Verifier {
   }
 
   void Verify(const plan::Launch& launch) {
-    Index(launch.kernel(), program_.kernels()->size(), "kernel");
+    if (Index(launch.kernel(), program_.kernels()->size(), "kernel") &&
+        program_.target()->backend() == plan::Backend::Cuda) {
+      Expect(launch.sizes()->size() + launch.buffers()->size() <
+                 program_.kernels()->Get(launch.kernel())->words(),
+             "its arguments do not fit its kernel's parameter");
+    }
     for (const uint32_t buffer : *launch.buffers()) Use(buffer);
     Sizes(launch.sizes());
     Size(launch.work_items());
@@ -226,17 +259,48 @@ class Verifier {
     }
   }
 
+  void Verify(const plan::Strided& operand, size_t axes) {
+    Use(operand.buffer());
+    Size(operand.offset());
+    Sizes(operand.strides());
+    Expect(operand.strides()->size() == axes, "an operand does not have one stride for each axis");
+  }
+
+  void Verify(const plan::Attention& attention) {
+    Enum(attention.dtype(), "element type");
+    for (const uint32_t size : {attention.batch(), attention.heads(), attention.queries(),
+                                attention.keys(), attention.width()}) {
+      Size(size);
+    }
+    for (const plan::Strided* operand : {attention.query(), attention.key(), attention.value()}) {
+      Verify(*operand, 4);
+    }
+    if (attention.bias() != -1) {
+      Use(attention.bias());
+      Size(attention.bias_batch());
+      Size(attention.bias_heads());
+    }
+    const std::span<const uint32_t> gradients = SpanOf(attention.gradients());
+    if (gradients.empty()) {
+      Write(attention.out());
+      Write(attention.statistics());
+    } else if (Expect(gradients.size() == 4, "it does not have four gradients")) {
+      for (const uint32_t buffer : {attention.out(), attention.statistics(), gradients[0]}) {
+        Use(buffer);
+      }
+      for (const uint32_t buffer : gradients.subspan(1)) Write(buffer);
+    }
+  }
+
   void Verify(const plan::MatMul& matmul) {
     Enum(matmul.dtype(), "element type");
     Sizes(matmul.batch());
     for (const uint32_t size : {matmul.m(), matmul.n(), matmul.k()}) Size(size);
     for (const plan::Strided* operand : {matmul.a(), matmul.b()}) {
-      Use(operand->buffer());
-      Size(operand->offset());
-      Sizes(operand->strides());
-      Expect(operand->strides()->size() == matmul.batch()->size() + 2,
-             "an operand does not have one stride for each axis");
+      Verify(*operand, matmul.batch()->size() + 2);
     }
+    if (matmul.bias() != -1) Use(matmul.bias());
+    Expect(!matmul.relu() || matmul.bias() != -1, "it has a ReLU but no bias");
     Write(matmul.out());
   }
 
@@ -291,12 +355,25 @@ class Verifier {
            "it has an unknown type or reduction");
   }
 
-  void Verify(const plan::ReadSize& read) {
-    Use(read.buffer());
-    if (Index(read.symbol(), program_.symbols()->size(), "symbol")) {
-      Expect(program_.symbols()->Get(read.symbol())->kind() == plan::SymbolKind::Data,
+  void Set(uint32_t symbol) {
+    if (Index(symbol, program_.symbols()->size(), "symbol")) {
+      Expect(program_.symbols()->Get(symbol)->kind() == plan::SymbolKind::Data,
              "it sets a symbol that is not a Data symbol");
     }
+  }
+
+  void Verify(const plan::ReadSize& read) {
+    Use(read.buffer());
+    Set(read.symbol());
+    if (read.bound() != -1) Size(read.bound());
+  }
+
+  void Verify(const plan::Repeat& repeat) {
+    Size(repeat.rows());
+    Size(repeat.step());
+    Set(repeat.offset());
+    Set(repeat.count());
+    before_repeat_ = buffers_;
   }
 
   void Verify(const plan::Assign& assign) {
@@ -314,6 +391,7 @@ class Verifier {
   std::set<std::string_view> weight_names_;
   std::set<std::string_view> output_names_;
   bool committed_ = false;
+  std::optional<std::vector<Role>> before_repeat_;  // `buffers_` at the Repeat that is open
 
   std::string_view part_ = "target";
   uint32_t index_ = 0;

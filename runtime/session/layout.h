@@ -36,6 +36,9 @@ class Layout {
   [[nodiscard]] plan::Backend backend() const { return backend_; }
   [[nodiscard]] int ranks() const { return static_cast<int>(devices_.size()); }
   [[nodiscard]] const std::vector<int>& ranks_by_process() const { return ranks_by_process_; }
+  [[nodiscard]] RankPlace PlaceOf(int rank) const {
+    return {first_rank_ + rank, static_cast<int>(shares_.size())};
+  }
   [[nodiscard]] std::string DeviceName(int rank) const;
 
   // CPU ranks share their machine's cores equally, and each has at least one thread.

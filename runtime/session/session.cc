@@ -85,8 +85,8 @@ absl::Status Session::OpenRanks(const SessionOptions& options) {
     Rank& rank = ranks_[index];
     rank.allocator = std::make_unique<BinAllocator>(rank.device->regions(), options.memory_limit);
     LOCKSTEP_ASSIGN_OR_RETURN(
-        rank.executor,
-        Executor::Create(program_, *rank.device, *rank.allocator, group_->communicator(index)));
+        rank.executor, Executor::Create(program_, *rank.device, *rank.allocator,
+                                        group_->communicator(index), layout_.PlaceOf(index)));
   }
   return absl::OkStatus();
 }

@@ -133,8 +133,9 @@ absl::StatusOr<MemoryReport> DescribeMemory(const plan::Program& program,
   Table table({"device", ">threads", ">rows", ">peak", ">in bytes", ">reserved"});
   for (int rank = 0; rank < layout.ranks(); ++rank) {
     LOCKSTEP_ASSIGN_OR_RETURN(const auto device, layout.OpenDevice(rank));
-    LOCKSTEP_ASSIGN_OR_RETURN(const runtime::MemoryStats memory,
-                              runtime::PredictMemory(program, symbols, ranges[rank], *device));
+    LOCKSTEP_ASSIGN_OR_RETURN(
+        const runtime::MemoryStats memory,
+        runtime::PredictMemory(program, symbols, ranges[rank], *device, layout.PlaceOf(rank)));
     table.Add({layout.DeviceName(rank), absl::StrCat(layout.ThreadsARank()),
                runtime::FormatCount(ranges[rank].count), FormatBytes(memory.peak_in_use),
                runtime::FormatCount(memory.peak_in_use), FormatBytes(memory.peak_reserved)});
