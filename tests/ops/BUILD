@@ -7,5 +7,7 @@ pytest(
     data = [
         "//:docs/ops.md",
         "//ops:definitions",
+        "//ops/core:base.td",
+        "//ops/core:interfaces.td",
     ],
 )

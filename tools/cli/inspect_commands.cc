@@ -131,6 +131,10 @@ std::string MeaningOf(const plan::Program& program, const plan::Symbol& symbol) 
       return "how many of the batch's rows one device holds";
     case plan::SymbolKind::FirstRow:
       return "the first row that one device holds";
+    case plan::SymbolKind::Ranks:
+      return "how many devices there are";
+    case plan::SymbolKind::Rank:
+      return "which of them one device is";
     case plan::SymbolKind::Data:
       break;
   }

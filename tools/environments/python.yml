@@ -12,3 +12,4 @@ dependencies:
   - pip
   - pip:
       - expecttest==0.3.0
+      - nvidia-cudnn-frontend==1.23.0 # For its C++ headers.
