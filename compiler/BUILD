@@ -2,6 +2,7 @@ load("//third_party:mlir.bzl", "mlir_library")
 
 package(default_visibility = [
     "//compiler:__subpackages__",
+    "//tests/cuda:__subpackages__",
     "//tools:__pkg__",
 ])
 
@@ -13,6 +14,8 @@ mlir_library(
 mlir_library(
     name = "compiler",
     srcs = [
+        "buffer_uses.cc",
+        "buffer_uses.h",
         "diagnostics.cc",
         "pipeline.cc",
         "plan_writer.cc",
@@ -27,6 +30,7 @@ mlir_library(
     deps = [
         ":model",
         "//compiler/cpu",
+        "//compiler/cuda",
         "//ops",
         "//passes",
         "//runtime/plan:schema",

@@ -4,6 +4,7 @@
 
 #include "compiler/cpu/machine_code.h"
 #include "compiler/cpu/stages.h"
+#include "compiler/cuda/stages.h"
 #include "compiler/plan_writer.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Pass/PassManager.h"
@@ -13,12 +14,19 @@
 namespace lockstep {
 namespace {
 
+std::vector<Stage> stagesFor(const Recipe& recipe) {
+  std::vector<Stage> stages = sharedStages().vec();
+  llvm::append_range(stages, recipe.isCuda() ? cuda::kStages : cpu::kStages);
+  return stages;
+}
+
 // The number of passes that have run.
 size_t stagesDone(ProgramOp program, const std::vector<Stage>& stages, const Recipe& recipe) {
   const std::optional<llvm::StringRef> last = program.getStage();
   if (!last) return 0;
   const auto found = llvm::find_if(stages, [&](const Stage& stage) { return stage.name == *last; });
-  expect(found != stages.end(), "there is no pass named '" + *last + "'");
+  expect(found != stages.end(),
+         "there is no pass named '" + *last + "' for the target " + recipe.target);
   Recipe applied;
   applied.readToml(program.getRecipe().value_or(""), "recipe");
   if (found - stages.begin() < std::ssize(sharedStages())) applied.cpu = recipe.cpu;
@@ -29,7 +37,9 @@ size_t stagesDone(ProgramOp program, const std::vector<Stage>& stages, const Rec
 }
 
 std::span<const std::byte> initialValue(StateOp state, const Model& model, CompiledPlan& plan) {
-  const auto size = static_cast<size_t>(state.getType().bytes().offset());
+  if (model.lacksWeights && (state.getKind() == "parameter" || state.getKind() == "buffer"))
+    return {};
+  const auto size = static_cast<size_t>(state.wholeType().bytes().offset());
   if (const mlir::TypedAttr init = state.getInitAttr()) {
     const auto real = llvm::dyn_cast<mlir::FloatAttr>(init);
     const uint64_t bits =
@@ -48,20 +58,22 @@ std::span<const std::byte> initialValue(StateOp state, const Model& model, Compi
 }
 
 std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const Recipe& recipe,
-                                        StageObserver observe) {
+                                        StageObserver observe, Extent extent) {
   const mlir::ModuleOp module = model.module.get();
-  const std::vector<Stage> stages = allStages();
+  const std::vector<Stage> stages = stagesFor(recipe);
   recipe.validate();
   size_t done = stagesDone(program, stages, recipe);
 
   CompiledPlan plan;
   plan.program.recipe = recipe.toToml();
   plan.program.training = !recipe.eval;
+  plan.program.lacks_weights = model.lacksWeights;
   program.setRecipe(plan.program.recipe);
   program.removeWeightsAttr();
   plan.program.graph = printModule(module);
   if (observe && failed(observe(done, program.getStage().value_or("import")))) return std::nullopt;
-  while (done < stages.size()) {
+  // The last pass only serves the machine code.
+  while (done + (extent == Extent::Commands ? 1 : 0) < stages.size()) {
     const Stage& stage = stages[done++];
     mlir::PassManager manager(module->getContext());
     manager.addPass(createPass(stage));
@@ -69,14 +81,19 @@ std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const R
       return std::nullopt;
   }
 
-  if (failed(writeCommands(program, plan.program))) return std::nullopt;
+  if (failed(writeCommands(program, recipe, plan.program))) return std::nullopt;
   for (StateOp state : program.getBody()->getOps<StateOp>()) {
     plan.initialValues.push_back(initialValue(state, model, plan));
   }
   const cpu::Target target = cpu::targetNamed(recipe.cpu);
-  plan.program.target = std::make_unique<plan::TargetT>(plan::TargetT{
-      .backend = plan::Backend::Cpu, .name = target.name, .features = target.features});
-  plan.program.code = cpu::emitSharedObject(module, target);
+  plan.program.target = std::make_unique<plan::TargetT>(
+      recipe.isCuda()
+          ? plan::TargetT{.backend = plan::Backend::Cuda, .name = cuda::kArchitecture.str()}
+          : plan::TargetT{
+                .backend = plan::Backend::Cpu, .name = target.name, .features = target.features});
+  if (extent == Extent::Everything)
+    plan.program.code =
+        recipe.isCuda() ? cuda::emitPtx(module) : cpu::emitSharedObject(module, target);
   return plan;
 }
 
@@ -85,11 +102,13 @@ std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const R
 void registerDialects(mlir::DialectRegistry& registry) {
   registerGraphDialect(registry);
   cpu::registerDialects(registry);
+  cuda::registerDialects(registry);
 }
 
 std::vector<Stage> allStages() {
   std::vector<Stage> stages = sharedStages().vec();
   llvm::append_range(stages, cpu::kStages);
+  llvm::append_range(stages, cuda::kStages);
   return stages;
 }
 
@@ -100,11 +119,12 @@ std::string printModule(mlir::ModuleOp module) {
   return text + "\n";
 }
 
-std::optional<CompiledPlan> compile(Model& model, const Recipe& recipe, StageObserver observe) {
+std::optional<CompiledPlan> compile(Model& model, const Recipe& recipe, StageObserver observe,
+                                    Extent extent) {
   const ProgramOp program = findProgram(model.module.get());
   if (!program || failed(mlir::verify(model.module.get()))) return std::nullopt;
   try {
-    return runPipeline(model, program, recipe, observe);
+    return runPipeline(model, program, recipe, observe, extent);
   } catch (const ProgramError& error) {
     mlir::emitError(program->getLoc(), error.what());
     return std::nullopt;

@@ -29,9 +29,13 @@ struct CompiledPlan {
 // Is given the module as it comes in (number 0), and after each pass. Failure stops the compiler.
 using StageObserver = llvm::function_ref<mlir::LogicalResult(size_t number, llvm::StringRef stage)>;
 
+// The commands alone are quicker to make, and enough to predict memory.
+enum class Extent : uint8_t { Commands, Everything };
+
 // Runs the passes that the model has not been through, which for a dump may be few. Null after an
 // error has been reported.
-std::optional<CompiledPlan> compile(Model& model, const Recipe& recipe, StageObserver observe = {});
+std::optional<CompiledPlan> compile(Model& model, const Recipe& recipe, StageObserver observe = {},
+                                    Extent extent = Extent::Everything);
 
 }  // namespace lockstep
 

@@ -1,14 +1,17 @@
 #include "compiler/plan_writer.h"
 
+#include "compiler/buffer_uses.h"
 #include "compiler/size_table.h"
 #include "llvm/ADT/StringSwitch.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "ops/assignment.h"
+#include "ops/attention.h"
 #include "ops/collectives.h"
 #include "ops/contraction_ops.h"
 #include "ops/core/addressing.h"
 #include "ops/core/location.h"
 #include "ops/fusion.h"
+#include "ops/repetition.h"
 #include "passes/known_sizes.h"
 
 namespace lockstep {
@@ -47,8 +50,13 @@ plan::Reduction reductionNamed(llvm::StringRef kind) {
 
 class PlanWriter {
  public:
-  PlanWriter(ProgramOp program, plan::ProgramT& plan)
-      : program_(program), plan_(plan), sizes_(plan), known_(program) {}
+  PlanWriter(ProgramOp program, const Recipe& recipe, plan::ProgramT& plan)
+      : program_(program),
+        recipe_(recipe),
+        uses_(findUses(program)),
+        plan_(plan),
+        sizes_(plan),
+        known_(program) {}
 
   mlir::LogicalResult run() {
     declareSymbols();
@@ -58,9 +66,10 @@ class PlanWriter {
         llvm::TypeSwitch<Operation*>(&op)
             .Case<InputOp, StateOp, OutputOp, UpdateOp, RequireOp, ReadSizeOp, CommitOp, FreeOp,
                   LaunchOp, MatMulOp, ConvolutionOp, AssignOp, AllReduceOp, AllGatherOp,
-                  ReduceScatterOp>([&](auto typed) { write(typed); })
+                  ReduceScatterOp, FusedAttentionOp, AttentionGradientOp, RepeatOp, EndRepeatOp,
+                  CarryOp>([&](auto typed) { write(typed); })
             .Default([&](Operation* other) {
-              expect(llvm::isa<View>(other),
+              expect(llvm::isa<View, KeepOp>(other),
                      other->getName().getStringRef() + " should have been lowered by now");
             });
       } catch (const ProgramError& error) {
@@ -77,6 +86,10 @@ class PlanWriter {
   }
 
   void declareSymbols() {
+    if (recipe_.zero > 0) {
+      sizes_.declare(kRanks, plan::SymbolKind::Ranks);
+      sizes_.declare(kRank, plan::SymbolKind::Rank);
+    }
     for (auto [number, input] : llvm::enumerate(program_.getBody()->getOps<InputOp>())) {
       const Shape shape = wholeShape(input, input);
       for (auto [axis, extent] : llvm::enumerate(shape)) {
@@ -106,7 +119,8 @@ class PlanWriter {
   uint32_t bufferOf(Value value) const { return buffers_.at(baseOf(value)); }
 
   uint32_t addBuffer(Value value) {
-    plan_.buffers.push_back(boxed(plan::BufferT{.bytes = sizes_(typeOf(value).bytes())}));
+    plan_.buffers.push_back(
+        boxed(plan::BufferT{.bytes = sizes_(typeOf(value).bytes()), .use = uses_.lookup(value)}));
     return buffers_[value] = plan_.buffers.size() - 1;
   }
 
@@ -119,6 +133,10 @@ class PlanWriter {
     if (operand >= 0 && operand < current_->getNumOperands()) {
       const uint32_t buffer = bufferOf(current_->getOperand(operand));
       return buffers_[result] = buffer;
+    }
+    if (const auto state = current_->getAttrOfType<mlir::StringAttr>("fills")) {
+      expect(states_.contains(state), "there is no state '" + state.getValue() + "'");
+      return buffers_[result] = states_.at(state);
     }
     const uint32_t buffer = addBuffer(result);
     command(plan::AllocateT{.buffer = buffer});
@@ -158,8 +176,10 @@ class PlanWriter {
                                    .Default(Kind::Constant),
                        .trainable = op.getTrainable(),
                        .dtype = dtypeOf(op.getType().getElement()),
-                       .buffer = addBuffer(op)};
-    for (const Size& extent : op.getType().getShape()) state.shape.push_back(extent.offset());
+                       .buffer = addBuffer(op),
+                       .sharded = op.getWhole().has_value()};
+    states_[op.firstName()] = state.buffer;
+    for (const Size& extent : op.wholeType().getShape()) state.shape.push_back(extent.offset());
     plan_.states.push_back(boxed(std::move(state)));
   }
 
@@ -202,11 +222,28 @@ class PlanWriter {
   }
 
   void write(ReadSizeOp op) {
-    command(plan::ReadSizeT{.buffer = bufferOf(op.getValue()),
-                            .symbol = sizes_.declare(op.getSymbol(), plan::SymbolKind::Data)});
+    command(plan::ReadSizeT{
+        .buffer = bufferOf(op.getValue()),
+        .symbol = sizes_.declare(op.getSymbol(), plan::SymbolKind::Data),
+        .bound = op.getBound() ? static_cast<int32_t>(sizes_(*op.getBound())) : -1});
   }
 
-  void write(CommitOp) { command(plan::CommitT{}); }
+  void write(CommitOp op) { command(plan::CommitT{.guarded = op.getGuarded()}); }
+
+  void write(RepeatOp op) {
+    command(plan::RepeatT{.rows = sizes_(op.getRows()),
+                          .step = sizes_(Size(op.getStep())),
+                          .offset = sizes_.declare(op.getOffset(), plan::SymbolKind::Data),
+                          .count = sizes_.declare(op.getCount(), plan::SymbolKind::Data)});
+  }
+
+  void write(EndRepeatOp) { command(plan::EndRepeatT{}); }
+
+  void write(CarryOp op) {
+    const plan::CopyT copy{.from = bufferOf(op.getValue()), .to = bufferOf(op.getAccumulator())};
+    if (copy.from != copy.to) command(copy);
+    buffers_[op] = copy.to;
+  }
   void write(FreeOp op) { command(plan::FreeT{.buffer = bufferOf(op.getValue())}); }
 
   // ---------------------------------------------------------------------------------------- work
@@ -223,6 +260,7 @@ class PlanWriter {
     made.lower = sizes_(lower.getValue());
     made.upper = sizes_(upper.getValue());
     made.source = sourceFor(source);
+    if (const auto message = check.getAs<mlir::StringAttr>("message")) made.message = message.str();
     plan_.checks.push_back(boxed(std::move(made)));
     return plan_.checks.size() - 1;
   }
@@ -230,8 +268,11 @@ class PlanWriter {
   void write(LaunchOp op) {
     const auto [kernel, fresh] = kernels_.try_emplace(op.getKernel(), plan_.kernels.size());
     if (fresh) {
-      plan_.kernels.push_back(boxed(plan::KernelT{.name = op.getKernel().str(),
-                                                  .summary = op.getSummary().value_or("").str()}));
+      plan_.kernels.push_back(
+          boxed(plan::KernelT{.name = op.getKernel().str(),
+                              .summary = op.getSummary().value_or("").str(),
+                              .threads = static_cast<uint32_t>(op.getThreads().value_or(0)),
+                              .words = static_cast<uint32_t>(op.getWords().value_or(0))}));
     }
     expect(op.getWorkItems().has_value(), "this launch has not been through a back end");
     plan::LaunchT launch{.kernel = kernel->second,
@@ -273,7 +314,50 @@ class PlanWriter {
     product.a = strided(op.getLhs());
     product.b = strided(op.getRhs());
     product.out = place(op->getOpResult(0));
+    product.tf32 = recipe_.tf32;
+    if (op.getBias()) product.bias = static_cast<int32_t>(bufferOf(op.getBias()));
+    product.relu = op.getRelu();
     command(std::move(product));
+  }
+
+  // What attention and its gradient have in common.
+  template <typename Op>
+  plan::AttentionT attentionFor(Op op) {
+    const TensorType query = op.getQuery().getType();
+    plan::AttentionT made;
+    made.dtype = dtypeOf(query.getElement());
+    made.batch = sizes_(query.dim(0));
+    made.queries = sizes_(query.dim(1));
+    made.heads = sizes_(query.dim(2));
+    made.width = sizes_(query.dim(3));
+    made.keys = sizes_(op.getKey().getType().dim(1));
+    made.scale = op.getScale().convertToDouble();
+    made.causal = op.getCausal();
+    made.query = strided(op.getQuery());
+    made.key = strided(op.getKey());
+    made.value = strided(op.getValue());
+    if (const Value bias = op.getBias()) {
+      made.bias = static_cast<int32_t>(bufferOf(bias));
+      made.bias_batch = sizes_(typeOf(bias).dim(0));
+      made.bias_heads = sizes_(typeOf(bias).dim(1));
+    }
+    return made;
+  }
+
+  void write(FusedAttentionOp op) {
+    plan::AttentionT made = attentionFor(op);
+    made.out = place(op->getOpResult(0));
+    made.statistics = place(op->getOpResult(1));
+    command(std::move(made));
+  }
+
+  void write(AttentionGradientOp op) {
+    plan::AttentionT made = attentionFor(op);
+    made.out = bufferOf(op.getOutput());
+    made.statistics = bufferOf(op.getStatistics());
+    made.gradients = {bufferOf(op.getGradient())};
+    for (mlir::OpResult result : op->getResults()) made.gradients.push_back(place(result));
+    command(std::move(made));
   }
 
   void write(ConvolutionOp op) {
@@ -288,12 +372,14 @@ class PlanWriter {
                                .filter = bufferOf(filter),
                                .output = bufferOf(output),
                                .input_shape = sizes_(typeOf(input).getShape()),
-                               .filter_shape = sizes_(typeOf(filter).getShape()),
+                               .filter_shape = sizes_(op.filterShape()),
                                .output_shape = sizes_(typeOf(output).getShape()),
                                .strides = op.getStrides().vec(),
                                .padding = op.getPadding().vec(),
                                .dilations = op.getDilations().vec(),
-                               .groups = op.getGroups()});
+                               .groups = op.getGroups(),
+                               .tf32 = recipe_.tf32,
+                               .filter_channels_last = op.getChannelsLast()});
   }
 
   void write(AssignOp op) {
@@ -322,7 +408,9 @@ class PlanWriter {
     command(plan::AllGatherT{.from = bufferOf(op.getOperand()),
                              .to = place(op->getOpResult(0)),
                              .outer = sizes_(part.dim(0)),
-                             .piece = sizes_(part.dim(1) * byteWidth(part.getElement()))});
+                             .piece = sizes_(part.dim(1) * byteWidth(part.getElement())),
+                             .even = op.getEven(),
+                             .dtype = dtypeOf(part.getElement())});
   }
 
   void write(ReduceScatterOp op) {
@@ -333,10 +421,15 @@ class PlanWriter {
                                  .outer = sizes_(part.dim(0)),
                                  .piece = sizes_(part.dim(1) * byteWidth(part.getElement())),
                                  .dtype = dtypeOf(part.getElement()),
-                                 .reduction = reductionNamed(op.getKind())});
+                                 .reduction = reductionNamed(op.getKind()),
+                                 .even = op.getEven()});
   }
 
   ProgramOp program_;
+  const Recipe& recipe_;
+  const llvm::DenseMap<Value, plan::Use> uses_;
+  llvm::StringMap<uint32_t> states_;  // their buffers, by first name
+
   plan::ProgramT& plan_;
   SizeTable sizes_;
   const KnownSizes known_;
@@ -349,6 +442,7 @@ class PlanWriter {
 
 plan::DType dtypeOf(mlir::Type element) {
   using plan::DType;
+  if (isHalf(element)) return element.isF16() ? DType::F16 : DType::BF16;
   if (isFloat(element)) return element.isF64() ? DType::F64 : DType::F32;
   if (isUnsigned(element)) return isBool(element) ? DType::Bool : DType::U8;
   switch (element.getIntOrFloatBitWidth()) {
@@ -363,8 +457,8 @@ plan::DType dtypeOf(mlir::Type element) {
   }
 }
 
-mlir::LogicalResult writeCommands(ProgramOp program, plan::ProgramT& plan) {
-  return PlanWriter(program, plan).run();
+mlir::LogicalResult writeCommands(ProgramOp program, const Recipe& recipe, plan::ProgramT& plan) {
+  return PlanWriter(program, recipe, plan).run();
 }
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 #define COMPILER_PLAN_WRITER_H_
 
 #include "ops/program.h"
+#include "passes/recipe.h"
 #include "runtime/plan/plan_generated.h"
 
 namespace lockstep {
@@ -12,7 +13,7 @@ plan::DType dtypeOf(mlir::Type element);
 
 // Fills in everything that the program itself determines: symbols, sizes, tensors, kernels' names
 // and commands. States are in program order. Reports an error if an op has no command.
-mlir::LogicalResult writeCommands(ProgramOp program, plan::ProgramT& plan);
+mlir::LogicalResult writeCommands(ProgramOp program, const Recipe& recipe, plan::ProgramT& plan);
 
 }  // namespace lockstep
 

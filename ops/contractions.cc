@@ -16,6 +16,8 @@ namespace {
 
 using Index = llvm::ArrayRef<Size>;
 
+bool isLibraryType(mlir::Type element) { return element.isF32() || isHalf(element); }
+
 Tensor transposed(const Tensor& x) { return swapAxes(x, -1, -2); }
 
 bool isTransposed(mlir::Value value) {
@@ -56,18 +58,21 @@ void MatMulOp::inferShapes(ShapeInference& s) {
   const Index a = s.operand(0).getShape();
   const Index b = s.operand(1).getShape();
   s.expectSameElements(0, 1);
-  expect(s.operand().getElement().isF32(), "ls.matmul takes float32");
+  expect(isLibraryType(s.operand().getElement()), "ls.matmul takes float32");
   expect(a.size() >= 2 && a.size() == b.size(), "matrices need one rank of at least 2");
   auto reason = [&] { return "the matrices " + str(a) + " and " + str(b) + " must fit together"; };
   Shape shape = s.same(a.drop_back(2), b.drop_back(2), reason);
   s.same(a.back(), b[b.size() - 2], reason);
   shape.append({a[a.size() - 2], b.back()});
+  expect(getBias() ? s.operand(2) == s.operand().with(b.take_back()) : !getRelu(),
+         "a bias needs an element for each column, and `relu` needs a bias");
   s.result(s.operand().getElement(), shape);
 }
 
 // The gradient of a transposed operand is computed transposed, so that it lies in memory as the
 // tensor under it does.
 Tensor MatMulOp::gradient(Builder& b, unsigned operand, Tensor g) {
+  expect(!getBias(), "a product with a bias has no gradient");
   const Tensor left = operand == 0 ? g : transposed(b(getLhs()));
   const Tensor right = operand == 0 ? transposed(b(getRhs())) : g;
   if (!isTransposed(getOperand(operand))) return matmul(left, right);
@@ -75,6 +80,7 @@ Tensor MatMulOp::gradient(Builder& b, unsigned operand, Tensor g) {
 }
 
 ShardingRule MatMulOp::shardingRule() {
+  expect(!getBias(), "a product gets its bias only once it is partitioned");
   const int64_t rank = getType().rank();
   ShardingRule rule = ShardingRule::alike(2, rank);
   rule.operands[0][rank - 1] = rule.operands[1][rank - 2] = rank;
@@ -83,7 +89,8 @@ ShardingRule MatMulOp::shardingRule() {
 }
 
 // Rows or columns must be contiguous, and must not overlap.
-bool MatMulOp::acceptsStrides(unsigned operand, Index strides) {
+bool MatMulOp::acceptsStrides(unsigned operand, const Size&, Index strides) {
+  if (operand > 1) return false;
   const Index shape = typeOf(getOperand(operand)).getShape().take_back(2);
   const Facts nonEmpty = Facts().withSymbolsAtLeast(1);
   auto spans = [&](int inner) {
@@ -131,10 +138,18 @@ std::array<mlir::Value, 3> ConvolutionOp::tensors() {
   return all;
 }
 
+Shape ConvolutionOp::filterShape() {
+  Shape shape(typeOf(tensors()[kFilter]).getShape());
+  if (getChannelsLast()) std::rotate(shape.begin() + 1, shape.end() - 1, shape.end());
+  return shape;
+}
+
+bool ConvolutionOp::acceptsStrides(unsigned, const Size&, Index) { return false; }
+
 void ConvolutionOp::inferShapes(ShapeInference& s) {
   const size_t places = getStrides().size();
   s.expectSameElements(0, 1);
-  if (!s.operand().getElement().isF32()) {
+  if (!isLibraryType(s.operand().getElement())) {
     throw ProgramError("convolutions take float32, not " + nameOf(s.operand().getElement()));
   }
   expect(places >= 1 && places <= 3 && getPadding().size() == places &&
@@ -150,7 +165,7 @@ void ConvolutionOp::inferShapes(ShapeInference& s) {
         shapes[role].size() == places + 2,
         "the " + kRoles[role] + " of this convolution needs " + llvm::Twine(places + 2) + " axes");
   }
-  const auto& [input, filter, output] = shapes;
+  const Shape &input = shapes[kInput], filter = filterShape(), &output = shapes[kOutput];
   expect(product(filter).isConstant() && mod(filter[0], getGroups()) == 0,
          "a filter needs a fixed shape, with output channels that the groups divide");
   s.same(input.back(), filter[1] * getGroups(), [&] {
@@ -175,6 +190,7 @@ void ConvolutionOp::inferShapes(ShapeInference& s) {
 // The sum of input * filter * output is linear in each of the three, and the op is its derivative
 // by one. So the gradient by another is the same op, with g in the result's place.
 Tensor ConvolutionOp::gradient(Builder& b, unsigned operand, Tensor g) {
+  expect(!getChannelsLast(), "a convolution with `channels_last` has no gradient");
   const size_t made = madeRole(*this);
   const std::array<mlir::Value, 3> values = tensors();
   std::array<Tensor, 3> all = {b(values[0]), b(values[1]), b(values[2])};

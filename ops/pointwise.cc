@@ -3,6 +3,7 @@
 #include <array>
 #include <numbers>
 
+#include <limits>
 #include "llvm/ADT/SetVector.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -113,7 +114,12 @@ Tensor simplifyPointwise(Builder& b, Operation* op) {
   }
   if (llvm::isa<CastOp>(op)) {
     if (x.element() == r.element()) return x;
-    if (is(x, 1)) return fullLike(r, 1);
+    if (is(x, 1) && !isHalf(r.element())) return fullLike(r, 1);
+    auto inner = x.value().getDefiningOp<CastOp>();
+    if (inner && isHalf(r.element()) && inner.getOperand().getType() == r.type() &&
+        x.element().isF32()) {
+      return b(inner.getOperand());
+    }
   }
   return {};
 }
@@ -236,6 +242,8 @@ Tensor less(const Operand& x, const Operand& y) { return pointwise<LessOp>(x, y)
 Tensor lessEqual(const Operand& x, const Operand& y) { return pointwise<LessEqualOp>(x, y); }
 
 Tensor operator~(const Tensor& x) { return x ^ -1; }
+
+Tensor isFinite(const Tensor& x) { return less(abs(x), std::numeric_limits<double>::infinity()); }
 
 Tensor sign(const Tensor& x) {
   const Tensor positive = cast(less(0, x), x.element());

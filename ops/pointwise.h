@@ -77,6 +77,8 @@ Tensor less(const Operand& x, const Operand& y);
 Tensor lessEqual(const Operand& x, const Operand& y);
 inline Tensor isNan(const Tensor& x) { return notEqual(x, x); }
 
+Tensor isFinite(const Tensor& x);
+
 Tensor select(const Tensor& condition, const Operand& chosen, const Operand& otherwise);
 // Returns `x` itself if it already has that type.
 Tensor cast(const Tensor& x, mlir::Type element);

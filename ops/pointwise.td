@@ -118,5 +118,5 @@ def CheckOp : PointwiseOp<"check", "Int64",
                           "emitCheck(e, x, getLower(), getUpper())", ["{}"], 2, [ComputedOnce]> {
   let summary = "Its operand. The step fails if an element is outside [lower, upper)";
   let arguments = (ins Tensor:$operand, StrAttr:$what, SizeAttr:$lower, SizeAttr:$upper,
-                       OptionalAttr<StrArrayAttr>:$inputs);
+                       OptionalAttr<StrArrayAttr>:$inputs, OptionalAttr<StrAttr>:$message);
 }

@@ -25,6 +25,13 @@ mlir::LogicalResult verifyIsState(mlir::Operation* op) {
   return op->emitOpError("needs an ls.state as its first operand");
 }
 
+bool misusesHalves(mlir::Operation& op) {
+  auto half = [](mlir::Value x) { return isHalf(typeOf(x).getElement()); };
+  return (llvm::any_of(op.getOperands(), half) || llvm::any_of(op.getResults(), half)) &&
+         !llvm::isa<View, LibraryCall, FreeOp>(op) &&
+         !llvm::is_contained({"cast", "copy", "fusion", "launch"}, op.getName().stripDialect());
+}
+
 mlir::Block& programBody(Builder& b) { return *b.getInsertionBlock(); }
 
 Tensor findState(Builder& b, llvm::StringRef kind) {
@@ -50,6 +57,7 @@ mlir::LogicalResult ProgramOp::verifyRegions() {
   llvm::DenseSet<mlir::Value> updated;
   for (mlir::Operation& op : *getBody()) {
     if (op.getDialect() != (*this)->getDialect()) return op.emitOpError("is not a graph op");
+    if (misusesHalves(op)) return op.emitOpError("cannot compute in half precision");
     bool fresh = true;
     if (auto input = llvm::dyn_cast<InputOp>(op)) fresh = inputs.insert(input.getName()).second;
     if (auto output = llvm::dyn_cast<OutputOp>(op)) fresh = outputs.insert(output.getName()).second;
@@ -84,8 +92,8 @@ mlir::LogicalResult InputOp::verify() {
 
 mlir::LogicalResult StateOp::verify() {
   if (getNames().empty()) return emitOpError("needs a name");
-  if (!getType().elements().isConstant() ||
-      !llvm::all_of(getType().getShape(), [](const Size& size) { return size.isConstant(); })) {
+  if (!llvm::all_of(getWhole().value_or(Shape(getType().getShape())),
+                    [](const Size& size) { return size.isConstant(); })) {
     return emitOpError("must have a fixed shape");
   }
   if (getTrainable() && !isFloat(getType().getElement())) {
@@ -137,6 +145,21 @@ Tensor seed(Builder& b) {
   return addState(b, "lockstep.seed", "seed", TensorType::of(b.getI64Type(), {}), 0);
 }
 
+Tensor lossScale(Builder& b, double first) {
+  constexpr llvm::StringLiteral kName = "optimizer.loss_scale";
+  for (StateOp state : programBody(b).getOps<StateOp>()) {
+    if (state.getKind() == "optimizer" && state.firstName() == kName) return b(state);
+  }
+  return addState(b, kName, "optimizer", TensorType::of(b.getF32Type(), {}), first);
+}
+
+void failUnless(const Tensor& holds, llvm::StringRef message) {
+  Builder& b = holds.builder();
+  const Tensor flag = checked(cast(holds, b.getI64Type()), 1, 2, "flag");
+  flag.value().getDefiningOp()->setAttr("message", b.getStringAttr(message));
+  b.make<KeepOp>(flag.value(), {}, {});
+}
+
 void update(const Tensor& state, const Tensor& value) {
   state.builder().make<UpdateOp>({state.value(), value.value()}, {}, {});
 }
@@ -154,9 +177,11 @@ void require(Builder& b, const Condition& condition, const llvm::Twine& reason) 
   b.make<RequireOp>({}, {{"condition", condition}, {"reason", b.getStringAttr(reason)}}, {});
 }
 
-Size readSize(const Tensor& scalar, llvm::StringRef symbol) {
+Size readSize(const Tensor& scalar, llvm::StringRef symbol, const std::optional<Size>& bound) {
   Builder& b = scalar.builder();
-  b.make<ReadSizeOp>(cast(reshape(scalar, {}), b.getI64Type()).value(), {{"symbol", symbol}}, {});
+  const mlir::Attribute most = bound ? SizeAttr::get(b.getContext(), *bound) : nullptr;
+  b.make<ReadSizeOp>(cast(reshape(scalar, {}), b.getI64Type()).value(),
+                     {{"symbol", symbol}, {"bound", most}}, {});
   return Size::symbol(symbol);
 }
 

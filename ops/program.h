@@ -19,13 +19,19 @@ Tensor addState(Builder& b, llvm::StringRef name, llvm::StringRef kind, TensorTy
 Tensor stepCounter(Builder& b);
 Tensor seed(Builder& b);
 
+// What the loss is multiplied by before its gradient is taken. If it is new, it starts as `first`.
+Tensor lossScale(Builder& b, double first);
+
 void update(const Tensor& state, const Tensor& value);
 // `value` is broadcast to the target's shape.
 void write(const Tensor& target, const Tensor& value);
 Tensor ifTraining(const Tensor& training, const Tensor& evaluation);
 void require(Builder& b, const Condition& condition, const llvm::Twine& reason);
+// The step fails with `message` unless the boolean scalar `holds`.
+void failUnless(const Tensor& holds, llvm::StringRef message);
+
 // The value of an integer scalar, as a new symbol.
-Size readSize(const Tensor& scalar, llvm::StringRef symbol);
+Size readSize(const Tensor& scalar, llvm::StringRef symbol, const std::optional<Size>& bound = {});
 
 // The symbol that `op` defines from the data, or nothing. No op that mentions the symbol may move
 // above it.

@@ -27,15 +27,18 @@ def StateOp : StepOp<"state"> {
   let summary = "A tensor that outlives the step, as it is when the step begins";
   let description = [{
     Tied tensors have several names. The first value is `init` everywhere, or else the tensor of
-    that name in the program's weights.
+    that name in the program's weights. A state with `whole`, its real shape, is a vector of its
+    elements that is cut evenly among the ranks.
   }];
   let arguments = (ins
     StrArrayAttr:$names,
     OneOf<["parameter", "buffer", "constant", "optimizer", "hyperparameter", "step", "seed"]>:$kind,
-    UnitAttr:$trainable, OptionalAttr<TypedAttrInterface>:$init);
+    UnitAttr:$trainable, OptionalAttr<TypedAttrInterface>:$init,
+      OptionalAttr<ShapeAttr>:$whole);
   let results = (outs Tensor:$result);
   let hasVerifier = 1;
   let extraClassDeclaration = [{
+    TensorType wholeType() { return getType().with(getWhole().value_or(Shape(getType().getShape()))); }
     llvm::StringRef firstName() { return llvm::cast<mlir::StringAttr>(getNames()[0]).getValue(); }
   }];
 }
@@ -75,11 +78,19 @@ def RequireOp : StepOp<"require"> {
 
 def ReadSizeOp : StepOp<"read_size", [Implements<Shaped>]> {
   let summary = "Defines a size symbol as the value of a scalar, for the ops after this one";
-  let arguments = (ins Tensor:$value, StrAttr:$symbol);
+  let description = "If there is a `bound`, the value lies between 0 and that.";
+  let arguments = (ins Tensor:$value, StrAttr:$symbol, OptionalAttr<SizeAttr>:$bound);
 }
 
 def CommitOp : StepOp<"commit"> {
   let summary = "All checks come before this point, and all writes to state after it";
+  let description = "If `guarded`, those writes change nothing once a check has failed.";
+  let arguments = (ins UnitAttr:$guarded);
+}
+
+def KeepOp : StepOp<"keep"> {
+  let summary = "Has its operand computed although nothing reads it, for the sake of its checks";
+  let arguments = (ins Tensor:$value);
 }
 
 def FreeOp : StepOp<"free"> {

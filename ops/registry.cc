@@ -1,6 +1,7 @@
 #include "ops/registry.h"
 
 #include "ops/assignment.h"
+#include "ops/attention.h"
 #include "ops/collectives.h"
 #include "ops/contractions.h"
 #include "ops/fusion.h"
@@ -11,6 +12,7 @@
 #include "ops/pointwise.h"
 #include "ops/program.h"
 #include "ops/reductions.h"
+#include "ops/repetition.h"
 #include "ops/views.h"
 
 namespace lockstep {
@@ -18,9 +20,10 @@ namespace lockstep {
 void registerGraphDialect(mlir::DialectRegistry& registry) {
   registry.insert<GraphDialect>();
   registry.addExtension(+[](mlir::MLIRContext*, GraphDialect* dialect) {
-    for (auto* add : {addAssignmentOps, addCollectiveOps, addContractionOps, addFusionOps,
-                      addGeneratorOps, addIndexingOps, addNormalizationOps, addPaddingOps,
-                      addPointwiseOps, addProgramOps, addReductionOps, addViewOps}) {
+    for (auto* add :
+         {addAssignmentOps, addAttentionOps, addRepetitionOps, addCollectiveOps, addContractionOps,
+          addFusionOps, addGeneratorOps, addIndexingOps, addNormalizationOps, addPaddingOps,
+          addPointwiseOps, addProgramOps, addReductionOps, addViewOps}) {
       add(*dialect);
     }
   });

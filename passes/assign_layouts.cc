@@ -12,6 +12,7 @@
 #include "ops/core/addressing.h"
 #include "ops/reduction_ops.h"
 #include "ops/reductions.h"
+#include "ops/repetition.h"
 #include "ops/views.h"
 #include "passes/passes.h"
 
@@ -21,12 +22,14 @@ namespace {
 // Elements of a row, and rows of a column, in one block.
 constexpr int64_t kRowBlock = 4096;
 constexpr int64_t kColumnBlock = 32;
+// On a GPU several threads share a column.
+constexpr int64_t kGpuColumnBlock = 256;
 
 // The order of the operand that says most about it. A transposed one wins a tie, since row-major is
 // also what a tensor gets when nothing decided.
 Axes preferredOrder(mlir::Operation* op) {
   Axes best = ShardingRule::sequence(typeOf(op->getResult(0)).rank());
-  if (llvm::any_of(op->getUsers(), llvm::IsaPred<UpdateOp>)) return best;
+  if (llvm::any_of(op->getUsers(), llvm::IsaPred<UpdateOp, CarryOp>)) return best;
   int fewestStill = std::numeric_limits<int>::max();
   for (mlir::Value operand : op->getOperands()) {
     mlir::Operation* base = baseOf(operand).getDefiningOp();
@@ -56,14 +59,14 @@ Tensor computeInOrder(Builder& b, mlir::Operation* op, llvm::ArrayRef<int64_t> o
   return transpose(b(moved->getResult(0)), back);
 }
 
-std::optional<int64_t> blockFor(const Size& a, const Size& r, const Size& b) {
+std::optional<int64_t> blockFor(const Size& a, const Size& r, const Size& b, int64_t columnBlock) {
   const int64_t length = r.constant().value_or(INT64_MAX);
-  if (b != 1) return length > 4 * kColumnBlock ? std::optional(kColumnBlock) : std::nullopt;
+  if (b != 1) return length > 4 * columnBlock ? std::optional(columnBlock) : std::nullopt;
   const bool fewRows = a.constant().value_or(INT64_MAX) < 16;
   return fewRows && length > 4 * kRowBlock ? std::optional(kRowBlock) : std::nullopt;
 }
 
-Tensor reduceMiddle(Builder& b, ReduceOp op) {
+Tensor reduceMiddle(Builder& b, ReduceOp op, int64_t columnBlock) {
   const Tensor x = b(op.getOperand());
   Axes before;
   Axes reduced;
@@ -79,7 +82,7 @@ Tensor reduceMiddle(Builder& b, ReduceOp op) {
   const Shape space = {extentOf(x, before), extentOf(x, reduced), extentOf(x, after)};
   Tensor result =
       reshape(transpose(x, llvm::to_vector(llvm::concat<int64_t>(before, reduced, after))), space);
-  if (const std::optional<int64_t> block = blockFor(space[0], space[1], space[2])) {
+  if (const std::optional<int64_t> block = blockFor(space[0], space[1], space[2], columnBlock)) {
     result = b.apply<ReduceOp>(
         {result},
         {{"axes", llvm::ArrayRef<int64_t>(1)}, {"kind", op.getKind()}, {"block", *block}});
@@ -102,7 +105,8 @@ void assignLayouts(Pass& pass) {
     pass.b.moveBefore(op);
     Tensor replacement;
     if (auto reduction = llvm::dyn_cast<ReduceOp>(op); reduction && !reduction.getBlock()) {
-      replacement = reduceMiddle(pass.b, reduction);
+      replacement =
+          reduceMiddle(pass.b, reduction, pass.recipe.isCuda() ? kGpuColumnBlock : kColumnBlock);
     } else if (op->hasTrait<AxisWise>() && llvm::isa<Elemental>(op)) {
       const Axes order = preferredOrder(op);
       if (!llvm::is_sorted(order)) replacement = computeInOrder(pass.b, op, order);

@@ -1,7 +1,9 @@
 // Applies what the recipe says about the program itself: the inputs' batch and ragged axes, and
 // whether it trains. A training step keeps only its scalar outputs, the loss and the metrics.
+// Parameters are frozen here, and each attention goes to a library or becomes its parts.
 
 #include "llvm/ADT/StringExtras.h"
+#include "ops/attention.h"
 #include "ops/normalization.h"
 #include "ops/views.h"
 #include "passes/passes.h"
@@ -44,6 +46,40 @@ void setAxes(Pass& pass) {
   }
 }
 
+void applyGroups(Pass& pass) {
+  for (const Recipe::Group& group : pass.recipe.groups) {
+    bool used = false;
+    for (StateOp state : pass.body().getOps<StateOp>()) {
+      if (!isInGroup(state, group)) continue;
+      used = true;
+      if (group.frozen) state.setTrainable(!*group.frozen && isFloat(state.getType().getElement()));
+    }
+    if (used) continue;
+    auto states = llvm::make_filter_range(pass.body().getOps<StateOp>(), isParameter);
+    pass.fail(pass.program, "the group '" + group.match + "' matches no parameter",
+              states.empty()
+                  ? ""
+                  : "their names are such as '" + (*states.begin()).firstName().str() + "'");
+  }
+}
+
+void chooseAttention(Pass& pass) {
+  const Recipe& recipe = pass.recipe;
+  const bool fused = recipe.isCuda() && recipe.precision != "f32" && recipe.attention == "fused";
+  const auto trained = computedFrom(
+      pass.body(), [&](StateOp state) { return state.getTrainable() && !recipe.eval; });
+  Builder b(pass.b.getContext(), Builder::Broadcasts::Implicit);
+  // Backwards, so that masks are still the values that `trained` knows.
+  for (AttentionOp op : llvm::reverse(llvm::to_vector(pass.body().getOps<AttentionOp>()))) {
+    pass.b.setLocation(op.getLoc());
+    b.moveBefore(op);
+    const mlir::Value mask = op.getMask();
+    const bool learned = mask && isFloat(typeOf(mask).getElement()) && trained.contains(mask);
+    op.replaceAllUsesWith((fused && !learned ? fuseAttention(b, op) : op.decompose(b)[0]).value());
+    op.erase();
+  }
+}
+
 void keepScalarOutputs(Pass& pass) {
   const auto outputs = llvm::to_vector(pass.body().getOps<OutputOp>());
   constexpr llvm::StringLiteral kRemedy =
@@ -63,8 +99,17 @@ void keepScalarOutputs(Pass& pass) {
 
 }  // namespace
 
+bool isInGroup(StateOp parameter, const Recipe::Group& group) {
+  return isParameter(parameter) &&
+         llvm::any_of(
+             parameter.getNames().getAsValueRange<mlir::StringAttr>(),
+             [&](llvm::StringRef name) { return matchPath(group.match, name).has_value(); });
+}
+
 void configure(Pass& pass) {
   setAxes(pass);
+  applyGroups(pass);
+  chooseAttention(pass);
   if (pass.recipe.localStatistics) llvm::for_each(pass.ops(), useLocalStatistics);
   if (!pass.recipe.eval) keepScalarOutputs(pass);
   for (auto choice : llvm::make_early_inc_range(pass.body().getOps<IfTrainingOp>())) {

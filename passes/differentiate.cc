@@ -41,7 +41,10 @@ void differentiate(Pass& pass) {
 
   b.setInsertionPointToEnd(&pass.body());
   b.setLocation(loss.getLoc());
-  llvm::DenseMap<Value, Tensor> gradients = {{loss, fullLike(b(loss), 1)}};
+  const Tensor scale = pass.recipe.scalesLoss()
+                           ? cast(lossScale(b, pass.recipe.lossScale), b(loss).element())
+                           : fullLike(b(loss), 1);
+  llvm::DenseMap<Value, Tensor> gradients = {{loss, scale}};
   for (mlir::Operation* op : llvm::reverse(forward)) {
     const Tensor g = op->getNumResults() > 0 ? gradients.lookup(op->getResult(0)) : Tensor();
     if (!g) continue;

@@ -14,6 +14,7 @@
 #include "ops/core/addressing.h"
 #include "ops/fusion.h"
 #include "ops/reduction_ops.h"
+#include "ops/repetition.h"
 #include "ops/size/facts.h"
 #include "ops/view_ops.h"
 #include "passes/passes.h"
@@ -56,6 +57,7 @@ struct Group {
   std::vector<Member> members;
   std::optional<Space> space;  // null for what cannot merge
   int64_t time;                // the place in the schedule
+  int64_t span;  // how many repeats have begun or ended before it; no group crosses those points
 };
 
 class Fuser {
@@ -106,7 +108,8 @@ class Fuser {
   }
 
   void add(Operation* op) {
-    Group* group = &groups_.emplace_back(Group{.time = std::ssize(groups_)});
+    if (llvm::isa<RepeatOp, EndRepeatOp>(op)) ++span_;
+    Group* group = &groups_.emplace_back(Group{.time = std::ssize(groups_), .span = span_});
     Member member{op};
     std::optional<Shape> index;
     if (llvm::isa<Elemental, ReduceOp>(op)) {
@@ -143,7 +146,7 @@ class Fuser {
   }
 
   void tryMerge(Group* x, Group* y) {
-    if (x == y || !x->space || !y->space) return;
+    if (x == y || !x->space || !y->space || x->span != y->span) return;
     if (x->members.size() + y->members.size() > kMostMembers) return;
     if (x->time > y->time) std::swap(x, y);
     const Space space = x->space->reduces ? *x->space : *y->space;
@@ -221,12 +224,7 @@ class Fuser {
 
   // The value for an op outside fusions to read, with its views repeated just before that op.
   Value outside(Value value) {
-    if (stored_.contains(value)) return fused_.lookupOrDefault(value);
-    Operation* view = value.getDefiningOp();
-    const Value operand = outside(view->getOperand(0));
-    Operation* repeated = pass_.b.clone(*view);
-    repeated->setOperand(0, operand);
-    return repeated->getResult(0);
+    return viewedLike(pass_.b, value, fused_.lookupOrDefault(baseOf(value)));
   }
 
   void moveToEnd(Operation* op) {
@@ -284,12 +282,15 @@ class Fuser {
   llvm::DenseMap<Operation*, Group*> groupOf_;
   llvm::DenseMap<Value, llvm::SmallVector<Operation*>> readers_;
   int64_t barrier_ = -1;  // nothing moves above a size's definition or its check
+  int64_t span_ = 0;
   mlir::IRMapping fused_;
 };
 
 }  // namespace
 
 void fuse(Pass& pass) {
+  // Nothing is shared from here on.
+  for (AgainOp op : pass.body().getOps<AgainOp>()) op.replaceAllUsesWith(op.getOperand());
   // States change last, and until then hold nothing back.
   for (UpdateOp op : llvm::to_vector(pass.body().getOps<UpdateOp>())) {
     op->moveBefore(&pass.body(), pass.body().end());

@@ -109,10 +109,13 @@ llvm::SmallVector<ReshardOp> bringForward(mlir::Operation* waiting, const Bucket
 }
 
 // Where only each rank's own rows of a total are needed, as for the gradient of what was gathered.
-bool tryReduceScatter(Builder& b, ReshardOp reduction) {
+bool tryReduceScatter(Pass& pass, ReshardOp reduction) {
+  Builder& b = pass.b;
   auto shard =
       reduction->hasOneUse() ? llvm::dyn_cast<ReshardOp>(*reduction->user_begin()) : nullptr;
   if (!shard || !shard.getType().getPlacement().isSplit()) return false;
+  // ZeRO stage 1 leaves gradients whole, so that they share buckets.
+  if (shard.getType().getPlacement().even && pass.recipe.zero < 2) return false;
   const Tensor x = b(reduction.getOperand());
   const llvm::StringRef kind = nameOf(x.type().getPlacement().reduction);
   shard.replaceAllUsesWith(
@@ -144,7 +147,7 @@ void insertCollectives(Pass& pass) {
     }
     b.moveBefore(op);
     if (from.isPartial()) {
-      if (!tryReduceScatter(b, reshard)) bucket.add(reshard);
+      if (!tryReduceScatter(pass, reshard)) bucket.add(reshard);
       continue;
     }
     const Tensor moved = from.isSplit() ? b.apply<AllGatherOp>({x}, {}, reshard.getType())

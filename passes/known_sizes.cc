@@ -1,4 +1,5 @@
 #include "passes/known_sizes.h"
+#include "ops/repetition.h"
 
 namespace lockstep {
 
@@ -13,6 +14,8 @@ KnownSizes::KnownSizes(ProgramOp program) : program_(program) {
   for (mlir::Operation& op : *program.getBody()) {
     if (const llvm::StringRef symbol = definedSymbol(&op); !symbol.empty())
       dataSymbols_.insert(symbol);
+    if (auto repeat = llvm::dyn_cast<RepeatOp>(op))
+      dataSymbols_.insert_range(std::array{repeat.getOffset(), repeat.getCount()});
   }
 }
 
@@ -40,7 +43,7 @@ bool KnownSizes::dependsOnData(const Condition& condition) const {
 Facts KnownSizes::signs() const {
   Facts facts;
   for (ReadSizeOp read : ProgramOp(program_).getBody()->getOps<ReadSizeOp>()) {
-    facts.addSigned(read.getSymbol());
+    if (!read.getBound()) facts.addSigned(read.getSymbol());
   }
   return facts;
 }

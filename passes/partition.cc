@@ -24,20 +24,16 @@ std::pair<Size, Size> aroundRows(TensorType type) {
 
 Tensor shard(const Tensor& whole, TensorType split) {
   const Placement p = split.getPlacement();
-  // Only the split axis is regrouped, so the others may lie in memory in any order.
-  Shape shape(split.getShape());
-  shape[p.axis] = floorDiv(split.dim(p.axis), p.rows * p.run);
-  shape.insert(shape.begin() + p.axis + 1, {p.rows, p.run});
-  return reshape(slice(reshape(whole, shape), p.axis + 1, firstRow(p.rows), localRows(p.rows)),
-                 p.localShape(split.getShape()));
+  return takeRows(whole, split, p.rows, p.first(), p.local());
 }
 
 Tensor allGather(const Tensor& part, TensorType split) {
   const auto [outer, inner] = aroundRows(split);
-  const Size rows = split.getPlacement().rows;
+  const Placement p = split.getPlacement();
+  Builder& b = part.builder();
   const Tensor whole =
-      part.builder().apply<AllGatherOp>({reshape(part, {outer, localRows(rows) * inner})}, {},
-                                        split.with(Shape{outer, rows * inner}));
+      b.apply<AllGatherOp>({reshape(part, {outer, p.local() * inner})}, {{"even", b.flag(p.even)}},
+                           split.with(Shape{outer, p.rows * inner}));
   return reshape(whole, split.getShape());
 }
 
@@ -45,8 +41,9 @@ Tensor reduceScatter(const Tensor& partial, TensorType split, llvm::StringRef ki
   const auto [outer, inner] = aroundRows(split);
   const Placement p = split.getPlacement();
   const Tensor part = partial.builder().apply<ReduceScatterOp>(
-      {reshape(partial, {outer, p.rows * inner})}, {{"kind", kind}},
-      split.with(Shape{outer, localRows(p.rows) * inner}));
+      {reshape(partial, {outer, p.rows * inner})},
+      {{"kind", kind}, {"even", partial.builder().flag(p.even)}},
+      split.with(Shape{outer, p.local() * inner}));
   return reshape(part, p.localShape(split.getShape()));
 }
 
@@ -57,7 +54,7 @@ void count(const Tensor& mask, TensorType placed, llvm::StringRef symbol) {
   const Tensor ones = cast(mask, b.getI64Type());
   const Placement p = placed.getPlacement();
   if (!p.isSplit()) {
-    readSize(sum(ones, 0), symbol);
+    readSize(sum(ones, 0), symbol, ones.dim(0));
     return;
   }
   const Tensor own = sum(reshape(ones, {localRows(p.rows), p.run}), 1);
@@ -66,9 +63,9 @@ void count(const Tensor& mask, TensorType placed, llvm::StringRef symbol) {
   const Tensor earlier = less(iota(b, p.rows), sizeLike(all, firstRow(p.rows)));
   const Tensor first = sum(select(earlier, all, 0), 0);
   const Tensor local = sum(own, 0);
-  const Size picked = readSize(sum(all, 0), symbol);
-  readSize(first, firstRow(picked).asSymbol());
-  readSize(local, localRows(picked).asSymbol());
+  const Size picked = readSize(sum(all, 0), symbol, placed.dim(0));
+  readSize(first, firstRow(picked).asSymbol(), firstRow(p.rows) * p.run);
+  readSize(local, localRows(picked).asSymbol(), ones.dim(0));
 }
 
 }  // namespace
@@ -96,11 +93,12 @@ void partition(Pass& pass) {
       decomposeOp(b, composite);
       continue;
     }
-    if (!llvm::isa<ShardOp, AllGatherOp, ReduceScatterOp, CountOp>(op)) continue;
+    if (!llvm::isa<ShardOp, AllGatherOp, ReduceScatterOp, CountOp, RegardOp>(op)) continue;
     const Tensor x = b(op->getOperand(0));
     auto replace = [&](const Tensor& local) { op->getResult(0).replaceAllUsesWith(local.value()); };
     llvm::TypeSwitch<mlir::Operation*>(op)
         .Case([&](CountOp own) { count(x, placed.at(x.value()), own.getSymbol()); })
+        .Case([&](RegardOp) { replace(x); })
         .Case([&](ShardOp own) { replace(shard(x, placed.at(own))); })
         .Case([&](AllGatherOp) { replace(allGather(x, placed.at(x.value()))); })
         .Case(

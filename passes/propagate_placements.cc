@@ -39,6 +39,8 @@ class Propagator {
         placeInput(input);
       } else if (auto output = llvm::dyn_cast<OutputOp>(op)) {
         placeOutput(output);
+      } else if (placeAsAsked(op)) {
+        ragged_.follow(op);
       } else if (const Tensor total = ragged_.countOverRanks(op, batch_)) {
         // The count is a sum over the rows like any other.
         for (Operation* made = op->getNextNode();
@@ -58,6 +60,22 @@ class Propagator {
     b_.moveBefore(op);
     adopt(op, choose(op), /*exclusive=*/true);
     ragged_.follow(op);
+  }
+
+  // For the ops that name a placement themselves.
+  bool placeAsAsked(Operation* op) {
+    if (auto state = llvm::dyn_cast<StateOp>(op); state && state.getWhole()) {
+      state.getResult().setType(
+          state.getType().with(Placement::evenly(state.getType().elements())));
+      return true;
+    }
+    if (!llvm::isa<DisperseOp, CollectOp>(op)) return llvm::isa<RegardOp>(op);
+    Value placed = replicated(op->getOperand(0));
+    if (llvm::isa<DisperseOp>(op))
+      placed = reshard(placed, Placement::evenly(typeOf(placed).elements()));
+    ragged_.inherit(placed, op->getOperand(0));
+    op->getResult(0).replaceAllUsesWith(placed);
+    return true;
   }
 
   void placeInput(InputOp input) {
@@ -85,6 +103,7 @@ class Propagator {
 
   Choice choose(Operation* op) {
     Choice best{.operands = llvm::SmallVector<Placement, 3>(op->getNumOperands())};
+    if (llvm::isa<UpdateOp>(op)) best.operands.assign(2, placementOf(op->getOperand(0)));
     auto shardable = llvm::dyn_cast<Shardable>(op);
     if (!shardable) return best;
     const ShardingRule rule = shardable.shardingRule();
@@ -176,7 +195,8 @@ class Propagator {
 
 void propagatePlacements(Pass& pass) {
   for (Operation& op : pass.body()) {
-    if (!llvm::all_of(op.getResults(), [](Value x) { return placementOf(x).isReplicated(); })) {
+    if (!llvm::isa<RegardOp>(op) &&
+        !llvm::all_of(op.getResults(), [](Value x) { return placementOf(x).isReplicated(); })) {
       pass.fail(&op, "this tensor already has a placement",
                 "placements follow from the inputs' batch axes; leave them out");
     }

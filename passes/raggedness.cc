@@ -24,7 +24,8 @@ void Raggedness::follow(Operation* op) {
   }
   forEachSize(op, [&](const Size& size) { differs |= known_.isRagged(size); });
   for (Value result : op->getResults()) {
-    if (differs && placementOf(result).isReplicated()) differing_.insert(result);
+    if (differs && (placementOf(result).isReplicated() || placementOf(result).even))
+      differing_.insert(result);
   }
 }
 

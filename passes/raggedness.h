@@ -20,6 +20,11 @@ class Raggedness {
 
   // To be called for each op in order, once it is placed.
   void follow(mlir::Operation* op);
+  // For a value that stands for `source` in another placement.
+  void inherit(mlir::Value value, mlir::Value source) {
+    if (differing_.contains(source)) differing_.insert(value);
+  }
+
   // Fails at `user` unless `value` can take part in a collective.
   void expectSameShape(mlir::Value value, mlir::Operation* user);
 

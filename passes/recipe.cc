@@ -1,10 +1,9 @@
 #include "passes/recipe.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
-#include <cmath>
 #include <sstream>
-
 #include "llvm/ADT/StringExtras.h"
 #include "ops/core/shape_inference.h"
 #include "toml++/toml.h"
@@ -15,48 +14,17 @@ namespace {
 using llvm::StringRef;
 using Form = Recipe::Key::Form;
 
-double number(StringRef text) {
-  double value = 0;
-  expect(llvm::to_float(text, value) && !text.empty() && std::isfinite(value) && value >= 0,
-         "a number of at least 0");
-  return value;
-}
-
-double fraction(StringRef text) {
-  const double value = number(text);
-  expect(value < 1, "a number below 1");
-  return value;
-}
-
-std::string word(StringRef text, std::initializer_list<StringRef> choices) {
-  expect(llvm::is_contained(choices, text), "one of " + llvm::join(choices, ", "));
-  return text.str();
-}
-
-void setBatchAxis(Recipe& recipe, StringRef text) {
-  const auto [input, axis] = text.rsplit('=');
-  uint32_t value = 0;
-  expect(!input.empty() && (axis == "none" || !axis.getAsInteger(10, value)),
-         "INPUT=AXIS or INPUT=none");
-  recipe.batchAxes[input.str()] = axis == "none" ? std::nullopt : std::optional<int64_t>(value);
-}
-
-void addRagged(Recipe& recipe, StringRef text) {
-  const auto [input, axis] = text.rsplit('=');
-  uint32_t value = 0;
-  expect(!input.empty() && !axis.getAsInteger(10, value), "INPUT=AXIS");
-  recipe.ragged.emplace(input, value);
-}
-
-void setClipNorm(Recipe& recipe, StringRef text) {
-  recipe.clipNorm = number(text);
-  expect(recipe.clipNorm > 0, "a number above 0");
-}
-
-// The shortest text that reads back as the same number.
-std::string spell(double value) {
-  std::array<char, 32> text{};
-  return {text.data(), std::to_chars(text.begin(), text.end(), value).ptr};
+bool matches(StringRef glob, StringRef text) {
+  if (!glob.contains('*')) return glob == text;
+  llvm::SmallVector<StringRef> parts;
+  glob.split(parts, '*');
+  if (!text.consume_front(parts.front()) || !text.consume_back(parts.back())) return false;
+  for (const StringRef part : llvm::ArrayRef(parts).drop_front().drop_back()) {
+    const size_t at = text.find(part);
+    if (at == StringRef::npos) return false;
+    text = text.drop_front(at + part.size());
+  }
+  return true;
 }
 
 std::string spell(const toml::node& node) {
@@ -64,60 +32,67 @@ std::string spell(const toml::node& node) {
   if (const auto* flag = node.as_boolean()) return flag->get() ? "true" : "false";
   const std::optional<double> value = node.value<double>();
   expect(value.has_value(), "the value must be a number, a string or a boolean");
-  return spell(*value);
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.begin(), text.end(), *value).ptr};
+}
+
+// The one of `names` that is spelled so, with _ for - if need be.
+size_t findName(StringRef spelling, llvm::ArrayRef<StringRef> names, StringRef what) {
+  std::string name = spelling.str();
+  std::ranges::replace(name, '_', '-');
+  const StringRef* nearest = std::ranges::min_element(
+      names, {}, [&](StringRef known) { return known.edit_distance(name); });
+  expect(name == *nearest,
+         "there is no " + what + " key '" + spelling + "'; the nearest is '" + *nearest + "'");
+  return nearest - names.begin();
 }
 
 const Recipe::Key& findKey(StringRef spelling) {
-  std::string name = spelling.str();
-  std::ranges::replace(name, '_', '-');
-  const Recipe::Key& nearest = *std::ranges::min_element(
-      Recipe::keys(), {},
-      [&](const Recipe::Key& key) { return StringRef(name).edit_distance(key.name); });
-  expect(name == nearest.name,
-         "there is no recipe key '" + spelling + "'; the nearest is '" + nearest.name + "'");
-  return nearest;
+  const auto names = llvm::map_to_vector(
+      Recipe::keys(), [](const Recipe::Key& key) { return StringRef(key.name); });
+  return Recipe::keys()[findName(spelling, names, "recipe")];
+}
+
+// A [[group]] table, as its flag is written.
+std::string spellGroup(const toml::table& table) {
+  constexpr std::array<StringRef, 4> kNames = {"match", "lr", "weight-decay", "frozen"};
+  std::string glob;
+  std::vector<std::string> settings;
+  for (const auto& [spelling, value] : table) {
+    const StringRef name = kNames[findName(spelling.str(), kNames, "group")];
+    if (name == "match") {
+      glob = spell(value);
+    } else {
+      settings.push_back((name + "=" + spell(value)).str());
+    }
+  }
+  expect(!glob.empty() && !settings.empty(),
+         "a group needs `match`, and lr, weight-decay or frozen");
+  return glob + ":" + llvm::join(settings, ",");
+}
+
+std::vector<std::string> valuesOf(const Recipe::Key& key, const toml::node& node) {
+  if (key.form != Form::List || node.is_value()) return {spell(node)};
+  std::vector<std::string> values;
+  if (const toml::array* items = node.as_array()) {
+    for (const toml::node& item : *items) llvm::append_range(values, valuesOf(key, item));
+  } else if (StringRef(key.name) == "group") {
+    values.push_back(spellGroup(*node.as_table()));
+  } else {
+    for (const auto& [input, axis] : *node.as_table())
+      values.push_back(std::string(input.str()) + "=" + spell(axis));
+  }
+  return values;
 }
 
 }  // namespace
 
-const std::vector<Recipe::Key>& Recipe::keys() {
-  static const std::vector<Key> table = {
-      {"optimizer", Form::Word, "sgd|adam|adamw", "The update rule (default sgd)",
-       [](Recipe& r, StringRef v) { r.optimizer = word(v, {"sgd", "adam", "adamw"}); }},
-      {"lr", Form::Number, "X", "Learning rate (default 0.001)",
-       [](Recipe& r, StringRef v) { r.lr = number(v); }},
-      {"momentum", Form::Number, "X", "Momentum of sgd (default 0)",
-       [](Recipe& r, StringRef v) { r.momentum = number(v); }},
-      {"beta1", Form::Number, "X", "Decay of Adam's mean gradient (default 0.9)",
-       [](Recipe& r, StringRef v) { r.beta1 = fraction(v); }},
-      {"beta2", Form::Number, "X", "Decay of Adam's mean squared gradient (default 0.999)",
-       [](Recipe& r, StringRef v) { r.beta2 = fraction(v); }},
-      {"eps", Form::Number, "X", "Added to Adam's denominator (default 1e-8)",
-       [](Recipe& r, StringRef v) { r.eps = number(v); }},
-      {"weight-decay", Form::Number, "X", "Decoupled for adamw, else an L2 penalty (default 0)",
-       [](Recipe& r, StringRef v) { r.weightDecay = number(v); }},
-      {"clip-norm", Form::Number, "X", "Scale gradients down to this global norm (default: don't)",
-       setClipNorm},
-      {"batch-axis", Form::List, "INPUT=N|none",
-       "The axis that holds an input's rows (default 0); with none, every device gets all of it",
-       setBatchAxis},
-      {"ragged", Form::List, "INPUT=N",
-       "An axis whose extent may differ among processes that read their own data", addRagged},
-      {"local-statistics", Form::Switch, "",
-       "Batch norm uses each device's own rows, so results depend on the split",
-       [](Recipe& r, StringRef v) { r.localStatistics = word(v, {"true", "false"}) == "true"; }},
-      {"eval", Form::Switch, "", "Forward only, as after model.eval()",
-       [](Recipe& r, StringRef v) { r.eval = word(v, {"true", "false"}) == "true"; }},
-      {"target", Form::Word, "cpu", "The kind of device (default cpu)",
-       [](Recipe& r, StringRef v) {
-         expect(v != "cuda", "cpu: this build has no CUDA back end");
-         r.target = word(v, {"cpu"});
-       }},
-      {"cpu", Form::Word, "host|avx512|avx2|portable",
-       "Vector instructions to use (default host: the best that this machine has)",
-       [](Recipe& r, StringRef v) { r.cpu = word(v, {"host", "avx512", "avx2", "portable"}); }},
-  };
-  return table;
+std::optional<StringRef> matchPath(StringRef glob, StringRef path) {
+  for (size_t end = path.find('.'); !path.empty(); end = path.find('.', end + 1)) {
+    if (matches(glob, path.take_front(end))) return path.take_front(end);
+    if (end == StringRef::npos) break;
+  }
+  return std::nullopt;
 }
 
 void Recipe::set(StringRef key, StringRef value) {
@@ -141,15 +116,7 @@ void Recipe::readToml(StringRef text, StringRef fileName) {
       line = node.source().begin.line;
       const Key& key = findKey(name.str());
       expect(seen.insert(&key).second, StringRef(key.name) + " is given twice");
-      if (key.form == Form::List && node.is_array()) {
-        for (const toml::node& item : *node.as_array()) set(key.name, spell(item));
-      } else if (key.form == Form::List && node.is_table()) {
-        for (const auto& [input, axis] : *node.as_table()) {
-          set(key.name, std::string(input.str()) + "=" + spell(axis));
-        }
-      } else {
-        set(key.name, spell(node));
-      }
+      for (const std::string& value : valuesOf(key, node)) set(key.name, value);
     }
   } catch (const toml::parse_error& error) {
     line = error.source().begin.line;
@@ -167,33 +134,39 @@ void Recipe::validate() const {
   } else {
     expect(momentum == 0, "momentum belongs to sgd; " + optimizer + " takes beta1");
   }
+  expect(!nesterov || momentum > 0, "nesterov needs sgd with a momentum above 0");
+  if (schedule == "constant") {
+    expect(scheduleSteps == 0 && !scheduleFactor,
+           "schedule-steps and schedule-factor need a schedule: cosine, linear or step");
+  } else if (schedule == "step") {
+    expect(scheduleSteps > 0, "the step schedule needs schedule-steps, the steps between drops");
+  } else {
+    expect(scheduleSteps > warmupSteps,
+           "the " + schedule +
+               " schedule needs schedule-steps, the step at which it ends, above warmup-steps");
+  }
+  expect(microBatch > 0 || !inexactMicroBatch, "inexact-micro-batch needs micro-batch");
+  expect(precision == "f16" ||
+             (lossScale == plain.lossScale && lossScaleSteps == plain.lossScaleSteps),
+         "loss-scale and loss-scale-steps belong to precision f16");
 }
 
 std::string Recipe::toToml() const {
   std::ostringstream text;
-  auto put = [&](const char* key, double value) { text << key << " = " << spell(value) << "\n"; };
-  text << "optimizer = '" << optimizer << "'\n";
-  put("lr", lr);
-  if (optimizer == "sgd") {
-    put("momentum", momentum);
-  } else {
-    put("beta1", beta1);
-    put("beta2", beta2);
-    put("eps", eps);
+  for (const Key& key : keys()) {
+    const std::vector<std::string> values = key.get(*this);
+    const bool main =
+        llvm::is_contained<StringRef>({"optimizer", "lr", "weight-decay", "target"}, key.name);
+    if (!main && values == key.get(Recipe())) continue;
+    text << key.name << " = ";
+    if (key.form == Form::List) {
+      toml::array items;
+      for (const std::string& value : values) items.push_back(value);
+      text << items << "\n";
+    } else {
+      text << (key.form == Form::Word ? "'" + values[0] + "'" : values[0]) << "\n";
+    }
   }
-  put("weight-decay", weightDecay);
-  if (clipNorm) put("clip-norm", *clipNorm);
-  toml::array axes;
-  for (const auto& [input, axis] : batchAxes) {
-    axes.push_back(input + "=" + (axis ? std::to_string(*axis) : "none"));
-  }
-  if (!axes.empty()) text << "batch-axis = " << axes << "\n";
-  toml::array raggedAxes;
-  for (const auto& [input, axis] : ragged) raggedAxes.push_back(input + "=" + std::to_string(axis));
-  if (!raggedAxes.empty()) text << "ragged = " << raggedAxes << "\n";
-  if (localStatistics) text << "local-statistics = true\n";
-  if (eval) text << "eval = true\n";
-  text << "target = '" << target << "'\ncpu = '" << cpu << "'\n";
   return text.str();
 }
 

@@ -29,7 +29,7 @@ std::optional<Choice> splitAlong(Operation* op, const ShardingRule& rule, int64_
       }
       if (factors[axis] != factor) continue;
       possible &= exactDiv(type.dim(axis), like.rows * like.run).has_value();
-      return Placement::split(axis, like.rows, like.run);
+      return like.along(axis, like.run);
     }
     return otherwise;
   };

@@ -2,6 +2,7 @@
 // that drops what is no longer needed. An op is visited after its operands have settled, so one
 // walk is enough.
 
+#include "ops/repetition.h"
 #include "passes/passes.h"
 
 namespace lockstep {
@@ -29,6 +30,7 @@ bool mergeDataSizes(Pass& pass) {
   llvm::DenseMap<std::pair<mlir::OperationName, mlir::Value>, llvm::StringRef> first;
   llvm::StringMap<Size> renamed;
   for (Operation* op : pass.ops()) {
+    if (llvm::isa<EndRepeatOp>(op)) first.clear();
     const llvm::StringRef symbol = definedSymbol(op);
     if (symbol.empty()) continue;
     const auto [earlier, fresh] = first.try_emplace({op->getName(), op->getOperand(0)}, symbol);
@@ -48,8 +50,12 @@ bool mergeDataSizes(Pass& pass) {
 void simplifyOps(Pass& pass) {
   mlir::Block& body = pass.body();
   llvm::DenseSet<Operation*, SameComputation> seen;
+  llvm::DenseSet<Operation*, SameComputation> beforeRepeat;
   for (auto next = body.begin(); next != body.end();) {
     Operation* op = &*next++;
+    // A repeat may not run at all, so nothing after it can share what it computes.
+    if (llvm::isa<RepeatOp>(op)) beforeRepeat = seen;
+    if (llvm::isa<EndRepeatOp>(op)) seen = beforeRepeat;
     if (op->getNumResults() == 0 || !mlir::isMemoryEffectFree(op)) continue;
     if (auto rule = llvm::dyn_cast<Simplifiable>(op)) {
       Operation* settled = op->getPrevNode();

@@ -1,8 +1,10 @@
 #include "passes/storage.h"
 
 #include "llvm/ADT/SetVector.h"
+#include "ops/collectives.h"
 #include "ops/core/addressing.h"
 #include "ops/reduction_ops.h"
+#include "ops/repetition.h"
 #include "ops/view_ops.h"
 #include "ops/views.h"
 
@@ -18,7 +20,9 @@ constexpr int64_t kMostInlined = 400;
 // Each reshape in a chain of views may double the length of an address.
 constexpr int kMostReshapes = 6;
 
-bool isGenerator(Operation* op) { return llvm::isa<Elemental>(op) && op->getNumOperands() == 0; }
+bool isGenerator(Operation* op) {
+  return llvm::isa<Elemental>(op) && op->getNumOperands() == 0 && !op->hasTrait<ComputedOnce>();
+}
 
 class StorageChooser {
  public:
@@ -27,6 +31,7 @@ class StorageChooser {
   llvm::DenseSet<Value> run() && {
     cutLongViews();
     for (Operation* op : pass_.ops()) {
+      if (llvm::isa<EndRepeatOp>(op)) copies_.clear();
       if (llvm::isa<View>(op)) continue;
       for (mlir::OpOperand& operand : op->getOpOperands()) {
         const bool updated =
@@ -50,6 +55,7 @@ class StorageChooser {
   struct Work {
     int64_t cost = 0;
     llvm::SmallSetVector<Value, 2> fullReads;
+    bool readsGathered = false;  // a sharded weight, which must not stay whole for a later reader
   };
 
   void cutLongViews() {
@@ -81,7 +87,8 @@ class StorageChooser {
     if (isDense(value)) return true;
     auto library = llvm::dyn_cast<LibraryCall>(user);
     const std::optional<Strided> strided = library ? stridesOf(value) : std::nullopt;
-    return strided && library.acceptsStrides(operand.getOperandNumber(), strided->strides);
+    return strided &&
+           library.acceptsStrides(operand.getOperandNumber(), strided->offset, strided->strides);
   }
 
   void provide(mlir::OpOperand& operand) {
@@ -132,12 +139,14 @@ class StorageChooser {
       }
       const Work own = stored_.contains(base) ? Work{1, {llvm::from_range, llvm::ArrayRef(base)}}
                                               : work_.lookup(base);
+      auto gather = base.getDefiningOp<AllGatherOp>();
+      work.readsGathered |= own.readsGathered || (gather && gather.getEven());
       // What is the same for a whole tensor is computed once, outside the loops.
       if (!repeated || typeOf(base).elements() != 1) work.cost += own.cost;
       if (!repeated) work.fullReads.insert_range(own.fullReads);
     }
     Operation* onlyUser = nullptr;
-    const bool cheap = work.cost <= kCheap && work.fullReads.size() <= 1;
+    const bool cheap = work.cost <= kCheap && work.fullReads.size() <= 1 && !work.readsGathered;
     if (work.cost > kMostInlined || (!cheap && isReused(result, onlyUser))) {
       stored_.insert(result);
     } else {

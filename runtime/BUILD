@@ -3,6 +3,8 @@ package_group(
     name = "users",
     packages = [
         "//runtime/...",
+        "//tests/conformance/...",
+        "//tests/cuda/...",
         "//tools/...",
     ],
 )

@@ -3,17 +3,39 @@ load("//third_party:mlir.bzl", "mlir_library")
 package(default_visibility = ["//visibility:public"])
 
 mlir_library(
-    name = "compile",
-    srcs = ["compile.cc"],
-    hdrs = ["compile.h"],
-    visibility = ["//visibility:private"],
+    name = "load_model",
+    srcs = ["load_model.cc"],
+    hdrs = ["load_model.h"],
+    visibility = ["//tests/cuda:__subpackages__"],
     deps = [
         "//compiler",
         "//compiler/import",
         "//runtime/io:files",
         "//runtime/io:safetensors",
+        "//runtime/plan:access",
+        "//runtime/plan:plan_file",
+    ],
+)
+
+mlir_library(
+    name = "compile",
+    srcs = [
+        "compile.cc",
+        "fit_memory.cc",
+        "fit_memory.h",
+    ],
+    hdrs = ["compile.h"],
+    visibility = ["//visibility:private"],
+    deps = [
+        ":load_model",
+        "//compiler",
+        "//compiler/import",
+        "//runtime/base:text",
+        "//runtime/io:files",
+        "//runtime/io:safetensors",
         "//runtime/plan:plan_file",
         "//runtime/plan:version",
+        "//tools/cli:inspect",
     ],
 )
 

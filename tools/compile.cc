@@ -1,16 +1,14 @@
 #include "tools/compile.h"
 
 #include "compiler/diagnostics.h"
-#include "compiler/import/import.h"
 #include "compiler/pipeline.h"
-#include "compiler/plan_writer.h"
-#include "llvm/Support/SourceMgr.h"
 #include "llvm/Support/thread.h"
-#include "mlir/Parser/Parser.h"
 #include "runtime/io/files.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/version.h"
+#include "tools/fit_memory.h"
+#include "tools/load_model.h"
 
 namespace lockstep::cli {
 namespace {
@@ -20,67 +18,6 @@ namespace fs = std::filesystem;
 constexpr const char* kDumpedWeights = "weights.safetensors";
 // Passes recurse along chains of ops, and MLIR's parser along nested text.
 constexpr unsigned kStackBytes = 1U << 30;
-
-void check(const absl::Status& status) { expect(status.ok(), std::string(status.message())); }
-
-template <typename T>
-std::shared_ptr<T> take(absl::StatusOr<T> value) {
-  check(value.status());
-  return std::make_shared<T>(*std::move(value));
-}
-
-runtime::TensorView describe(StateOp state, std::span<const std::byte> bytes) {
-  runtime::TensorView view{.dtype = dtypeOf(state.getType().getElement()), .bytes = bytes};
-  for (const Size& extent : state.getType().getShape()) view.shape.push_back(extent.offset());
-  return view;
-}
-
-std::optional<Model> parseModel(std::string_view text, const fs::path& path,
-                                mlir::MLIRContext& context) {
-  llvm::SourceMgr sources;
-  sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(text, path.string()), {});
-  Model model{mlir::parseSourceFile<mlir::ModuleOp>(sources, &context)};
-  if (!model.module || !findProgram(*model.module)) return std::nullopt;
-  return model;
-}
-
-std::optional<Model> loadDump(const fs::path& path, mlir::MLIRContext& context) {
-  std::optional<Model> model =
-      parseModel(runtime::AsText(take(runtime::MappedFile::Open(path))->bytes()), path, context);
-  if (!model) return model;
-  ProgramOp program = findProgram(*model->module);
-  const mlir::StringAttr name = program.getWeightsAttr();
-  if (!name) return model;
-  const auto file = take(runtime::TensorFile::Open(path.parent_path() / name.str()));
-  model->storage.push_back(file);
-  for (StateOp state : program.getBody()->getOps<StateOp>()) {
-    if (state.getInit()) continue;
-    const auto found = file->tensors().find(state.firstName().str());
-    const runtime::TensorView wanted = describe(state, {});
-    expect(found != file->tensors().end() && found->second.dtype == wanted.dtype &&
-               found->second.shape == wanted.shape,
-           name.getValue() + " has no '" + state.firstName() + "' of type " +
-               nameOf(state.getType().getElement()) + str(state.getType().getShape()));
-    model->weights[found->first] = found->second.bytes;
-  }
-  return model;
-}
-
-std::optional<Model> loadPlan(const fs::path& path, mlir::MLIRContext& context) {
-  const auto plan = take(runtime::Plan::Load(path));
-  std::optional<Model> model = parseModel(plan->program().graph()->string_view(), path, context);
-  if (!model) return model;
-  model->storage.push_back(plan);
-  for (const plan::State* state : *plan->program().states()) {
-    model->weights[state->names()->Get(0)->str()] = plan->InitialValue(*state);
-  }
-  return model;
-}
-
-std::optional<Model> loadModel(const fs::path& path, mlir::MLIRContext& context) {
-  if (runtime::LooksLikePlan(path)) return loadPlan(path, context);
-  return path.extension() == ".mlir" ? loadDump(path, context) : importArchive(path, context);
-}
 
 Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
   Recipe recipe;
@@ -96,11 +33,18 @@ Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
   applyTo(given);
   const std::string inherited = recipe.optimizer;
   applyTo(recipe);
-  // What was stored for another kind of optimiser does not carry over.
+  // What was stored for a choice that has now changed does not carry over.
   if ((inherited == "sgd") != (recipe.optimizer == "sgd")) {
-    std::tie(recipe.momentum, recipe.beta1, recipe.beta2, recipe.eps) =
-        std::tie(given.momentum, given.beta1, given.beta2, given.eps);
+    std::tie(recipe.momentum, recipe.nesterov, recipe.beta1, recipe.beta2, recipe.eps) =
+        std::tie(given.momentum, given.nesterov, given.beta1, given.beta2, given.eps);
   }
+  if (recipe.precision != "f16")
+    std::tie(recipe.lossScale, recipe.lossScaleSteps) =
+        std::tie(given.lossScale, given.lossScaleSteps);
+  if (recipe.schedule == "constant")
+    std::tie(recipe.scheduleSteps, recipe.scheduleFactor) =
+        std::tie(given.scheduleSteps, given.scheduleFactor);
+  if (recipe.microBatch == 0) recipe.inexactMicroBatch = given.inexactMicroBatch;
   return recipe;
 }
 
@@ -133,7 +77,10 @@ bool compileOrReport(const CompileOptions& options, mlir::MLIRContext& context) 
          "the plan would overwrite the model, " + options.model.string());
   std::optional<Model> model = loadModel(options.model, context);
   if (!model) return false;
-  const Recipe recipe = makeRecipe(findProgram(*model->module), options);
+  model->lacksWeights |= options.noWeights;
+  Recipe recipe = makeRecipe(findProgram(*model->module), options);
+  if (options.memoryLimit && !fitMemory(*model, recipe, *options.memoryLimit, options.forecast))
+    return false;
   if (!options.dumpDir.empty()) prepareDumps(*model, options.dumpDir);
   std::optional<CompiledPlan> plan =
       compile(*model, recipe, [&](size_t number, llvm::StringRef stage) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "tools/cli/forecast.h"
 
 namespace lockstep::cli {
 
@@ -19,6 +20,9 @@ struct CompileOptions {
   std::filesystem::path dumpDir;  // optional
   // Recipe keys and values. They override `config`, which overrides the model's own recipe.
   std::vector<std::pair<std::string, std::string>> settings;
+  bool noWeights = false;
+  std::optional<int64_t> memoryLimit;
+  ForecastOptions forecast;  // at which that limit must hold
 };
 
 // The compiler's diagnostics go to stderr; after them, the status has no message of its own.

@@ -48,6 +48,14 @@ Command AddCompileCommand(CLI::App& app) {
       ->type_name("FILE");
   command->add_option("--dump-ir", options->dumpDir, "Write the IR after each pass to this folder")
       ->type_name("DIR");
+  command->add_flag("--no-weights", options->noWeights,
+                    "Leave the first weights out of the plan; `run` then needs --weights");
+  AddMemoryLimit(
+      *command, options->memoryLimit,
+      "Add the cheapest recomputation with which each device fits in this, at the sizes below");
+  AddForecastOptions(*command, options->forecast);
+  for (const char* flag : {"--size", "--batch-size", "--devices", "--split", "--ranks"})
+    command->get_option(flag)->needs("--memory-limit");
   AddRecipeFlags(*command, *options);
   command->footer(
       "Example:\n  lockstep compile model.pt2 -o model.plan --optimizer adamw --lr 3e-4");
@@ -74,6 +82,6 @@ int main(int argc, char** argv) {
   using namespace lockstep::cli;  // NOLINT(google-build-using-namespace)
   return Main(argc, argv, [](CLI::App& app) {
     return std::vector{AddCompileCommand(app), AddRunCommand(app),
-                       AddInspectCommand(app, LoadPlanOrDump)};
+                       AddInspectCommand(app, LoadPlanOrDump), AddDevicesCommand(app)};
   });
 }

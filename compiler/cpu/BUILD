@@ -4,8 +4,12 @@ mlir_library(
     name = "cpu",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
-    visibility = ["//compiler:__pkg__"],
+    visibility = [
+        "//compiler:__pkg__",
+        "//tests/cuda:__subpackages__",
+    ],
     deps = [
+        "//compiler/loops",
         "//ops",
         "//ops/kernel",
         "//passes",

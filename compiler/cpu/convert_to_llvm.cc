@@ -2,15 +2,10 @@
 // stay in vector registers. The rest call libm for each lane, and are as exact as it is.
 
 #include "compiler/cpu/stages.h"
+#include "compiler/loops/llvm_code.h"
 #include "llvm/ADT/StringSet.h"
-#include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
-#include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
 #include "mlir/Conversion/LLVMCommon/ConversionTarget.h"
 #include "mlir/Conversion/LLVMCommon/TypeConverter.h"
-#include "mlir/Conversion/MathToLLVM/MathToLLVM.h"
-#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
-#include "mlir/Conversion/UBToLLVM/UBToLLVM.h"
-#include "mlir/Conversion/VectorToLLVM/ConvertVectorToLLVM.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -105,12 +100,7 @@ void convertToLlvm(Pass& pass) {
 
   const mlir::LLVMTypeConverter types(context);
   mlir::RewritePatternSet conversions(context);
-  mlir::populateSCFToControlFlowConversionPatterns(conversions);
-  mlir::cf::populateControlFlowToLLVMConversionPatterns(types, conversions);
-  mlir::arith::populateArithToLLVMConversionPatterns(types, conversions);
-  mlir::populateMathToLLVMConversionPatterns(types, conversions);
-  mlir::populateVectorToLLVMConversionPatterns(types, conversions);
-  mlir::ub::populateUBToLLVMConversionPatterns(types, conversions);
+  addLlvmConversions(types, conversions);
   const mlir::FrozenRewritePatternSet frozenConversions(std::move(conversions));
   const mlir::LLVMConversionTarget target(*context);
 

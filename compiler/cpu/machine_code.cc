@@ -2,7 +2,8 @@
 
 #include "lld/Common/Driver.h"
 #include "llvm-c/Error.h"
-#include "llvm-c/Transforms/PassBuilder.h"
+
+#include "compiler/loops/llvm_code.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
@@ -31,7 +32,7 @@ constexpr const char* kPipeline =
     "function(early-cse,instcombine<no-verify-fixpoint>,simplifycfg,loop(loop-rotate),gvn,"
     "instcombine<no-verify-fixpoint>,simplifycfg)";
 
-mlir::LogicalResult compileBatch(mlir::ModuleOp batch, const Target& target,
+mlir::LogicalResult compileBatch(mlir::ModuleOp batch, const Target& target, Adapter adapt,
                                  const std::string& path) {
   llvm::LLVMContext context;
   const std::unique_ptr<llvm::Module> module = mlir::translateModuleToLLVMIR(batch, context);
@@ -41,6 +42,7 @@ mlir::LogicalResult compileBatch(mlir::ModuleOp batch, const Target& target,
   if (!module || !backend) return mlir::failure();
   const std::unique_ptr<llvm::TargetMachine> machine(
       backend->createTargetMachine(triple, target.processor, "", {}, llvm::Reloc::PIC_));
+  if (adapt) adapt(*module);
   module->setTargetTriple(triple);
   module->setDataLayout(machine->createDataLayout());
   for (llvm::Function& function : *module) {
@@ -52,13 +54,8 @@ mlir::LogicalResult compileBatch(mlir::ModuleOp batch, const Target& target,
     function.addFnAttr("min-legal-vector-width", "512");
   }
 
-  // The C interface spares this file the pass builder's headers.
-  LLVMPassBuilderOptionsRef options = LLVMCreatePassBuilderOptions();
-  LLVMErrorRef error =
-      LLVMRunPasses(llvm::wrap(module.get()), kPipeline,
-                    reinterpret_cast<LLVMTargetMachineRef>(machine.get()), options);
-  LLVMDisposePassBuilderOptions(options);
-  if (error) return batch.emitError(llvm::toString(llvm::unwrap(error)));
+  if (llvm::Error error = optimize(*module, *machine, kPipeline))
+    return batch.emitError(llvm::toString(std::move(error)));
 
   std::error_code code;
   llvm::raw_fd_ostream file(path, code);
@@ -82,6 +79,7 @@ std::vector<mlir::OwningOpRef<mlir::ModuleOp>> makeBatches(mlir::ModuleOp module
   for (auto function : module.getOps<mlir::LLVM::LLVMFuncOp>()) {
     (function.isExternal() ? declarations : kernels).push_back(function);
   }
+  llvm::append_range(declarations, module.getOps<mlir::LLVM::GlobalOp>());
   std::vector<mlir::OwningOpRef<mlir::ModuleOp>> batches;
   llvm::ArrayRef<mlir::Operation*> left = kernels;
   do {
@@ -96,7 +94,7 @@ std::vector<mlir::OwningOpRef<mlir::ModuleOp>> makeBatches(mlir::ModuleOp module
 
 }  // namespace
 
-std::vector<uint8_t> emitSharedObject(mlir::ModuleOp module, const Target& target) {
+std::vector<uint8_t> emitSharedObject(mlir::ModuleOp module, const Target& target, Adapter adapt) {
   LLVMInitializeX86TargetInfo();
   LLVMInitializeX86Target();
   LLVMInitializeX86TargetMC();
@@ -117,7 +115,7 @@ std::vector<uint8_t> emitSharedObject(mlir::ModuleOp module, const Target& targe
     objects.push_back((folder + "/" + llvm::Twine(i) + ".o").str());
   expect(succeeded(mlir::failableParallelForEachN(
              module.getContext(), 0, batches.size(),
-             [&](size_t i) { return compileBatch(batches[i].get(), target, objects[i]); })),
+             [&](size_t i) { return compileBatch(batches[i].get(), target, adapt, objects[i]); })),
          "cannot compile the kernels into " + folder);
 
   const std::string library = (folder + "/kernels.so").str();

@@ -4,7 +4,7 @@
 #ifndef COMPILER_CPU_MEMORY_ACCESS_H_
 #define COMPILER_CPU_MEMORY_ACCESS_H_
 
-#include "compiler/cpu/loop_nest.h"
+#include "compiler/loops/loop_nest.h"
 
 namespace lockstep::cpu {
 

@@ -6,11 +6,13 @@
 // item is a stretch of that axis and each lane reduces its own column. No item depends on another,
 // so results are the same on any number of threads.
 
-#include "compiler/cpu/loop_nest.h"
 #include "compiler/cpu/memory_access.h"
 #include "compiler/cpu/stages.h"
 #include "compiler/cpu/target.h"
-#include "llvm/ADT/TypeSwitch.h"
+#include "compiler/loops/loop_nest.h"
+
+#include "compiler/cpu/half_floats.h"
+#include "compiler/loops/body_emitter.h"
 #include "llvm/Support/SaveAndRestore.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
@@ -28,7 +30,6 @@ namespace arith = mlir::arith;
 namespace LLVM = mlir::LLVM;
 using mlir::Operation;
 using mlir::Value;
-using Values = LoopNest::Values;
 
 // Elements in a work item of a kernel without loops.
 constexpr int64_t kStretch = 2048;
@@ -43,60 +44,31 @@ struct Schedule {
 
 Schedule chooseSchedule(kernel::FuncOp kernel, const Target& target) {
   Schedule schedule{.items = kernel.getExtents()};
-  const Shape grid = kernel.getIndices();
-  int alongGrid = 0;
-  int alongRow = 0;
-  bool hasLoops = false;
-  bool hasRows = false;
-  bool ordered = false;
-  // Lanes on the grid share their loops, so no loop's length may depend on the lane.
-  bool gridFits = !grid.empty();
-  kernel.walk([&](Operation* op) {
-    ordered |= llvm::isa<kernel::LoopOp>(op);
-    hasLoops |= llvm::isa<kernel::ReduceOp, kernel::LoopOp>(op);
-    hasRows |= llvm::isa<kernel::ReduceOp>(op) && !kernel::indicesOf(op).empty();
-    if (llvm::isa<kernel::ReduceOp, kernel::LoopOp>(op)) {
-      for (const Size& extent : kernel::extentsOf(op)) {
-        gridFits = gridFits && !extent.contains(grid.back().asSymbol());
-      }
-    }
-    const auto at = op->getAttrOfType<SizeAttr>("at");
-    if (!at || op->getParentOp() == kernel) return;
-    auto isConsecutive = [&](const Shape& indices) {
-      const auto parts =
-          indices.empty() ? std::nullopt : at.getValue().linearIn(indices.back().asAtom());
-      return parts && parts->first == 1 ? 1 : 0;
-    };
-    alongGrid += isConsecutive(grid);
-    alongRow += isConsecutive(kernel::indicesOf(op->getParentOp()));
-  });
-  if (hasRows && (alongRow >= alongGrid || !gridFits)) {
+  const AccessSurvey survey(kernel);
+  if (survey.hasRows && (survey.alongRow >= survey.alongGrid || !survey.gridFits)) {
     schedule.lanes = Lanes::Reduction;
-  } else if (gridFits && (!ordered || alongGrid > 0)) {
+  } else if (survey.gridFits && (!survey.ordered || survey.alongGrid > 0)) {
     schedule.lanes = Lanes::Grid;
-    schedule.stretch = hasLoops ? target.lanes : kStretch;
+    schedule.stretch = survey.hasLoops ? target.lanes : kStretch;
     schedule.items.back() = ceilDiv(schedule.items.back(), schedule.stretch);
   }
   return schedule;
 }
 
-class Vectorizer {
+class Vectorizer final : BodyEmitter {
  public:
   Vectorizer(kernel::FuncOp kernel, const Target& target, const Schedule& schedule,
              mlir::Block* entry)
-      : kernel_(kernel),
+      : BodyEmitter(kernel, entry, target.lanes, schedule.lanes != Lanes::None),
         target_(target),
         schedule_(schedule),
-        entry_(entry),
-        location_(kernel.getLoc()),
-        nest_(entry, location_, target.lanes),
-        facts_(kernel::factsIn(kernel)) {}
+        entry_(entry) {}
 
   void run() {
     mlir::OpBuilder b = nest_.here();
     auto argument = [&](unsigned list, size_t index, mlir::Type type) {
       const Placed place = nest_.integer(static_cast<int64_t>(index));
-      return emitLoad(nest_, {{entry_->getArgument(list)}, type, place}, 0);
+      return cpu::emitLoad(nest_, {{entry_->getArgument(list)}, type, place}, 0);
     };
     for (size_t i = 0; i < kernel_.getBuffers().size(); ++i) {
       const Value address = argument(0, i, b.getI64Type()).value;
@@ -115,23 +87,10 @@ class Vectorizer {
   }
 
  private:
-  Placed evaluate(const Size& size) { return nest_.evaluate(size, facts_); }
-
-  void emitWorkItem(Placed item) {
+  void emitWorkItem(const Placed& item) {
     const Shape indices = kernel_.getIndices();
     Placed last;
-    for (auto axis = std::ssize(indices) - 1; axis >= 0; --axis) {
-      Placed index = item;
-      if (schedule_.items[axis] == 1) {
-        index = nest_.integer(0);
-      } else if (axis > 0) {
-        const Placed count = evaluate(schedule_.items[axis]);
-        index = nest_.make<arith::RemUIOp>({item, count});
-        item = nest_.make<arith::DivUIOp>({item, count});
-      }
-      nest_.define(indices[axis], index);
-      if (!last) last = index;
-    }
+    defineIndices(indices, schedule_.items, item, [&](const Placed& index) { last = index; });
     auto body = [&](mlir::ValueRange) {
       emitBody(kernel_);
       return Values();
@@ -173,98 +132,31 @@ class Vectorizer {
     return nest_.make<arith::CmpIOp>({nest_.laneNumbers(narrow), left}, arith::CmpIPredicate::slt);
   }
 
-  // The loops of a kernel.reduce or kernel.loop, from its index number `axis` inwards.
-  Values emitLoops(Operation* op, size_t axis, bool vectorizeLast, mlir::ValueRange initial,
-                   llvm::function_ref<Values(mlir::ValueRange)> body) {
-    const Shape indices = kernel::indicesOf(op);
-    if (axis == indices.size()) {
-      const llvm::SaveAndRestore outer(facts_, kernel::factsIn(op, facts_));
-      return body(initial);
-    }
-    const Size extent = kernel::extentsOf(op)[axis];
-    auto inner = [&](mlir::ValueRange carried) {
-      return emitLoops(op, axis + 1, vectorizeLast, carried, body);
-    };
-    if (vectorizeLast && axis + 1 == indices.size()) {
-      return vectorLoop(indices[axis], extent, nest_.integer(0), evaluate(extent), initial, inner);
-    }
-    return nest_.loop(nest_.integer(0), evaluate(extent), 1, initial,
-                      [&](const Placed& index, mlir::ValueRange carried) {
-                        nest_.define(indices[axis], index);
-                        return inner(carried);
-                      });
-  }
-
-  // What a loop carries is a vector whenever there are lanes.
-  Value carry(const Placed& x) {
-    return schedule_.lanes == Lanes::None ? x.value : nest_.splat(x).value;
-  }
-
-  void emitReduce(kernel::ReduceOp op) {
-    auto combine = [&](size_t i, Value a, Value b) {
-      mlir::OpBuilder builder = nest_.here();
-      return scalarsFor(op, i, builder).combine(kindOf(op, i), a, b);
-    };
-    Values initial;
-    for (size_t i = 0; i < op.getNumResults(); ++i) {
-      mlir::OpBuilder top = nest_.at(0);
-      initial.push_back(carry({scalarsFor(op, i, top).identity(kindOf(op, i))}));
-    }
+  void emitReduce(kernel::ReduceOp op) override {
     const bool row = schedule_.lanes == Lanes::Reduction;
-    const Values totals = emitLoops(op, 0, row, initial, [&](mlir::ValueRange before) {
+    auto body = [&](mlir::ValueRange before) {
+      const llvm::SaveAndRestore outer(facts_, kernel::factsIn(op, facts_));
       Values after;
       for (auto [i, term] : llvm::enumerate(emitBody(op))) {
-        Value total = combine(i, before[i], carry(term));
+        Value total = combine(op, i, before[i], carry(term));
         if (row && active_)
           total = nest_.here().create<arith::SelectOp>(location_, active_.value, total, before[i]);
         after.push_back(total);
       }
       return after;
-    });
-    for (size_t i = 0; i < totals.size(); ++i) {
-      Value total = totals[i];
-      for (int64_t half = row ? target_.lanes / 2 : 0; half > 0; half /= 2) {
-        auto part = [&](int64_t from) -> Value {
-          return nest_.here().create<mlir::vector::ShuffleOp>(
-              location_, total, total, llvm::to_vector(llvm::seq(from, from + half)));
-        };
-        const Value low = part(0);
-        total = combine(i, low, part(half));
-      }
-      if (row) total = nest_.here().create<mlir::vector::ExtractOp>(location_, total, 0);
-      values_[op.getResult(i)] = {total, nest_.depth()};
-    }
-  }
-
-  Scalars scalarsFor(kernel::ReduceOp op, size_t i, mlir::OpBuilder& b) {
-    return {b, location_, llvm::cast<mlir::TypeAttr>(op.getElements()[i]).getValue()};
-  }
-
-  static Reduction kindOf(kernel::ReduceOp op, size_t i) {
-    return parseReduction(llvm::cast<mlir::StringAttr>(op.getKinds()[i])).value_or(Reduction::Sum);
-  }
-
-  void emitLoop(kernel::LoopOp op) {
-    auto carryAll = [&](auto&& values) {
-      return llvm::map_to_vector<6>(values, [&](const Placed& x) { return carry(x); });
     };
-    emitLoops(op, 0, false, carryAll(operandsOf(op)), [&](mlir::ValueRange before) {
-      for (auto [argument, value] : llvm::zip(op.getBody()->getArguments(), before)) {
-        values_[argument] = {value, nest_.depth()};
-      }
-      return Values(carryAll(emitBody(op)));
-    });
-  }
-
-  llvm::SmallVector<Placed> operandsOf(Operation* op) {
-    llvm::SmallVector<Placed> operands;
-    for (Value operand : op->getOperands()) operands.push_back(values_.at(operand));
-    return operands;
-  }
-
-  Placed validity(Operation* op) {
-    const auto valid = op->getAttrOfType<ConditionAttr>("valid");
-    return valid ? nest_.evaluate(valid.getValue(), facts_) : Placed();
+    const Shape indices = op.getIndices();
+    const bool lanes = row && !indices.empty();
+    const Values totals = emitLoops(op, 0, indices.size() - (lanes ? 1 : 0), identities(op),
+                                    [&](mlir::ValueRange carried) {
+                                      if (!lanes) return body(carried);
+                                      const Size extent = op.getExtents().back();
+                                      return vectorLoop(indices.back(), extent, nest_.integer(0),
+                                                        evaluate(extent), carried, body);
+                                    });
+    for (auto [i, total] : llvm::enumerate(totals)) {
+      values_[op.getResult(i)] = {row ? combineLanes(op, i, total) : total, nest_.depth()};
+    }
   }
 
   template <typename Op>
@@ -278,7 +170,7 @@ class Vectorizer {
   }
 
   // Of several faults, any one is kept.
-  void emitCheck(kernel::CheckOp op) {
+  void emitCheck(kernel::CheckOp op) override {
     const Placed valid = validity(op);
     if (!valid) return;
     mlir::OpBuilder b = nest_.here();
@@ -291,85 +183,28 @@ class Vectorizer {
       return Access{faults, b.getI64Type(), failed.isVector() ? nest_.splat(index) : index, false,
                     failed};
     };
-    // A loop that runs once or never is the branch around the rare case.
-    Placed times = anyLane(nest_, failed);
-    times.value =
-        nest_.at(times.depth).create<arith::ExtUIOp>(location_, b.getI64Type(), times.value);
-    nest_.loop(nest_.integer(0), times, 1, {}, [&](const Placed&, mlir::ValueRange) {
-      emitStore(nest_, slot(0), nest_.integer(1));
-      emitStore(nest_, slot(1), value);
-      return Values();
+    nest_.when(anyLane(nest_, failed), [&] {
+      cpu::emitStore(nest_, slot(0), nest_.integer(1));
+      cpu::emitStore(nest_, slot(1), value);
     });
   }
 
-  Placed emitArithmetic(Operation* op) {
-    return nest_.hoisted(operandsOf(op), [&](mlir::OpBuilder& b, mlir::ValueRange operands) {
-      Operation* made = b.clone(*op);
-      made->setOperands(operands);
-      if (auto vector = llvm::dyn_cast<mlir::VectorType>(operands[0].getType())) {
-        made->getResult(0).setType(vector.clone(op->getResult(0).getType()));
-      }
-      return made->getResult(0);
-    });
+  Placed emitLoad(kernel::LoadOp op) override {
+    // What the kernel writes must be read in its place.
+    const bool written = op.getBuffer() >= kernel_.getInputs();
+    return cpu::emitLoad(nest_, accessFor(op, op.getType()), written ? nest_.depth() : 0);
   }
 
-  Placed emitValue(Operation* op) {
-    if (auto constant = llvm::dyn_cast<arith::ConstantOp>(op))
-      return nest_.constant(constant.getValue());
-    if (auto index = llvm::dyn_cast<kernel::IndexOp>(op)) return evaluate(index.getValue());
-    if (auto load = llvm::dyn_cast<kernel::LoadOp>(op)) {
-      // What the kernel writes must be read in its place.
-      const bool written = load.getBuffer() >= kernel_.getInputs();
-      return emitLoad(nest_, accessFor(load, load.getType()), written ? nest_.depth() : 0);
-    }
-    auto guard = llvm::dyn_cast<kernel::GuardOp>(op);
-    if (!guard) {
-      expect(op->getNumOperands() > 0 && op->getNumResults() == 1 &&
-                 op->hasTrait<mlir::OpTrait::Elementwise>(),
-             op->getName().getStringRef() + " cannot be part of a kernel");
-      return emitArithmetic(op);
-    }
-    const Placed valid = validity(op);
-    const Placed value = values_.at(guard.getValue());
-    if (!valid) return value;
-    return nest_.hoisted({valid, value, nest_.constant(nest_.here().getZeroAttr(guard.getType()))},
-                         [&](mlir::OpBuilder& b, mlir::ValueRange x) {
-                           return b.create<arith::SelectOp>(location_, x[0], x[1], x[2]);
-                         });
+  void emitStore(kernel::StoreOp op) override {
+    cpu::emitStore(nest_, accessFor(op, op.getValue().getType()), values_.at(op.getValue()));
   }
 
-  // Returns what the body yields.
-  llvm::SmallVector<Placed> emitBody(Operation* parent) {
-    for (Operation& op : parent->getRegion(0).front()) {
-      if (llvm::isa<kernel::YieldOp>(op)) return operandsOf(&op);
-      llvm::TypeSwitch<Operation*>(&op)
-          .Case([&](kernel::ReduceOp reduce) { emitReduce(reduce); })
-          .Case([&](kernel::LoopOp loop) { emitLoop(loop); })
-          .Case([&](kernel::CheckOp check) { emitCheck(check); })
-          .Case([&](kernel::BindOp bind) {
-            nest_.define(bind.getName(), values_.at(bind.getValue()));
-          })
-          .Case([&](kernel::StoreOp store) {
-            emitStore(nest_, accessFor(store, store.getValue().getType()),
-                      values_.at(store.getValue()));
-          })
-          .Default([&](Operation* other) {
-            const Placed value = emitValue(other);
-            values_[other->getResult(0)] = value;
-          });
-    }
-    return {};
-  }
-
-  kernel::FuncOp kernel_;
   const Target& target_;
   const Schedule& schedule_;
   mlir::Block* entry_;
-  mlir::Location location_;
-  LoopNest nest_;
-  Facts facts_;
+
   llvm::SmallVector<Placed> buffers_;
-  llvm::DenseMap<Value, Placed> values_;
+
   Placed active_;  // the lanes that are within the vector loop's bounds; null if all are
 };
 
@@ -388,6 +223,8 @@ void vectorize(Pass& pass) {
   for (auto kernel :
        llvm::make_early_inc_range(pass.program->getBlock()->getOps<kernel::FuncOp>())) {
     b.moveBefore(kernel);
+    if (kernel.getBatch()) pass.fail(kernel, "only a GPU runs a kernel for a batch");
+    expandHalfFloats(kernel);
     const Schedule schedule = chooseSchedule(kernel, target);
     work[kernel.getSymName()] = {kernel.getParameters(), product(schedule.items)};
     auto function = b.create<LLVM::LLVMFuncOp>(kernel.getLoc(), kernel.getSymName(), signature);
@@ -402,11 +239,7 @@ void vectorize(Pass& pass) {
       pass.fail(launch, "there is no kernel '" + launch.getKernel() + "' with these parameters");
     }
     const auto& [parameters, items] = found->second;
-    launch.setWorkItemsAttr(SizeAttr::get(b.getContext(), items.rewrite([&](const AtomRef& atom) {
-      const auto* parameter = llvm::find(parameters, Size(atom));
-      return parameter == parameters.end() ? std::nullopt
-                                           : std::optional(values[parameter - parameters.begin()]);
-    })));
+    launch.setWorkItemsAttr(SizeAttr::get(b.getContext(), atValues(items, parameters, values)));
   }
 }
 

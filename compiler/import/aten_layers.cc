@@ -3,6 +3,7 @@
 #include "compiler/import/arithmetic.h"
 #include "compiler/import/axes.h"
 #include "compiler/import/op_table.h"
+#include "ops/attention.h"
 #include "ops/contractions.h"
 #include "ops/generators.h"
 #include "ops/normalization.h"
@@ -124,8 +125,7 @@ Tensors weightNorm(Call& c) {
 
 // ------------------------------------------------------------------------------------ attention
 
-Tensor attention(Call& c) {
-  Builder& b = c.builder();
+Tensor scaledAttention(Call& c) {
   const Tensor query = c.tensor("query");
   auto forEachHead = [&](StringRef name) {
     const Tensor x = c.tensor(name);
@@ -134,21 +134,18 @@ Tensor attention(Call& c) {
   const Tensor key = forEachHead("key");
   const Tensor value = forEachHead("value");
 
-  Tensor scores = matmul(query, swapAxes(key, -2, -1));
   const Size width = query.dim(-1);
-  if (c.has("scale") || width.isConstant()) {
-    scores = scores * c.operand("scale", 1 / std::sqrt(width.offset()));
-  } else {
-    scores = scores * rsqrt(c.context().toTensor(width, c.element()));
+  const Tensor scale = c.has("scale") || width.isConstant()
+                           ? c.operand("scale", 1 / std::sqrt(width.offset()))
+                           : rsqrt(c.context().toTensor(width, c.element()));
+  const bool causal = c.flag("is_causal");
+  const Tensor mask = c.optionalTensor("attn_mask");
+  const double dropped = c.real("dropout_p", 0);
+  if (const std::optional<double> number = constantValue(scale); number && dropped == 0) {
+    return attention(query, key, value, *number, causal, mask);
   }
-  if (c.flag("is_causal")) {
-    scores = select(lowerTriangle(b, scores.dim(-2), scores.dim(-1), 0), scores, -kInfinity);
-  }
-  if (const Tensor mask = c.optionalTensor("attn_mask")) {
-    scores = isBool(mask.element()) ? select(mask, scores, -kInfinity)
-                                    : scores + cast(mask, c.element());
-  }
-  return matmul(dropout(c.context(), maskedSoftmax(scores, -1), c.real("dropout_p", 0)), value);
+  return matmul(dropout(c.context(), attentionWeights(query, key, scale, causal, mask), dropped),
+                value);
 }
 
 // ------------------------------------------------------------------------------------ recurrent
@@ -265,7 +262,7 @@ void addLayerRules(OpTable& table) {
   table.add("rms_norm", rmsNorm);
   table.add("_weight_norm _weight_norm_interface", weightNorm);
 
-  table.add("scaled_dot_product_attention", attention);
+  table.add("scaled_dot_product_attention", scaledAttention);
 
   addRecurrent(table, "lstm", lstmCell);
   addRecurrent(table, "gru", gruCell);

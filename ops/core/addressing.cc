@@ -10,6 +10,16 @@ mlir::Value baseOf(mlir::Value value) {
   return value;
 }
 
+mlir::Value viewedLike(mlir::OpBuilder& b, mlir::Value value, mlir::Value base) {
+  auto view = value.getDefiningOp<View>();
+  if (!view) return base;
+  const mlir::Value operand = viewedLike(b, view->getOperand(0), base);
+  mlir::Operation* repeated = b.clone(*view);
+  repeated->setOperand(0, operand);
+  repeated->getResult(0).setType(typeOf(value).with(typeOf(base).getElement()));
+  return repeated->getResult(0);
+}
+
 Size addressOf(mlir::Value value, llvm::ArrayRef<Size> index) {
   Shape source(index);
   for (; auto view = value.getDefiningOp<View>(); value = view->getOperand(0)) {

@@ -28,7 +28,7 @@ void GraphDialect::initialize() {
 }
 
 bool isElementType(mlir::Type type) {
-  return type.isF32() || type.isF64() || type.isUnsignedInteger(8) ||
+  return type.isF32() || type.isF64() || isHalf(type) || type.isUnsignedInteger(8) ||
          (type.isSignlessInteger() &&
           llvm::is_contained({1U, 8U, 16U, 32U, 64U}, type.getIntOrFloatBitWidth()));
 }

@@ -16,10 +16,12 @@ using Axes = llvm::SmallVector<int64_t, 4>;
 
 inline llvm::hash_code hash_value(const Shape& shape) { return llvm::hash_combine_range(shape); }
 
-// Elements are f32, f64, i64, i32, i16, i8, ui8 or i1. A boolean takes a byte.
+// Elements are f32, f64, f16, bf16, i64, i32, i16, i8, ui8 or i1. A boolean takes a byte.
 bool isElementType(mlir::Type type);
 inline int64_t byteWidth(mlir::Type element) { return (element.getIntOrFloatBitWidth() + 7) / 8; }
 inline bool isFloat(mlir::Type element) { return llvm::isa<mlir::FloatType>(element); }
+// Half-precision tensors are only cast, copied and given to libraries.
+inline bool isHalf(mlir::Type element) { return element.isF16() || element.isBF16(); }
 inline bool isBool(mlir::Type element) { return element.isInteger(1); }
 inline bool isUnsigned(mlir::Type element) {
   return isBool(element) || element.isUnsignedInteger();

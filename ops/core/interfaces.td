@@ -82,8 +82,8 @@ def Sequential : GraphInterface<"Sequential"> {
 def LibraryCall : GraphInterface<"LibraryCall"> {
   let description = "An op for a library that can read some views without a copy.";
   let methods = [InterfaceMethod<
-    "Whether an operand may have these strides.",
-    "bool", "acceptsStrides", (ins "unsigned":$operand, "::llvm::ArrayRef<Size>":$strides)>];
+    "Whether an operand may lie so in its buffer.",
+    "bool", "acceptsStrides", (ins "unsigned":$operand, "const Size&":$offset, "::llvm::ArrayRef<Size>":$strides)>];
 }
 
 class GraphTrait<string name> : NativeOpTrait<name> {

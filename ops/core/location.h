@@ -9,6 +9,9 @@
 
 namespace lockstep {
 
+// The module path of the ops of clipping and the update.
+inline constexpr llvm::StringLiteral kOptimizerModule = "optimizer";
+
 struct SourceLine {
   std::string file;  // empty if unknown
   unsigned line = 0;

@@ -29,9 +29,25 @@ std::optional<Reduction> parseReduction(llvm::StringRef name) {
 Size localRows(const Size& rows) { return rowSymbol(rows, ".local"); }
 Size firstRow(const Size& rows) { return rowSymbol(rows, ".first"); }
 
+Placement Placement::along(int64_t newAxis, const Size& newRun) const {
+  Placement moved = *this;
+  moved.axis = newAxis;
+  moved.run = newRun;
+  return moved;
+}
+
+Size Placement::local() const {
+  return even ? max(0, min(ceilDiv(rows, Size::symbol(kRanks)), rows - first())) : localRows(rows);
+}
+
+Size Placement::first() const {
+  if (!even) return firstRow(rows);
+  return min(rows, Size::symbol(kRank) * ceilDiv(rows, Size::symbol(kRanks)));
+}
+
 Shape Placement::localShape(llvm::ArrayRef<Size> shape) const {
   Shape local(shape);
-  if (isSplit()) local[axis] = floorDiv(shape[axis], rows) * localRows(rows);
+  if (isSplit()) local[axis] = floorDiv(shape[axis], rows) * this->local();
   return local;
 }
 
@@ -43,7 +59,7 @@ std::optional<Placement> Placement::reshaped(llvm::ArrayRef<Size> from,
     const std::optional<Size> own = exactDiv(rounds, product(to.take_front(candidate)));
     if (!own) continue;
     if (std::optional<Size> newRun = exactDiv(to[candidate], *own * rows); newRun && *newRun != 0) {
-      return split(candidate, rows, *newRun);
+      return along(candidate, *newRun);
     }
   }
   return std::nullopt;

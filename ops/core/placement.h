@@ -17,6 +17,10 @@ std::optional<Reduction> parseReduction(llvm::StringRef name);
 Size localRows(const Size& rows);
 Size firstRow(const Size& rows);
 
+// The symbols for how many ranks there are, and for which of them runs the program.
+inline constexpr llvm::StringLiteral kRanks = "mesh.ranks";
+inline constexpr llvm::StringLiteral kRank = "mesh.rank";
+
 struct Placement {
   enum class Kind : uint8_t {
     Replicated,  // Every rank has the whole tensor.
@@ -30,11 +34,16 @@ struct Placement {
   int64_t axis = 0;
   Size rows = 0;
   Size run = 0;
+  // The rows are not the batch's: they are cut into runs of one length, as a sharded state is.
+  bool even = false;
 
   Reduction reduction = Reduction::Sum;
 
   static Placement split(int64_t axis, const Size& rows, const Size& run = 1) {
     return {.kind = Kind::Split, .axis = axis, .rows = rows, .run = run};
+  }
+  static Placement evenly(const Size& elements) {
+    return {.kind = Kind::Split, .rows = elements, .run = 1, .even = true};
   }
   static Placement partial(Reduction reduction) {
     return {.kind = Kind::Partial, .reduction = reduction};
@@ -43,6 +52,11 @@ struct Placement {
   bool isSplit() const { return kind == Kind::Split; }
   bool isPartial() const { return kind == Kind::Partial; }
 
+  // The same rows, on another axis.
+  Placement along(int64_t newAxis, const Size& newRun) const;
+  // How many of the rows one rank holds, and the first of them.
+  Size local() const;
+  Size first() const;
   // What one rank holds of a tensor of this shape.
   Shape localShape(llvm::ArrayRef<Size> shape) const;
   // The same split on a reshaped tensor, if it still falls on one axis.
@@ -50,7 +64,7 @@ struct Placement {
 
   bool operator==(const Placement&) const = default;
   friend llvm::hash_code hash_value(const Placement& p) {
-    return llvm::hash_combine(p.kind, p.axis, p.rows, p.run, p.reduction);
+    return llvm::hash_combine(p.kind, p.axis, p.rows, p.run, p.even, p.reduction);
   }
 };
 

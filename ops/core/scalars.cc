@@ -13,7 +13,7 @@ using IntTest = arith::CmpIPredicate;
 using mlir::Value;
 
 mlir::Type scalarType(mlir::Type element) {
-  if (isFloat(element)) return element;
+  if (isFloat(element) && !isHalf(element)) return element;
   return mlir::IntegerType::get(element.getContext(), element.getIntOrFloatBitWidth());
 }
 
@@ -129,6 +129,12 @@ Value Scalars::select(Value condition, Value a, Value b) {
 
 Value Scalars::cast(Value a, mlir::Type to) {
   const mlir::Type type = scalarType(to);
+  const mlir::Type single = builder_.getF32Type();
+  if (isHalf(element_)) {
+    const Value wide = make<arith::ExtFOp>(single, make<arith::BitcastOp>(element_, a));
+    return Scalars(builder_, location_, single).cast(wide, to);
+  }
+  if (isHalf(to)) return make<arith::BitcastOp>(type, make<arith::TruncFOp>(to, cast(a, single)));
   if (type == scalarType(element_)) return a;
   if (isBool(to)) return notEqual(a, constant(0));
   const bool wider = to.getIntOrFloatBitWidth() > element_.getIntOrFloatBitWidth();

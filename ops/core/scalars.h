@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-// The arith dialect's integers have no sign.
+// The arith dialect's integers have no sign. A half-precision number is carried as its bits.
 mlir::Type scalarType(mlir::Type element);
 
 class Scalars {

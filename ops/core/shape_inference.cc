@@ -6,6 +6,7 @@ namespace lockstep {
 
 std::string nameOf(mlir::Type element) {
   if (isBool(element)) return "bool";
+  if (element.isBF16()) return "bfloat16";
   const char* family = isFloat(element) ? "float" : isUnsigned(element) ? "uint" : "int";
   return family + std::to_string(element.getIntOrFloatBitWidth());
 }

@@ -34,7 +34,9 @@ ParseResult parsePlacement(mlir::AsmParser& parser, const Shape& shape, Placemen
        parseSize(parser, placement.run))) {
     return failure();
   }
-  return parser.parseRParen();
+  if (parser.parseRParen()) return failure();
+  placement.even = succeeded(parser.parseOptionalKeyword("even"));
+  return success();
 }
 
 // A scalar type, or a tensor type without its `!ls.tensor<...>`: f32[n, 8] split(0).
@@ -65,7 +67,7 @@ void printBareType(mlir::AsmPrinter& printer, mlir::Type type) {
     printer << ", " << placement.rows.str(Spelling::Mlir) << ", "
             << placement.run.str(Spelling::Mlir);
   }
-  printer << ")";
+  printer << (placement.even ? ") even" : ")");
 }
 
 ParseResult parseTypes(mlir::AsmParser& parser, llvm::SmallVectorImpl<mlir::Type>& types) {

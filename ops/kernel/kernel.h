@@ -19,6 +19,9 @@ namespace lockstep::kernel {
 
 void registerDialects(mlir::DialectRegistry& registry);
 
+// The most 64-bit words that a launch can pass to a GPU.
+inline constexpr int64_t kMostWords = 512;
+
 // Whether a kernel's symbol of this name may be negative.
 inline bool isSigned(llvm::StringRef symbol) { return symbol.starts_with("v"); }
 

@@ -20,9 +20,12 @@ def Scalar : AnyTypeOf<[AnySignlessInteger, F32, F64]>;
 
 def FuncOp : KernelOp<"func", [IsolatedFromAbove, NoTerminator, SingleBlock, NoRegionArguments]> {
   let summary = "Runs its body once for each point of the grid, in any order";
-  let description = "The first `inputs` buffers are only read. `buffers` gives each one's element type.";
+  let description = [{
+    The first `inputs` buffers are only read. `buffers` gives each one's element type. With `batch`,
+    one launch runs it for up to that many sets of buffers and parameters.
+  }];
   let arguments = (ins SymbolNameAttr:$sym_name, TypeArrayAttr:$buffers, IntAttr:$inputs,
-                       ShapeAttr:$parameters, ShapeAttr:$indices, ShapeAttr:$extents);
+                       ShapeAttr:$parameters, ShapeAttr:$indices, ShapeAttr:$extents, OptionalAttr<IntAttr>:$batch);
   let regions = (region SizedRegion<1>:$region);
   let hasRegionVerifier = 1;
 }

@@ -5,6 +5,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -95,6 +97,22 @@ std::string FormatBytes(int64_t bytes) {
   size_t unit = 0;
   for (; amount >= 1024; ++unit) amount /= 1024;
   return absl::StrFormat("%.1f %s", amount, kUnits[unit]);
+}
+
+std::optional<int64_t> ParseBytes(std::string_view text) {
+  const size_t digits = std::min(text.size(), text.find_first_not_of("0123456789."));
+  const std::string unit = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text.substr(digits)));
+  double value = 0;
+  if (!absl::SimpleAtod(text.substr(0, digits), &value)) return std::nullopt;
+  if (!unit.empty() && unit != "b") {
+    const size_t power = std::string_view("kmgt").find(unit[0]);
+    const std::string rest = unit.substr(1);
+    if (power == std::string_view::npos || !(rest.empty() || rest == "b" || rest == "ib"))
+      return std::nullopt;
+    value *= std::pow(rest == "b" ? 1000 : 1024, power + 1);
+  }
+  if (value < 1 || value > 0x1p59) return std::nullopt;
+  return static_cast<int64_t>(value);
 }
 
 std::string FormatCount(int64_t count) {

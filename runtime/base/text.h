@@ -7,6 +7,7 @@
 #define RUNTIME_BASE_TEXT_H_
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -35,6 +36,9 @@ std::string FormatShape(std::span<const int64_t> shape);
 
 // 1.5 MiB
 std::string FormatBytes(int64_t bytes);
+
+// Reads such as "1.5GiB", "500 MB", "2G" (binary) or a plain number. Nothing unless it is positive.
+std::optional<int64_t> ParseBytes(std::string_view text);
 
 // 1,234,567
 std::string FormatCount(int64_t count);

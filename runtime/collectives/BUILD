@@ -1,4 +1,4 @@
-package(default_visibility = ["//runtime:__subpackages__"])
+package(default_visibility = ["//runtime:users"])
 
 cc_library(
     name = "communicator",

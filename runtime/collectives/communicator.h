@@ -29,6 +29,7 @@ struct GatheredBuffer {
   int64_t outer;
   int64_t piece;
   std::span<std::byte> to;
+  int64_t unit = 0;  // if not 0, the pieces are a state's shards, whose elements are this wide
 };
 
 // `from` is [outer, the ranks' pieces one after another] bytes, and `to` becomes [outer, piece].
@@ -37,19 +38,24 @@ struct ScatteredBuffer {
   int64_t outer;
   int64_t piece;
   std::byte* to;
+  bool even = false;  // the pieces are a state's shards
 };
 
 class Communicator {
  public:
   virtual ~Communicator() = default;
 
-  // Combines each buffer over the ranks, in place and in rank order. All get the same bits.
+  // Combines each buffer over the ranks, in place and in a fixed order. All get the same bits.
   virtual absl::Status AllReduce(std::span<const ReducedBuffer> buffers) = 0;
 
   virtual absl::Status AllGather(const GatheredBuffer& buffer) = 0;
 
-  // Gives each rank its piece of what AllReduce would, with the same bits.
+  // Gives each rank its piece of what AllReduce would.
   virtual absl::Status ReduceScatter(const ScatteredBuffer& buffer) = 0;
+
+  // The three above may run beside the device's later work. This has that work wait for the one
+  // that `later` others have followed, and for all before it.
+  virtual absl::Status Await(int64_t later) { return absl::OkStatus(); }
 
   // Waits for every rank, and returns to all the error of the first that brought one. Ranks
   // of other processes get kAborted instead, once its process has left the job.

@@ -1,5 +1,26 @@
-cc_library(
+config_setting(
+    name = "left_out",
+    define_values = {"cpu_backend": "off"},
+)
+
+alias(
     name = "cpu_device",
+    actual = select({
+        ":left_out": ":no_cpu",
+        "//conditions:default": ":cpu",
+    }),
+    visibility = ["//runtime:__subpackages__"],
+)
+
+cc_library(
+    name = "no_cpu",
+    srcs = ["no_cpu.cc"],
+    hdrs = ["cpu_device.h"],
+    deps = ["//runtime/device"],
+)
+
+cc_library(
+    name = "cpu",
     srcs = [
         "convolution.cc",
         "convolution.h",
@@ -17,7 +38,6 @@ cc_library(
     ],
     hdrs = ["cpu_device.h"],
     linkopts = ["-ldl"],
-    visibility = ["//runtime:__subpackages__"],
     deps = [
         "//runtime/base:status",
         "//runtime/base:text",

@@ -27,9 +27,12 @@ class CpuDevice final : public Device {
 
   RegionSource& regions() override { return regions_; }
 
-  absl::Status LoadKernels(const plan::Program& program) override {
-    LOCKSTEP_ASSIGN_OR_RETURN(kernels_, KernelLibrary::Load(program));
-    return absl::OkStatus();
+  absl::StatusOr<uint32_t> LoadKernels(const plan::Program& program) override {
+    LOCKSTEP_ASSIGN_OR_RETURN(libraries_.emplace_back(), KernelLibrary::Load(program));
+    const auto first = static_cast<uint32_t>(kernels_.size());
+    for (uint32_t i = 0; i < program.kernels()->size(); ++i)
+      kernels_.push_back(libraries_.back()->function(i));
+    return first;
   }
 
   absl::Status Upload(const HostPieces& from, std::byte* to) override {
@@ -61,7 +64,7 @@ class CpuDevice final : public Device {
   }
 
   absl::Status Launch(const KernelCall& call) override {
-    const KernelLibrary::Function kernel = kernels_->function(call.kernel);
+    const KernelLibrary::Function kernel = kernels_[call.kernel];
     ParallelFor(call.cost < kParallelCost ? 1 : threads_, call.work_items,
                 [&](int, int64_t begin, int64_t end) {
                   kernel(call.buffers.data(), call.sizes.data(), call.faults, begin, end);
@@ -86,7 +89,8 @@ class CpuDevice final : public Device {
   const int threads_;
   HostRegions regions_;
   OneDnn library_;
-  std::unique_ptr<KernelLibrary> kernels_;
+  std::vector<std::unique_ptr<KernelLibrary>> libraries_;
+  std::vector<KernelLibrary::Function> kernels_;
   CallCache<MatMulShape> matmuls_{kCallsAGeneration};
   CallCache<ConvolutionShape> convolutions_{kCallsAGeneration};
 };

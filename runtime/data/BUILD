@@ -23,6 +23,16 @@ cc_library(
 )
 
 cc_library(
+    name = "cursor",
+    srcs = ["cursor.cc"],
+    hdrs = ["cursor.h"],
+    deps = [
+        "//runtime/base:status",
+        "//runtime/base:text",
+    ],
+)
+
+cc_library(
     name = "output_collector",
     srcs = ["output_collector.cc"],
     hdrs = ["output_collector.h"],

@@ -29,7 +29,7 @@ TEST(Dataset, CutsWholeArraysAndKeepsTheShortBatch) {
   EXPECT_ERROR(Dataset::Open(TestPath("data"), plan.program(), {}), "7 rows; say how many");
   const auto dataset = Dataset::Open(TestPath("data"), plan.program(), {.batch_size = 3});
   ASSERT_OK(dataset);
-  EXPECT_EQ((*dataset)->batches_an_epoch(), 3);
+  EXPECT_EQ((*dataset)->items(), 7);
   EXPECT_THAT(Labels((*dataset)->Read(5)), ElementsAre(6));
   EXPECT_THAT(Labels((*dataset)->Read(1)), ElementsAre(3, 4, 5));
   EXPECT_THAT((*dataset)->Read(1)->origin, testing::EndsWith("data, rows 3 to 5"));

@@ -26,13 +26,15 @@ void Touch(std::span<const std::byte> bytes) {
 class Folder final : public Dataset {
  public:
   Folder(const plan::Program& program, const DataOptions& options, std::vector<fs::path> paths)
-      : Dataset(program, options, std::ssize(paths), std::ssize(paths)),
+      : Dataset(program, options, std::ssize(paths), 1),
         paths_(std::move(paths)),
         kept_(paths_.size()) {}
 
+  [[nodiscard]] bool is_folder() const override { return true; }
+
  private:
-  absl::StatusOr<Batch> ReadInEpoch(int64_t index) override {
-    const int64_t item = ItemAt(index);
+  absl::StatusOr<Batch> ReadFrom(int64_t first) override {
+    const int64_t item = ItemAt(first);
     Batch batch{{}, kept_[item], paths_[item].string()};
     if (batch.file == nullptr) {
       LOCKSTEP_ASSIGN_OR_RETURN(TensorFile file, TensorFile::Open(paths_[item]));
@@ -60,19 +62,20 @@ class WholeArrays final : public Dataset {
  public:
   WholeArrays(const plan::Program& program, const DataOptions& options, fs::path path,
               TensorFile file, int64_t rows, int64_t batch_size)
-      : Dataset(program, options, rows, (rows - 1) / batch_size + 1),
+      : Dataset(program, options, rows, batch_size),
         path_(std::move(path)),
-        file_(std::make_shared<const TensorFile>(std::move(file))),
-        batch_size_(batch_size) {}
+        file_(std::make_shared<const TensorFile>(std::move(file))) {}
+
+  [[nodiscard]] bool is_folder() const override { return false; }
 
  private:
-  absl::StatusOr<Batch> ReadInEpoch(int64_t index) override {
-    const int64_t first = index * batch_size_;
-    const int64_t count = std::min(batch_size_, items_ - first);
+  absl::StatusOr<Batch> ReadFrom(int64_t first) override {
+    const int64_t count = std::min(items_a_batch(), items() - first);
     Batch batch{{}, file_, {}};
-    batch.origin = options_.shuffle
-                       ? absl::StrCat(path_.string(), ", shuffled batch ", index + 1)
-                       : absl::StrCat(path_.string(), ", rows ", first, " to ", first + count - 1);
+    batch.origin =
+        options_.shuffle
+            ? absl::StrCat(path_.string(), ", shuffled batch ", first / items_a_batch() + 1)
+            : absl::StrCat(path_.string(), ", rows ", first, " to ", first + count - 1);
     for (const plan::Input* input : *program_.inputs()) {
       const std::string name = input->name()->str();
       const TensorView& whole = file_->tensors().at(name);
@@ -104,7 +107,6 @@ class WholeArrays final : public Dataset {
 
   const fs::path path_;
   const std::shared_ptr<const TensorFile> file_;
-  const int64_t batch_size_;
 };
 
 absl::StatusOr<std::unique_ptr<Dataset>> OpenFolder(const fs::path& path,
@@ -112,21 +114,14 @@ absl::StatusOr<std::unique_ptr<Dataset>> OpenFolder(const fs::path& path,
                                                     const DataOptions& options) {
   if (options.batch_size) {
     return Invalid(path.string(), " is a folder, in which each file is one batch; leave out ",
-                   "--batch-size, or give one file of whole arrays");
+                   options.batch_size_flag, ", or give one file of whole arrays");
   }
-  std::vector<fs::path> paths;
-  std::error_code error;
-  for (fs::directory_iterator entry(path, error), end; !error && entry != end;
-       entry.increment(error)) {
-    const fs::path& file = entry->path();
-    if ((file.extension() == ".safetensors" || file.extension() == ".npz") &&
-        !file.filename().string().starts_with('.')) {
-      paths.push_back(file);
-    }
-  }
-  if (error) return Invalid("cannot read ", path.string(), ": ", error.message());
+  LOCKSTEP_ASSIGN_OR_RETURN(std::vector<fs::path> paths, ListFolder(path));
+  std::erase_if(paths, [](const fs::path& file) {
+    return (file.extension() != ".safetensors" && file.extension() != ".npz") ||
+           file.filename().string().starts_with('.');
+  });
   if (paths.empty()) return Invalid(path.string(), " holds no .safetensors or .npz files");
-  std::ranges::sort(paths);
   return std::make_unique<Folder>(program, options, std::move(paths));
 }
 
@@ -138,7 +133,7 @@ absl::StatusOr<std::unique_ptr<Dataset>> OpenWholeArrays(const fs::path& path,
   if (!rows.ok()) return WithContext(path.string(), rows.status());
   if (!options.batch_size && *rows > 1) {
     return Invalid(path.string(), " holds whole arrays of ", CountOf(*rows, "row"),
-                   "; say how many make a batch with --batch-size");
+                   "; say how many make a batch with ", options.batch_size_flag);
   }
   const int64_t batch_size = options.batch_size.value_or(1);
   if (batch_size < 1) return Invalid("the batch size must be at least 1");
@@ -157,12 +152,18 @@ absl::StatusOr<std::unique_ptr<Dataset>> Dataset::Open(const fs::path& path,
 
 absl::StatusOr<Batch> Dataset::Read(int64_t number) {
   return CatchExceptions([&]() -> absl::StatusOr<Batch> {
-    const int64_t epoch = number / batches_;
+    const auto batches = [&](int64_t items) {
+      return items == 0 ? 0 : (items - 1) / items_a_batch_ + 1;
+    };
+    const int64_t later = number - batches(items_ - start_item_);  // than the first epoch
+    const int64_t epoch = start_epoch_ + (later < 0 ? 0 : 1 + later / batches(items_));
+    const int64_t first = later < 0 ? start_item_ + number * items_a_batch_
+                                    : later % batches(items_) * items_a_batch_;
     if (options_.shuffle && epoch != ordered_epoch_) {
       order_ = Permutation(items_, options_.seed, epoch);
       ordered_epoch_ = epoch;
     }
-    LOCKSTEP_ASSIGN_OR_RETURN(Batch batch, ReadInEpoch(number % batches_));
+    LOCKSTEP_ASSIGN_OR_RETURN(Batch batch, ReadFrom(first));
     LOCKSTEP_RETURN_IF_ERROR(WithContext(batch.origin, ConvertInputs(program_, batch.contents)));
     return batch;
   });

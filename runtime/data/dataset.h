@@ -1,7 +1,7 @@
 // The batches of a run: a folder with one file a batch, or one file of whole arrays cut into rows.
 //
-// Batches are numbered from 0 through all epochs. A batch depends only on its number and the
-// options, never on which were read before it.
+// Batches are numbered from 0 through all epochs. A batch depends only on its number, the options
+// and the start, never on which were read before it.
 
 #ifndef RUNTIME_DATA_DATASET_H_
 #define RUNTIME_DATA_DATASET_H_
@@ -11,6 +11,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -30,6 +31,7 @@ struct DataOptions {
   std::optional<int64_t> batch_size;  // for whole arrays; the last batch of an epoch may be short
   bool shuffle = false;               // the rows of whole arrays, or the files of a folder
   int64_t seed = 0;
+  std::string_view batch_size_flag = "--batch-size";  // for messages
 };
 
 // One thread at a time may use a dataset.
@@ -41,28 +43,40 @@ class Dataset {
                                                        const DataOptions& options);
   virtual ~Dataset() = default;
 
-  [[nodiscard]] int64_t batches_an_epoch() const { return batches_; }
+  // An epoch goes through items: the rows of whole arrays, or a folder's files.
+  [[nodiscard]] virtual bool is_folder() const = 0;
+  [[nodiscard]] int64_t items() const { return items_; }
+  [[nodiscard]] int64_t items_a_batch() const { return items_a_batch_; }
+
+  // Makes batch 0 the one that follows the first `taken` items of an epoch.
+  void StartAt(int64_t epoch, int64_t taken) {
+    start_epoch_ = epoch;
+    start_item_ = taken;
+  }
 
   absl::StatusOr<Batch> Read(int64_t number);
 
  protected:
-  // An epoch goes through `items` things (rows or files) in `batches` batches.
-  Dataset(const plan::Program& program, const DataOptions& options, int64_t items, int64_t batches)
-      : program_(program), options_(options), items_(items), batches_(batches) {}
+  Dataset(const plan::Program& program, const DataOptions& options, int64_t items,
+          int64_t items_a_batch)
+      : program_(program), options_(options), items_(items), items_a_batch_(items_a_batch) {}
 
   // The item at a position in the epoch being read.
   [[nodiscard]] int64_t ItemAt(int64_t position) const {
     return options_.shuffle ? order_[position] : position;
   }
 
-  virtual absl::StatusOr<Batch> ReadInEpoch(int64_t index) = 0;
+  // The batch that starts at a position in the epoch being read.
+  virtual absl::StatusOr<Batch> ReadFrom(int64_t first) = 0;
 
   const plan::Program& program_;
   const DataOptions options_;
-  const int64_t items_;
 
  private:
-  const int64_t batches_;
+  const int64_t items_;
+  const int64_t items_a_batch_;
+  int64_t start_epoch_ = 0;
+  int64_t start_item_ = 0;
   int64_t ordered_epoch_ = -1;
   std::vector<int64_t> order_;
 };

@@ -40,6 +40,9 @@ struct HostPieces {
   int64_t bytes;
   int64_t count = 1;
   int64_t stride = 0;
+
+  [[nodiscard]] int64_t total() const { return bytes * count; }
+  bool operator==(const HostPieces&) const = default;
 };
 
 // A matrix product, a convolution or attention, ready for one shape. It must not outlive its
@@ -60,14 +63,32 @@ class LibraryCall {
   virtual absl::Status Run(std::span<std::byte* const> tensors, std::byte* workspace) = 0;
 };
 
-class Device {
+// As much of a device as it takes to predict its memory.
+class DeviceModel {
  public:
-  virtual ~Device() = default;
+  virtual ~DeviceModel() = default;
 
+  // Of its regions' blocks.
+  [[nodiscard]] virtual int64_t alignment() const { return kBlockAlignment; }
+  // Whether work may still be running when its call has returned.
+  [[nodiscard]] virtual bool asynchronous() const { return false; }
+
+  // No size in the shape is 0. These need neither kernels nor memory.
+  virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const MatMulShape& shape) = 0;
+  virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const ConvolutionShape& shape) = 0;
+  virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const AttentionShape& shape) {
+    return absl::UnimplementedError(
+        "this device has no fused attention; compile with --attention generated");
+  }
+};
+
+class Device : public DeviceModel {
+ public:
   virtual RegionSource& regions() = 0;
 
   // Fails, saying what to do about it, if this device cannot run the program's kernels.
-  virtual absl::Status LoadKernels(const plan::Program& program) = 0;
+  // Otherwise returns the number by which calls know the first of them.
+  virtual absl::StatusOr<uint32_t> LoadKernels(const plan::Program& program) = 0;
 
   // Packs the pieces together at `to`. The host's memory may be reused on return.
   virtual absl::Status Upload(const HostPieces& from, std::byte* to) = 0;
@@ -80,12 +101,14 @@ class Device {
   // A device with memory of its own copies the operands to the host for SolveAssignments.
   virtual absl::Status Assign(const AssignCall& call) = 0;
 
-  // No size in the shape is 0. These need neither kernels nor memory, so a dry run may call them.
-  virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const MatMulShape& shape) = 0;
-  virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const ConvolutionShape& shape) = 0;
-  virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const AttentionShape& shape) {
-    return absl::UnimplementedError(
-        "this device has no fused attention; compile with --attention generated");
+  // Like Upload, but beside the work that is queued. `to` must be memory that only these two calls
+  // have touched since the last Synchronize.
+  virtual absl::Status UploadAhead(const HostPieces& from, std::byte* to) {
+    return Upload(from, to);
+  }
+  // Like Copy, from what UploadAhead wrote.
+  virtual absl::Status TakeUploaded(const std::byte* from, std::byte* to, int64_t bytes) {
+    return Copy(from, to, bytes);
   }
 };
 

@@ -31,12 +31,14 @@ cc_library(
     srcs = [
         "executor.cc",
         "faults.cc",
+        "input_stage.cc",
         "library_command.cc",
         "predict_memory.cc",
     ],
     hdrs = [
         "executor.h",
         "faults.h",
+        "input_stage.h",
         "library_command.h",
         "predict_memory.h",
     ],

@@ -40,6 +40,8 @@ class BoundBatch {
   [[nodiscard]] int64_t rows() const { return rows_; }            // of the whole batch
   [[nodiscard]] int64_t first_row() const { return first_row_; }  // that the inputs hold
   [[nodiscard]] const TensorView& input(uint32_t index) const { return *inputs_[index]; }
+  // Whether some input is a copy of its own, in another element type.
+  [[nodiscard]] bool converted() const { return !converted_.tensors.empty(); }
   [[nodiscard]] const std::vector<int64_t>& symbols() const { return symbols_; }
 
  private:

@@ -1,6 +1,8 @@
 #include "runtime/executor/executor.h"
 
+#include <algorithm>
 #include "runtime/base/status.h"
+#include "runtime/base/text.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
 
@@ -11,18 +13,43 @@ absl::Status WrongSize(std::string_view what) {
   return absl::InternalError(absl::StrCat("the plan's buffer for ", what, " has the wrong size"));
 }
 
+absl::StatusOr<const plan::State*> FindSameWeight(const plan::Program& program,
+                                                  const plan::State& wanted) {
+  const std::string name = wanted.names()->Get(0)->str();
+  for (const plan::State* state : *program.states()) {
+    if (!IsWeight(*state) || std::ranges::count(TextsOf(state->names()), name) == 0) continue;
+    if (state->dtype() != wanted.dtype() ||
+        !std::ranges::equal(SpanOf(state->shape()), SpanOf(wanted.shape()))) {
+      return Invalid("its weight ", Quoted(name),
+                     " has another shape or type than in the training plan");
+    }
+    if (state->sharded() == wanted.sharded()) return state;
+    return Invalid(
+        "the two plans must shard their weights alike; compile both with --zero 3, or neither");
+  }
+  return Invalid("its weight ", Quoted(name), " is not in the training plan");
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(const plan::Program& program,
                                                            Device& device, BinAllocator& allocator,
                                                            Communicator& communicator,
-                                                           RankPlace place) {
-  LOCKSTEP_RETURN_IF_ERROR(device.LoadKernels(program));
+                                                           RankPlace place,
+                                                           const Executor* lender) {
   std::unique_ptr<Executor> executor(new Executor(program, device, allocator, communicator, place));
+  LOCKSTEP_ASSIGN_OR_RETURN(executor->first_kernel_, device.LoadKernels(program));
+  executor->stages_ = device.asynchronous() && lender == nullptr;
   for (const plan::State* state : *program.states()) {
-    executor->is_state_[state->buffer()] = true;
-    LOCKSTEP_ASSIGN_OR_RETURN(executor->buffers_[state->buffer()],
-                              allocator.Allocate(ShardOf(*state, place).bytes));
+    Allocation& buffer = executor->buffers_[state->buffer()];
+    const bool lent = lender != nullptr && IsWeight(*state);
+    executor->holders_[state->buffer()] = lent ? Holder::kLender : Holder::kExecutor;
+    if (lent) {
+      LOCKSTEP_ASSIGN_OR_RETURN(const plan::State* same, FindSameWeight(lender->program_, *state));
+      buffer = lender->buffers_[same->buffer()];
+    } else {
+      LOCKSTEP_ASSIGN_OR_RETURN(buffer, allocator.Allocate(ShardOf(*state, place).bytes));
+    }
   }
   LOCKSTEP_ASSIGN_OR_RETURN(executor->device_faults_,
                             allocator.Allocate(std::ssize(executor->faults_.bytes())));
@@ -37,17 +64,39 @@ Executor::Executor(const plan::Program& program, Device& device, BinAllocator& a
       communicator_(communicator),
       sizes_(program, place),
       buffers_(program.buffers()->size()),
-      is_state_(buffers_.size()),
+      holders_(buffers_.size()),
+      stage_(program, device, allocator),
       faults_(program) {
   int64_t fault_words = 0;
   instructions_.reserve(program.commands()->size());
   for (const plan::Command* command : *program.commands()) {
     instructions_.push_back(Decode(*command, fault_words));
+    if (const plan::Commit* commit = command->action_as_Commit()) guarded_ = commit->guarded();
+  }
+  FindWaits();
+}
+
+void Executor::FindWaits() {
+  std::vector<int32_t> last(
+      buffers_.size());  // the number of each buffer's latest collective, from 1
+  int32_t collectives = 0;
+  for (const plan::Command* command : *program_.commands()) {
+    int32_t needed = 0;
+    for (const uint32_t buffer : BuffersOf(*command)) {
+      needed = std::max(needed, last[buffer]);
+      if (IsCollective(*command)) last[buffer] = collectives + 1;
+    }
+    // Collectives keep their order by themselves.
+    const bool waits = needed > 0 && !IsCollective(*command) && device_.asynchronous();
+    waits_.push_back(waits ? std::optional(collectives - needed) : std::nullopt);
+    collectives += IsCollective(*command) ? 1 : 0;
   }
 }
 
 Executor::~Executor() {
-  for (Allocation& buffer : buffers_) allocator_.Free(buffer);
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    if (holders_[i] != Holder::kLender) allocator_.Free(buffers_[i]);
+  }
   allocator_.Free(device_faults_);
 }
 
@@ -96,53 +145,62 @@ Executor::Instruction Executor::Decode(const plan::Command& command, int64_t& fa
   return command.action_as_Commit();
 }
 
-absl::Status Executor::Step(const BoundBatch& batch, RowRange rows) {
+absl::Status Executor::Step(const RankBatch& now, const RankBatch* next) {
   committed_ = false;
-  rows_ = rows;
-  absl::Status status = CatchExceptions([&] { return RunStep(batch, rows); });
+  rows_ = now.rows;
+  absl::Status status = CatchExceptions([&] {
+    LOCKSTEP_RETURN_IF_ERROR(Start(now));
+    LOCKSTEP_RETURN_IF_ERROR(RunCommands());
+    return Finish(next);
+  });
   if (!status.ok()) communicator_.Abort();
   return status;
 }
 
-absl::Status Executor::RunStep(const BoundBatch& batch, RowRange rows) {
+void Executor::Release() {
   for (size_t i = 0; i < buffers_.size(); ++i) {
-    if (buffers_[i].block >= 0 && !is_state_[i]) allocator_.Free(buffers_[i]);
+    if (buffers_[i].block >= 0 && holders_[i] == Holder::kStep) allocator_.Free(buffers_[i]);
   }
-  LOCKSTEP_RETURN_IF_ERROR(sizes_.Bind(batch.symbols(), rows));
-  LOCKSTEP_RETURN_IF_ERROR(device_.Zero(device_faults_.data, device_faults_.bytes));
-  for (uint32_t i = 0; i < program_.inputs()->size(); ++i) {
-    LOCKSTEP_RETURN_IF_ERROR(FillInput(*program_.inputs()->Get(i), batch.input(i),
-                                       {rows.first - batch.first_row(), rows.count}));
+}
+
+absl::Status Executor::Start(const RankBatch& now) {
+  Release();
+  LOCKSTEP_RETURN_IF_ERROR(sizes_.Bind(now.batch.symbols(), now.rows));
+  if (stages_) LOCKSTEP_RETURN_IF_ERROR(stage_.Reserve(sizes_));
+  for (const plan::Input* input : *program_.inputs()) {
+    LOCKSTEP_RETURN_IF_ERROR(
+        Run(Allocate{input->buffer(), program_.buffers()->Get(input->buffer())->bytes()}));
   }
+  LOCKSTEP_RETURN_IF_ERROR(stage_.Fill(now, buffers_));
+  return device_.Zero(device_faults_.data, device_faults_.bytes);
+}
+
+absl::Status Executor::RunCommands() {
   for (next_ = 0; next_ < instructions_.size();) {
     const uint32_t i = next_++;
+    if (waits_[i]) LOCKSTEP_RETURN_IF_ERROR(communicator_.Await(*waits_[i]));
     absl::Status status =
         std::visit([this](const auto& instruction) { return Run(instruction); }, instructions_[i]);
     if (status.ok()) continue;
-
     const plan::Command& command = *program_.commands()->Get(i);
     if (command.action_type() == plan::Action::Commit) return status;
     // A kernel carries on past a bad value, which may be what led to this.
-    LOCKSTEP_RETURN_IF_ERROR(FirstFault());
+    if (absl::Status fault = FirstFault(); absl::IsOutOfRange(fault)) return fault;
     if (command.action_type() == plan::Action::Require) return status;
     return {status.code(), AtSource(command.source(), status.message())};
   }
   return absl::OkStatus();
 }
 
-absl::Status Executor::FillInput(const plan::Input& input, const TensorView& tensor,
-                                 RowRange rows) {
-  HostPieces pieces{tensor.bytes.data(), std::ssize(tensor.bytes)};
-  if (input.batch_axis() >= 0 && !tensor.bytes.empty()) {
-    const AxisCut cut = CutAtAxis(tensor.dtype, tensor.shape, input.batch_axis());
-    pieces = {tensor.bytes.data() + rows.first * cut.inner_bytes, rows.count * cut.inner_bytes,
-              cut.outer, cut.extent * cut.inner_bytes};
-  }
-  LOCKSTEP_RETURN_IF_ERROR(
-      Run(Allocate{input.buffer(), program_.buffers()->Get(input.buffer())->bytes()}));
-  const Allocation& buffer = buffers_[input.buffer()];
-  if (buffer.bytes < pieces.bytes * pieces.count) return WrongSize(TextOf(input.name()));
-  return device_.Upload(pieces, buffer.data);
+absl::Status Executor::Finish(const RankBatch* next) {
+  if (!device_.asynchronous() && !guarded_) return absl::OkStatus();
+  LOCKSTEP_RETURN_IF_ERROR(communicator_.Await(0));
+  if (stages_ && next != nullptr) LOCKSTEP_RETURN_IF_ERROR(stage_.SendAhead(*next));
+  LOCKSTEP_RETURN_IF_ERROR(device_.Synchronize());
+  absl::Status verdict = communicator_.Agree(guarded_ ? FirstFault() : absl::OkStatus());
+  // This rank's device has done its part, so its states are whole: as before the step, or after it.
+  committed_ = verdict.ok();
+  return verdict;
 }
 
 absl::Status Executor::FirstFault() {
@@ -169,8 +227,8 @@ absl::Status Executor::Run(const Launch& launch) {
   launch_sizes_.clear();
   for (const uint32_t size : launch.sizes) launch_sizes_.push_back(sizes_[size]);
   int64_t* faults = reinterpret_cast<int64_t*>(device_faults_.data) + launch.first_fault_word;
-  return device_.Launch(
-      {launch.kernel, launch_buffers_, launch_sizes_, faults, work_items, sizes_[launch.cost]});
+  return device_.Launch({first_kernel_ + launch.kernel, launch_buffers_, launch_sizes_, faults,
+                         work_items, sizes_[launch.cost]});
 }
 
 absl::Status Executor::Run(const std::unique_ptr<LibraryCommand>& command) {
@@ -199,7 +257,8 @@ absl::Status Executor::Run(const plan::AllGather* gather) {
   const Allocation& to = buffers_[gather->to()];
   const std::array shape = {sizes_[gather->outer()], sizes_[gather->piece()]};
   if (DenseBytes(1, shape).value_or(INT64_MAX) > from.bytes) return WrongSize("a gather");
-  return communicator_.AllGather({from.data, shape[0], shape[1], std::span(to.data, to.bytes)});
+  return communicator_.AllGather({from.data, shape[0], shape[1], std::span(to.data, to.bytes),
+                                  gather->even() ? ByteWidth(gather->dtype()) : 0});
 }
 
 absl::Status Executor::Run(const plan::ReduceScatter* scatter) {
@@ -211,7 +270,8 @@ absl::Status Executor::Run(const plan::ReduceScatter* scatter) {
       {{from.data, from.bytes, scatter->dtype(), scatter->reduction()},
        shape[0],
        shape[1],
-       to.data});
+       to.data,
+       scatter->even()});
 }
 
 absl::Status Executor::Run(const plan::ReadSize* read) {
@@ -228,7 +288,7 @@ absl::Status Executor::Run(const plan::Require* require) {
 }
 
 absl::Status Executor::Run(const plan::Commit* commit) {
-  LOCKSTEP_RETURN_IF_ERROR(communicator_.Agree(FirstFault()));
+  LOCKSTEP_RETURN_IF_ERROR(communicator_.Agree(guarded_ ? absl::OkStatus() : FirstFault()));
   committed_ = true;
   return absl::OkStatus();
 }

@@ -4,6 +4,9 @@
 // States are allocated for the executor's life. Inputs and outputs stay allocated after a step,
 // whether it failed or not, until the next one begins; so every step starts from the same memory,
 // and PredictMemory can replay it.
+//
+// On an asynchronous device the whole step is queued, and waited for once, at its end. Only a size
+// that the data decides, an Assign, and the Commit of a program that is not guarded wait earlier.
 
 #ifndef RUNTIME_EXECUTOR_EXECUTOR_H_
 #define RUNTIME_EXECUTOR_EXECUTOR_H_
@@ -20,6 +23,7 @@
 #include "runtime/device/device.h"
 #include "runtime/executor/batch.h"
 #include "runtime/executor/faults.h"
+#include "runtime/executor/input_stage.h"
 #include "runtime/executor/library_command.h"
 #include "runtime/executor/sizes.h"
 #include "runtime/memory/bin_allocator.h"
@@ -29,20 +33,26 @@ namespace lockstep::runtime {
 class Executor {
  public:
   // Loads the kernels and allocates the states, for the caller to fill. All arguments must outlive
-  // the executor.
+  // the executor. With a `lender`, the weights of the same names are that one's own.
   static absl::StatusOr<std::unique_ptr<Executor>> Create(const plan::Program& program,
                                                           Device& device, BinAllocator& allocator,
                                                           Communicator& communicator,
-                                                          RankPlace place);
+                                                          RankPlace place,
+                                                          const Executor* lender = nullptr);
 
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor();
 
   // Every rank calls this for the same batch. If it fails, it makes the others fail too.
-  absl::Status Step(const BoundBatch& batch, RowRange rows);
+  // The tensors of `next` must stay as they are until the step after this one has returned.
+  absl::Status Step(const RankBatch& now, const RankBatch* next = nullptr);
 
-  // Whether the last step got past its Commit, and so may have changed the states.
+  // Frees the last step's inputs and outputs.
+  void Release();
+  [[nodiscard]] int64_t staging_bytes() const { return stage_.bytes(); }
+
+  // Whether the last step got past its Commit. If it then failed, the states may be half updated.
   [[nodiscard]] bool committed() const { return committed_; }
 
   [[nodiscard]] const Allocation& buffer(uint32_t index) const { return buffers_[index]; }
@@ -75,8 +85,10 @@ class Executor {
            Communicator& communicator, RankPlace place);
 
   Instruction Decode(const plan::Command& command, int64_t& fault_words) const;
-  absl::Status RunStep(const BoundBatch& batch, RowRange rows);
-  absl::Status FillInput(const plan::Input& input, const TensorView& tensor, RowRange rows);
+  void FindWaits();
+  absl::Status Start(const RankBatch& now);
+  absl::Status RunCommands();
+  absl::Status Finish(const RankBatch* next);
   absl::Status FirstFault();
 
   absl::Status Run(const Allocate& allocate);
@@ -103,7 +115,14 @@ class Executor {
   Sizes sizes_;
   RowRange rows_;
   std::vector<Allocation> buffers_;
-  std::vector<bool> is_state_;
+  enum class Holder : uint8_t { kStep, kExecutor, kLender };
+  std::vector<Holder> holders_;  // of each buffer
+  // For each command, how many collectives have come since the last that shares a buffer with it.
+  std::vector<std::optional<int32_t>> waits_;
+  InputStage stage_;
+  bool stages_ = false;
+  uint32_t first_kernel_ = 0;
+  bool guarded_ = false;
   FaultTable faults_;
   Allocation device_faults_;
   bool committed_ = false;

@@ -50,7 +50,7 @@ absl::StatusOr<std::pair<int64_t, int64_t>> Reach(plan::DType dtype, int64_t off
 
 }  // namespace
 
-absl::Status LibraryCommand::Resolve(const Sizes& sizes, Device& device) {
+absl::Status LibraryCommand::Resolve(const Sizes& sizes, DeviceModel& device) {
   if (version_ == sizes.version()) return absl::OkStatus();
   call_ = nullptr;
   windows_.clear();
@@ -81,7 +81,7 @@ absl::Status LibraryCommand::AddStrided(const plan::Strided& tensor, plan::DType
 }
 
 template <typename Shape>
-absl::Status LibraryCommand::Prepare(const Shape& shape, Device& device) {
+absl::Status LibraryCommand::Prepare(const Shape& shape, DeviceModel& device) {
   if (std::ranges::any_of(windows_, [](const Window& window) { return window.end == 0; })) {
     return absl::OkStatus();
   }
@@ -90,7 +90,7 @@ absl::Status LibraryCommand::Prepare(const Shape& shape, Device& device) {
 }
 
 absl::Status LibraryCommand::Resolve(const plan::MatMul& matmul, const Sizes& sizes,
-                                     Device& device) {
+                                     DeviceModel& device) {
   const MatMulShape shape{.dtype = matmul.dtype(),
                           .batch = Evaluate(*matmul.batch(), sizes),
                           .m = sizes[matmul.m()],
@@ -112,7 +112,7 @@ absl::Status LibraryCommand::Resolve(const plan::MatMul& matmul, const Sizes& si
 }
 
 absl::Status LibraryCommand::Resolve(const plan::Convolution& convolution, const Sizes& sizes,
-                                     Device& device) {
+                                     DeviceModel& device) {
   const ConvolutionShape shape{.kind = convolution.kind(),
                                .dtype = convolution.dtype(),
                                .input = Evaluate(*convolution.input_shape(), sizes),
@@ -132,7 +132,7 @@ absl::Status LibraryCommand::Resolve(const plan::Convolution& convolution, const
 }
 
 absl::Status LibraryCommand::Resolve(const plan::Attention& attention, const Sizes& sizes,
-                                     Device& device) {
+                                     DeviceModel& device) {
   const std::span<const uint32_t> gradients = SpanOf(attention.gradients());
   const bool biased = attention.bias() >= 0;
   const AttentionShape shape{.dtype = attention.dtype(),
@@ -166,6 +166,9 @@ absl::Status LibraryCommand::Resolve(const plan::Attention& attention, const Siz
     LOCKSTEP_RETURN_IF_ERROR(AddDense(gradients[i], shape.dtype, i < 2 ? queries : keys));
   }
   results_ = shape.gradient ? 3 : 2;
+  // One query's one key has all the weight, whatever the two are. cuDNN refuses that gradient.
+  passes_gradient_ = shape.gradient && shape.queries == 1 && shape.keys == 1;
+  if (passes_gradient_) return absl::OkStatus();
   return Prepare(shape, device);
 }
 
@@ -184,7 +187,8 @@ absl::Status LibraryCommand::Run(std::span<const Allocation> buffers, Device& de
     for (size_t i = windows_.size() - results_; i < windows_.size(); ++i) {
       LOCKSTEP_RETURN_IF_ERROR(device.Zero(addresses[i], windows_[i].end));
     }
-    return absl::OkStatus();
+    if (!passes_gradient_) return absl::OkStatus();
+    return device.Copy(addresses[addresses.size() - 4], addresses.back(), windows_.back().end);
   }
   Allocation workspace;
   if (workspace_bytes_ > 0) {

@@ -27,7 +27,7 @@ class LibraryCommand {
   explicit LibraryCommand(const plan::Command& command) : command_(&command) {}
 
   // Prepares the call, unless the sizes are those of the last time.
-  absl::Status Resolve(const Sizes& sizes, Device& device);
+  absl::Status Resolve(const Sizes& sizes, DeviceModel& device);
 
   [[nodiscard]] int64_t workspace_bytes() const { return workspace_bytes_; }
 
@@ -41,19 +41,22 @@ class LibraryCommand {
     int64_t end = 0;
   };
 
-  absl::Status Resolve(const plan::MatMul& matmul, const Sizes& sizes, Device& device);
-  absl::Status Resolve(const plan::Convolution& convolution, const Sizes& sizes, Device& device);
-  absl::Status Resolve(const plan::Attention& attention, const Sizes& sizes, Device& device);
+  absl::Status Resolve(const plan::MatMul& matmul, const Sizes& sizes, DeviceModel& device);
+  absl::Status Resolve(const plan::Convolution& convolution, const Sizes& sizes,
+                       DeviceModel& device);
+  absl::Status Resolve(const plan::Attention& attention, const Sizes& sizes, DeviceModel& device);
   absl::Status AddDense(uint32_t buffer, plan::DType dtype, const Dims& shape);
   absl::Status AddStrided(const plan::Strided& tensor, plan::DType dtype, const Dims& shape,
                           const Sizes& sizes);
   template <typename Shape>
-  absl::Status Prepare(const Shape& shape, Device& device);
+  absl::Status Prepare(const Shape& shape, DeviceModel& device);
 
   const plan::Command* command_;
   uint64_t version_ = 0;
   absl::InlinedVector<Window, 4> windows_;  // in the order of LibraryCall::Run
   size_t results_ = 1;
+  bool passes_gradient_ = false;  // from the result of attention to its values
+
   std::shared_ptr<LibraryCall> call_;  // null if a tensor is empty
   int64_t workspace_bytes_ = 0;
 };

@@ -1,51 +1,145 @@
 #include "runtime/executor/predict_memory.h"
 
 #include <vector>
-
 #include "runtime/base/status.h"
 #include "runtime/executor/faults.h"
+#include "runtime/executor/input_stage.h"
 #include "runtime/executor/library_command.h"
-#include "runtime/plan/access.h"
 
 namespace lockstep::runtime {
+namespace {
 
-absl::StatusOr<MemoryStats> PredictMemory(const plan::Program& program,
-                                          std::span<const int64_t> symbols, RowRange rows,
-                                          Device& device, RankPlace place) {
-  DryRegions regions;
-  BinAllocator allocator(regions);
-  Sizes sizes(program, place);
-  LOCKSTEP_RETURN_IF_ERROR(sizes.Bind(symbols, rows));
-  std::vector<Allocation> buffers(program.buffers()->size());
-  const auto allocate = [&](uint32_t buffer) -> absl::Status {
-    LOCKSTEP_ASSIGN_OR_RETURN(buffers[buffer],
-                              allocator.Allocate(sizes[program.buffers()->Get(buffer)->bytes()]));
-    return absl::OkStatus();
+class Rehearsal {
+ public:
+  Rehearsal(const plan::Program& program, const MemoryQuestion& question, DeviceModel& device)
+      : program_(program),
+        question_(question),
+        device_(device),
+        regions_(device.alignment()),
+        allocator_(regions_),
+        sizes_(program, question.place),
+        buffers_(program.buffers()->size()) {}
+
+  absl::StatusOr<MemoryForecast> Run() {
+    LOCKSTEP_RETURN_IF_ERROR(sizes_.Bind(question_.symbols, question_.rows));
+    LOCKSTEP_RETURN_IF_ERROR(Start());
+    int64_t repeated_rows = 0;
+    uint32_t repeat = 0;
+    const auto& commands = *program_.commands();
+    for (; at_ < commands.size(); ++at_) {
+      const plan::Command& command = *commands.Get(at_);
+      if (!command.action_as_Repeat() && !command.action_as_EndRepeat()) {
+        LOCKSTEP_RETURN_IF_ERROR(Follow(command));
+        continue;
+      }
+      if (command.action_as_Repeat()) repeat = at_;
+      const plan::Repeat& loop = *commands.Get(repeat)->action_as_Repeat();
+      // After two whole rounds, only the last can differ.
+      const int64_t step = sizes_[loop.step()];
+      repeated_rows = at_ == repeat ? 0 : repeated_rows + step;
+      if (step > 0 && repeated_rows > step)
+        repeated_rows = std::max(repeated_rows, (sizes_[loop.rows()] - 1) / step * step);
+      LOCKSTEP_ASSIGN_OR_RETURN(const bool again, sizes_.EnterRepeat(loop, repeated_rows));
+      if (again) at_ = repeat;
+      while (!again && !commands.Get(at_)->action_as_EndRepeat()) ++at_;
+    }
+    forecast_.stats = allocator_.stats();
+    return forecast_;
+  }
+
+ private:
+  struct Held {
+    Allocation block;
+    MemoryKind kind = MemoryKind::kActivations;
   };
 
-  for (const plan::State* state : *program.states()) {
-    LOCKSTEP_RETURN_IF_ERROR(allocator.Allocate(ShardOf(*state, place).bytes).status());
-  }
-  LOCKSTEP_RETURN_IF_ERROR(allocator.Allocate(std::ssize(FaultTable(program).bytes())).status());
-  for (const plan::Input* input : *program.inputs()) {
-    LOCKSTEP_RETURN_IF_ERROR(allocate(input->buffer()));
-  }
-  for (const plan::Command* command : *program.commands()) {
-    if (const plan::Allocate* start = command->action_as_Allocate()) {
-      LOCKSTEP_RETURN_IF_ERROR(allocate(start->buffer()));
-    } else if (const plan::Free* end = command->action_as_Free()) {
-      allocator.Free(buffers[end->buffer()]);
-    } else if (const plan::ReadSize* read = command->action_as_ReadSize()) {
-      LOCKSTEP_RETURN_IF_ERROR(sizes.SetDataSymbol(read->symbol(), symbols[read->symbol()]));
-    } else if (LibraryCommand::Covers(*command)) {
-      LibraryCommand call(*command);
-      LOCKSTEP_RETURN_IF_ERROR(call.Resolve(sizes, device));
-      if (call.workspace_bytes() == 0) continue;
-      LOCKSTEP_ASSIGN_OR_RETURN(Allocation workspace, allocator.Allocate(call.workspace_bytes()));
-      allocator.Free(workspace);
+  absl::StatusOr<Held> Take(int64_t bytes, MemoryKind kind) {
+    const MemoryStats before = allocator_.stats();
+    LOCKSTEP_ASSIGN_OR_RETURN(const Allocation block, allocator_.Allocate(bytes));
+    now_[static_cast<size_t>(kind)] += allocator_.stats().in_use - before.in_use;
+    if (allocator_.stats().in_use > before.peak_in_use) {
+      forecast_.by_kind = now_;
+      forecast_.peak_command = at_;
     }
+    return Held{block, kind};
   }
-  return allocator.stats();
+
+  void Give(Held& held) {
+    const int64_t before = allocator_.stats().in_use;
+    allocator_.Free(held.block);
+    now_[static_cast<size_t>(held.kind)] -= before - allocator_.stats().in_use;
+  }
+
+  absl::Status Allocate(uint32_t index) {
+    const plan::Buffer& buffer = *program_.buffers()->Get(index);
+    const MemoryKind kind = buffer.use() == plan::Use::Weight     ? MemoryKind::kWeights
+                            : buffer.use() == plan::Use::Gradient ? MemoryKind::kGradients
+                                                                  : MemoryKind::kActivations;
+    LOCKSTEP_ASSIGN_OR_RETURN(buffers_[index], Take(sizes_[buffer.bytes()], kind));
+    return absl::OkStatus();
+  }
+
+  absl::Status Start() {
+    if (question_.resident) {
+      LOCKSTEP_RETURN_IF_ERROR(Take(*question_.resident, MemoryKind::kWeights).status());
+    } else {
+      for (const plan::State* state : *program_.states()) {
+        const bool model = IsWeight(*state) || state->kind() == plan::StateKind::Constant;
+        LOCKSTEP_RETURN_IF_ERROR(Take(ShardOf(*state, question_.place).bytes,
+                                      model ? MemoryKind::kWeights : MemoryKind::kOptimizer)
+                                     .status());
+      }
+      LOCKSTEP_RETURN_IF_ERROR(
+          Take(std::ssize(FaultTable(program_).bytes()), MemoryKind::kWorkspace).status());
+    }
+    if (device_.asynchronous() && question_.staging) {
+      LOCKSTEP_RETURN_IF_ERROR(
+          Take(std::max(*question_.staging, StagingBytes(program_, sizes_, device_.alignment())),
+               MemoryKind::kActivations)
+              .status());
+    }
+    for (const plan::Input* input : *program_.inputs())
+      LOCKSTEP_RETURN_IF_ERROR(Allocate(input->buffer()));
+    return absl::OkStatus();
+  }
+
+  absl::Status Follow(const plan::Command& command) {
+    if (const plan::Allocate* start = command.action_as_Allocate())
+      return Allocate(start->buffer());
+    if (const plan::Free* end = command.action_as_Free()) Give(buffers_[end->buffer()]);
+    if (const plan::ReadSize* read = command.action_as_ReadSize()) {
+      const int64_t given = question_.symbols[read->symbol()];
+      forecast_.bounded |= given == kAtBound;
+      return sizes_.SetDataSymbol(read->symbol(), given != kAtBound   ? given
+                                                  : read->bound() < 0 ? 0
+                                                                      : sizes_[read->bound()]);
+    }
+    if (!LibraryCommand::Covers(command)) return absl::OkStatus();
+    LibraryCommand call(command);
+    LOCKSTEP_RETURN_IF_ERROR(call.Resolve(sizes_, device_));
+    if (call.workspace_bytes() == 0) return absl::OkStatus();
+    LOCKSTEP_ASSIGN_OR_RETURN(Held workspace, Take(call.workspace_bytes(), MemoryKind::kWorkspace));
+    Give(workspace);
+    return absl::OkStatus();
+  }
+
+  const plan::Program& program_;
+  const MemoryQuestion& question_;
+  DeviceModel& device_;
+  DryRegions regions_;
+  BinAllocator allocator_;
+  Sizes sizes_;
+  std::vector<Held> buffers_;
+  uint32_t at_ = 0;
+  std::array<int64_t, 5> now_{};
+  MemoryForecast forecast_;
+};
+
+}  // namespace
+
+absl::StatusOr<MemoryForecast> PredictMemory(const plan::Program& program,
+                                             const MemoryQuestion& question, DeviceModel& device) {
+  return Rehearsal(program, question, device).Run();
 }
 
 }  // namespace lockstep::runtime

@@ -4,21 +4,39 @@
 #ifndef RUNTIME_EXECUTOR_PREDICT_MEMORY_H_
 #define RUNTIME_EXECUTOR_PREDICT_MEMORY_H_
 
-#include <cstdint>
+#include <array>
 #include <span>
-
-#include "absl/status/statusor.h"
 #include "runtime/device/device.h"
 #include "runtime/executor/sizes.h"
 #include "runtime/memory/bin_allocator.h"
 
 namespace lockstep::runtime {
 
-// `symbols` has a value for each of the program's Input symbols, and for each Data symbol the value
-// that this rank will read. The device is asked only how much workspace its libraries want.
-absl::StatusOr<MemoryStats> PredictMemory(const plan::Program& program,
-                                          std::span<const int64_t> symbols, RowRange rows,
-                                          Device& device, RankPlace place = {});
+enum class MemoryKind : uint8_t { kWeights, kGradients, kOptimizer, kActivations, kWorkspace };
+
+struct MemoryForecast {
+  MemoryStats stats;
+  std::array<int64_t, 5> by_kind{};  // at the peak, so they add up to it
+  uint32_t peak_command = 0;
+  bool bounded = false;  // a size was taken at its bound, so the peak may be lower
+};
+
+// As the value of a Data symbol: the most that the plan knows it can be.
+inline constexpr int64_t kAtBound = INT64_MIN;
+
+struct MemoryQuestion {
+  // A value for each of the program's Input symbols, and for each Data symbol that this rank reads.
+  std::span<const int64_t> symbols;
+  RowRange rows;
+  RankPlace place;
+  // For a session in progress: what it holds between steps, apart from any block for the next
+  // batch, and the size of that block, which is null if this program uses none.
+  std::optional<int64_t> resident;
+  std::optional<int64_t> staging = 0;
+};
+
+absl::StatusOr<MemoryForecast> PredictMemory(const plan::Program& program,
+                                             const MemoryQuestion& question, DeviceModel& device);
 
 }  // namespace lockstep::runtime
 

@@ -2,9 +2,16 @@ package(default_visibility = ["//runtime:users"])
 
 cc_library(
     name = "files",
-    srcs = ["files.cc"],
-    hdrs = ["files.h"],
+    srcs = [
+        "files.cc",
+        "line_file.cc",
+    ],
+    hdrs = [
+        "files.h",
+        "line_file.h",
+    ],
     deps = [
+        "//runtime/base:hash",
         "//runtime/base:status",
         "//third_party:abseil",
     ],

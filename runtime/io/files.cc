@@ -5,9 +5,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <functional>
 
+#include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 
 namespace lockstep::runtime {
@@ -16,6 +18,9 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kWriteBufferBytes = size_t{1} << 18;
+constexpr size_t kHashChunkBytes = size_t{4} << 20;
+constexpr std::string_view kTemporaryPrefix = ".lockstep-";
+constexpr std::string_view kTemporarySuffix = ".partial";
 
 fs::path FolderOf(const fs::path& path) {
   return path.has_parent_path() ? path.parent_path() : fs::path(".");
@@ -25,7 +30,7 @@ fs::path FolderOf(const fs::path& path) {
 // the file the permissions that the user's umask asks for.
 Descriptor OpenTemporary(const fs::path& folder, fs::path& chosen) {
   for (int attempt = 0;; ++attempt) {
-    chosen = folder / absl::StrCat(".lockstep-", getpid(), "-", attempt, ".partial");
+    chosen = folder / TemporaryName(absl::StrCat(getpid(), "-", attempt));
     const int number = open(chosen.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (number >= 0 || errno != EEXIST) return Descriptor(number);
   }
@@ -88,6 +93,17 @@ void MappedFile::Evict(std::span<const std::byte> part) const {
   madvise(data_.get() + (offset - into_page), part.size() + into_page, MADV_DONTNEED);
 }
 
+uint64_t MappedFile::HashAndEvict(std::span<const std::byte> part) const {
+  Checksum checksum;
+  while (!part.empty()) {
+    const std::span<const std::byte> chunk = part.first(std::min(part.size(), kHashChunkBytes));
+    checksum.Add(chunk);
+    Evict(chunk);
+    part = part.subspan(chunk.size());
+  }
+  return checksum.value();
+}
+
 absl::StatusOr<AtomicFile> AtomicFile::Create(const fs::path& path) {
   std::error_code ignored;
   if (const fs::file_status old = fs::status(path, ignored);
@@ -121,13 +137,9 @@ absl::Status AtomicFile::Flush() {
 
 absl::Status AtomicFile::Commit() {
   LOCKSTEP_RETURN_IF_ERROR(Flush());
-  if (fsync(file_.number()) != 0 || rename(temporary_.c_str(), path_.c_str()) != 0) {
-    return FileError("write", path_);
-  }
+  if (fsync(file_.number()) != 0) return FileError("write", path_);
+  LOCKSTEP_RETURN_IF_ERROR(RenameDurably(temporary_, path_));
   file_ = Descriptor();
-  // This makes the new name durable. Some file systems cannot, and the file is whole either way.
-  const Descriptor folder(open(FolderOf(path_).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (folder.is_open()) fsync(folder.number());
   return absl::OkStatus();
 }
 
@@ -145,21 +157,41 @@ absl::StatusOr<Descriptor> CreateScratchFile(const fs::path& folder) {
   return file;
 }
 
-absl::StatusOr<LineFile> LineFile::Create(const fs::path& path) {
-  Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666));
-  if (!file.is_open()) return FileError("write", path);
-  return LineFile(path, std::move(file));
+absl::StatusOr<std::vector<fs::path>> ListFolder(const fs::path& folder) {
+  std::vector<fs::path> paths;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    paths.push_back(entry->path());
+  }
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot read " + folder.string());
+  std::ranges::sort(paths);
+  return paths;
 }
 
-absl::Status LineFile::Append(std::string line) {
-  line += '\n';
-  absl::Status status = file_.Write(AsBytes(line), path_);
-  if (status.ok()) {
-    size_ += static_cast<int64_t>(line.size());
-  } else if (ftruncate(file_.number(), size_) != 0) {  // A full disk may have taken a part.
-    return FileError("write", path_);
+void SyncFolder(const fs::path& folder) {
+  const Descriptor handle(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (handle.is_open()) fsync(handle.number());
+}
+
+absl::Status RenameDurably(const fs::path& from, const fs::path& to) {
+  if (rename(from.c_str(), to.c_str()) != 0) return FileError("write", to);
+  SyncFolder(FolderOf(to));
+  return absl::OkStatus();
+}
+
+std::string TemporaryName(std::string_view tag) {
+  return absl::StrCat(kTemporaryPrefix, tag, kTemporarySuffix);
+}
+
+void RemoveTemporaries(const fs::path& folder) {
+  for (const fs::path& path : ListFolder(folder).value_or(std::vector<fs::path>())) {
+    const std::string name = path.filename().string();
+    std::error_code ignored;
+    if (name.starts_with(kTemporaryPrefix) && name.ends_with(kTemporarySuffix)) {
+      fs::remove_all(path, ignored);
+    }
   }
-  return status;
 }
 
 }  // namespace lockstep::runtime

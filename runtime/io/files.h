@@ -13,6 +13,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -66,6 +67,9 @@ class MappedFile {
   // touched. Does nothing if `part` is not in this file.
   void Evict(std::span<const std::byte> part) const;
 
+  // HashOf a part, of which little is resident at a time.
+  [[nodiscard]] uint64_t HashAndEvict(std::span<const std::byte> part) const;
+
  private:
   struct Unmap {
     size_t size;
@@ -107,25 +111,20 @@ absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_
 // A file in `folder` that has no name, and so vanishes when closed.
 absl::StatusOr<Descriptor> CreateScratchFile(const std::filesystem::path& folder);
 
-// A new text file that grows by whole lines, so that others can follow it.
-class LineFile {
- public:
-  // Fails if the file exists.
-  static absl::StatusOr<LineFile> Create(const std::filesystem::path& path);
+// The paths in a folder, in order of name.
+absl::StatusOr<std::vector<std::filesystem::path>> ListFolder(const std::filesystem::path& folder);
 
-  // Adds the line and a newline, or nothing.
-  absl::Status Append(std::string line);
+// Makes the names in a folder survive a loss of power, if its file system can.
+void SyncFolder(const std::filesystem::path& folder);
 
-  [[nodiscard]] bool empty() const { return size_ == 0; }
+// Renames a file or a folder, and syncs the folder that it is then in.
+absl::Status RenameDurably(const std::filesystem::path& from, const std::filesystem::path& to);
 
- private:
-  LineFile(std::filesystem::path path, Descriptor file)
-      : path_(std::move(path)), file_(std::move(file)) {}
+// A hidden name for a file or folder that is not finished.
+std::string TemporaryName(std::string_view tag);
 
-  std::filesystem::path path_;
-  Descriptor file_;
-  int64_t size_ = 0;
-};
+// Removes all with such names, as a process that was killed leaves them.
+void RemoveTemporaries(const std::filesystem::path& folder);
 
 }  // namespace lockstep::runtime
 

@@ -123,10 +123,14 @@ absl::StatusOr<TensorFile> TensorFile::Open(const std::filesystem::path& path) {
   return TensorFile(std::move(file), *std::move(contents));
 }
 
-absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(const std::filesystem::path& path,
-                                                            std::vector<Entry> entries) {
+void SafetensorsWriter::Sort(std::vector<Entry>& entries) {
   std::ranges::stable_sort(entries, std::greater(),
                            [](const Entry& entry) { return ByteWidth(entry.dtype); });
+}
+
+absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(const std::filesystem::path& path,
+                                                            std::vector<Entry> entries) {
+  Sort(entries);
   // transformers refuses weights that do not say whose layout they are in.
   std::string header = absl::StrCat("{\"", kMetadataKey, R"(":{"format":"pt"})");
   std::set<std::string_view> names = {kMetadataKey};

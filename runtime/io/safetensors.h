@@ -51,7 +51,10 @@ class SafetensorsWriter {
   static absl::StatusOr<SafetensorsWriter> Create(const std::filesystem::path& path,
                                                   std::vector<Entry> entries);
 
-  // The order in which Append expects their bytes: widest first, so that all are aligned.
+  // Puts entries in the order of the file: widest first, so that all are aligned.
+  static void Sort(std::vector<Entry>& entries);
+
+  // In that order, in which Append expects their bytes.
   [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
 
   absl::Status Append(std::span<const std::byte> bytes);

@@ -20,7 +20,8 @@ constexpr Seconds kGrace = 1s;
 constexpr Seconds kMoment = 50ms;
 
 // A letter that tells of a departure is this and then the message. An empty one says that the
-// failure has been reported.
+// failure has been reported, and kReady that its sender only waits for that.
+constexpr std::string_view kReady = "r";
 struct LetterHead {
   int64_t exchanges;
   int64_t code;
@@ -184,6 +185,10 @@ void Job::ReadLetters() {
   if (processes_ == 1) return;
   while (const std::optional<Letter> letter = transport_->Collect()) {
     LetterHead head{};
+    if (letter->bytes == kReady) {
+      ++ready_;
+      continue;
+    }
     if (letter->bytes.size() < sizeof(head)) {
       reported_ = true;
       continue;
@@ -195,7 +200,16 @@ void Job::ReadLetters() {
   }
 }
 
+bool Job::AwaitOthers() {
+  for (Wait wait;; wait.Pause()) {
+    ReadLetters();
+    if (ready_ == processes_ - 1) return true;
+    if (wait.elapsed() > timeout_ || absl::IsDeadlineExceeded(Cause())) return false;
+  }
+}
+
 void Job::Report(absl::FunctionRef<void(const absl::Status&)> report) {
+  if (process_ != 0) transport_->Post(0, std::string(kReady));
   for (Wait wait;; wait.Pause()) {
     ReadLetters();
     if (reported_) return;

@@ -77,6 +77,10 @@ class Job {
   // Does not wait. Only the first call counts.
   void Leave(const absl::Status& cause);
 
+  // After Leave, on process 0: waits until all the others have called Report, and so have saved
+  // what they could. False if one stalls.
+  [[nodiscard]] bool AwaitOthers();
+
   // After Leave. Calls `report` with the job's earliest real failure, on process 0, or on the next
   // if that one is silent. The others return when that is done, since a launcher ends the job as
   // soon as any process exits.
@@ -110,6 +114,7 @@ class Job {
   int64_t exchanges_ = 0;  // finished
   absl::Status failure_;
   std::vector<std::optional<Departure>> departures_{1};  // by process
+  int ready_ = 0;                                        // other processes that wait for the report
   bool reported_ = false;
 
   std::unique_ptr<Transport> transport_;

@@ -27,7 +27,7 @@ int BinOf(int64_t bytes) {
 }  // namespace
 
 BinAllocator::BinAllocator(RegionSource& source, std::optional<int64_t> limit)
-    : source_(source), limit_(limit) {
+    : source_(source), alignment_(source.alignment()), limit_(limit) {
   bins_.fill(kNone);
 }
 
@@ -39,7 +39,7 @@ BinAllocator::~BinAllocator() {
 
 absl::StatusOr<Allocation> BinAllocator::Allocate(int64_t bytes) {
   if (bytes < 0) return Invalid("a tensor would have a negative size (", bytes, " bytes)");
-  const int64_t size = RoundUp(std::clamp<int64_t>(bytes, 1, kMaxBytes), kBlockAlignment);
+  const int64_t size = RoundUp(std::clamp<int64_t>(bytes, 1, kMaxBytes), alignment_);
   int32_t id = BestFit(size);
   if (id != kNone) {
     RemoveFromBin(id);
@@ -62,6 +62,8 @@ absl::StatusOr<Allocation> BinAllocator::Allocate(int64_t bytes) {
   ++stats_.allocations;
   stats_.in_use += size;
   stats_.peak_in_use = std::max(stats_.peak_in_use, stats_.in_use);
+  const int64_t spare = top_ == kNone ? 0 : blocks_[top_].bytes;
+  stats_.peak_needed = std::max(stats_.peak_needed, stats_.reserved - spare);
   std::byte* base = spans_[block.region].region.base;
   return Allocation{base == nullptr ? nullptr : base + block.offset, bytes, id};
 }
@@ -194,7 +196,7 @@ int64_t BinAllocator::PaddedGrowth(int64_t from, int64_t needed) const {
   const int64_t to = from + needed;
   const int64_t padded = RoundUp(to, to < kLargeGranule / 2 ? kSmallGranule : kLargeGranule);
   const int64_t room = limit_.value_or(kMaxBytes - 1) - stats_.reserved;
-  return std::min(padded - from, room / kBlockAlignment * kBlockAlignment);
+  return std::min(padded - from, room / alignment_ * alignment_);
 }
 
 bool BinAllocator::GrowTop(int64_t bytes) {

@@ -39,6 +39,7 @@ struct MemoryStats {
   int64_t peak_in_use = 0;
   int64_t reserved = 0;
   int64_t peak_reserved = 0;
+  int64_t peak_needed = 0;  // the reserve less the top: the lowest limit that would have done
   int64_t allocations = 0;
   int64_t system_requests = 0;  // regions acquired or grown
   int64_t regions = 0;
@@ -97,6 +98,7 @@ class BinAllocator {
   void NoteReserved(int64_t more);
 
   RegionSource& source_;
+  const int64_t alignment_;
   const std::optional<int64_t> limit_;
   std::vector<Span> spans_;
   std::vector<Block> blocks_;

@@ -9,7 +9,7 @@
 
 namespace lockstep::runtime {
 
-// Every size that an allocator handles, and every address that it returns, is a multiple of this.
+// The least that a source may give as its alignment.
 inline constexpr int64_t kBlockAlignment = 64;
 
 struct Region {
@@ -21,6 +21,9 @@ struct Region {
 class RegionSource {
  public:
   virtual ~RegionSource() = default;
+
+  // Every size that an allocator handles, and every address that it returns, is a multiple of this.
+  [[nodiscard]] virtual int64_t alignment() const { return kBlockAlignment; }
 
   // A region of exactly `bytes`, or nothing if there is no room.
   virtual std::optional<Region> Acquire(int64_t bytes) = 0;
@@ -34,11 +37,17 @@ class RegionSource {
 // Regions with no memory behind them, for finding out what a sequence of allocations would take.
 class DryRegions final : public RegionSource {
  public:
+  explicit DryRegions(int64_t alignment = kBlockAlignment) : alignment_(alignment) {}
+
+  [[nodiscard]] int64_t alignment() const override { return alignment_; }
   std::optional<Region> Acquire(int64_t bytes) override {
     return Region{nullptr, bytes, INT64_MAX};
   }
   bool Grow(const Region& region, int64_t bytes) override { return true; }
   void Release(const Region& region) override {}
+
+ private:
+  int64_t alignment_;
 };
 
 }  // namespace lockstep::runtime

@@ -56,6 +56,7 @@ cc_library(
         ":dtype",
         ":schema",
         ":version",
+        "//runtime/base:hash",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/io:files",

@@ -22,10 +22,41 @@ int64_t BytesOf(const plan::State& state) {
 Shard ShardOf(const plan::State& state, RankPlace place) {
   const int64_t bytes = BytesOf(state);
   if (!state.sharded()) return {0, bytes};
-  const int64_t width = ByteWidth(state.dtype());
+  return EvenShard(bytes, ByteWidth(state.dtype()), place);
+}
+
+Shard EvenShard(int64_t bytes, int64_t width, RankPlace place) {
   const int64_t run = (bytes / width + place.ranks - 1) / place.ranks * width;
   const int64_t offset = std::min(bytes, place.rank * run);
   return {offset, std::min(run, bytes - offset)};
+}
+
+std::vector<uint32_t> BuffersOf(const plan::Command& command) {
+  std::vector<uint32_t> all;
+  const auto add = [&](std::initializer_list<int64_t> buffers) {
+    std::ranges::copy_if(buffers, std::back_inserter(all),
+                         [](int64_t buffer) { return buffer >= 0; });
+  };
+  if (const auto* c = command.action_as_Free()) add({c->buffer()});
+  if (const auto* c = command.action_as_ReadSize()) add({c->buffer()});
+  if (const auto* c = command.action_as_Launch())
+    all.assign(c->buffers()->begin(), c->buffers()->end());
+  if (const auto* c = command.action_as_MatMul())
+    add({c->a()->buffer(), c->b()->buffer(), c->bias(), c->out()});
+  if (const auto* c = command.action_as_Convolution()) add({c->input(), c->filter(), c->output()});
+  if (const auto* c = command.action_as_Copy()) add({c->from(), c->to()});
+  if (const auto* c = command.action_as_AllGather()) add({c->from(), c->to()});
+  if (const auto* c = command.action_as_ReduceScatter()) add({c->from(), c->to()});
+  if (const auto* c = command.action_as_Assign()) add({c->cost(), c->count(), c->out()});
+  if (const auto* c = command.action_as_AllReduce()) {
+    for (const plan::Reduced* part : *c->parts()) add({part->buffer()});
+  }
+  if (const auto* c = command.action_as_Attention()) {
+    add({c->query()->buffer(), c->key()->buffer(), c->value()->buffer(), c->bias(), c->out(),
+         c->statistics()});
+    for (const uint32_t buffer : SpanOf(c->gradients())) add({buffer});
+  }
+  return all;
 }
 
 bool IsScalar(const plan::Program& program, const plan::Output& output) {

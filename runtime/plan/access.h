@@ -3,12 +3,14 @@
 #ifndef RUNTIME_PLAN_ACCESS_H_
 #define RUNTIME_PLAN_ACCESS_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include <utility>
 #include "runtime/plan/plan_generated.h"
 
 namespace lockstep::runtime {
@@ -43,11 +45,34 @@ struct Shard {
   int64_t bytes = 0;
 };
 
+// With no bytes, it may lie outside both.
+inline Shard Overlap(Shard a, Shard b) {
+  const int64_t offset = std::max(a.offset, b.offset);
+  return {offset, std::max<int64_t>(0, std::min(a.offset + a.bytes, b.offset + b.bytes) - offset)};
+}
+
 Shard ShardOf(const plan::State& state, RankPlace place);
+
+// The same for any `bytes` of elements that are `width` wide.
+Shard EvenShard(int64_t bytes, int64_t width, RankPlace place);
+
+// Every buffer that a command reads, writes or frees.
+std::vector<uint32_t> BuffersOf(const plan::Command& command);
+
+inline bool IsCollective(const plan::Command& command) {
+  return command.action_as_AllReduce() || command.action_as_AllGather() ||
+         command.action_as_ReduceScatter();
+}
 
 // Whether it belongs in PyTorch's state_dict.
 inline bool IsWeight(const plan::State& state) {
   return state.kind() == plan::StateKind::Parameter || state.kind() == plan::StateKind::Buffer;
+}
+
+// Whether the symbol is the number of rows in the whole batch.
+inline bool CountsRows(const plan::Program& program, const plan::Symbol& symbol) {
+  return symbol.kind() == plan::SymbolKind::Input &&
+         std::cmp_equal(program.inputs()->Get(symbol.input())->batch_axis(), symbol.axis());
 }
 
 // Whether it has one element, whatever the batch.

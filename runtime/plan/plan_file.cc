@@ -1,13 +1,11 @@
 #include "runtime/plan/plan_file.h"
 
-#define XXH_STATIC_LINKING_ONLY  // for a hash state on the stack
-#include <xxhash.h>
-
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <vector>
 
+#include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
@@ -23,7 +21,6 @@ using Bytes = std::span<const std::byte>;
 constexpr std::array<char, 8> kMagic = {'\x89', 'L', 'K', 'P', 'L', 'A', 'N', '\n'};
 constexpr uint64_t kFormatVersion = 1;
 constexpr size_t kAlignment = 64;
-constexpr size_t kHashChunkBytes = size_t{4} << 20;
 
 struct Header {
   std::array<char, 8> magic = kMagic;
@@ -40,16 +37,6 @@ static_assert(sizeof(Header) == kAlignment);
 uint64_t ChecksumOf(const Header& header) {
   return XXH3_64bits(&header, offsetof(Header, checksum));
 }
-
-class Checksum {
- public:
-  Checksum() { XXH3_64bits_reset(&state_); }
-  void Add(Bytes bytes) { XXH3_64bits_update(&state_, bytes.data(), bytes.size()); }
-  [[nodiscard]] uint64_t value() const { return XXH3_64bits_digest(&state_); }
-
- private:
-  XXH3_state_t state_{};
-};
 
 // A section being written: pieces that each start at a multiple of kAlignment.
 class Section {
@@ -76,17 +63,6 @@ class Section {
   std::vector<Bytes> pieces_;
   uint64_t size_ = 0;
 };
-
-uint64_t ChecksumAndEvict(const MappedFile& file, Bytes bytes) {
-  Checksum checksum;
-  while (!bytes.empty()) {
-    const Bytes chunk = bytes.first(std::min(bytes.size(), kHashChunkBytes));
-    checksum.Add(chunk);
-    file.Evict(chunk);
-    bytes = bytes.subspan(chunk.size());
-  }
-  return checksum.value();
-}
 
 // Allows one wrong byte, so that damage to the magic is reported as damage.
 bool StartsLikePlan(Bytes file) {
@@ -196,10 +172,10 @@ absl::StatusOr<Plan> Plan::Load(const std::filesystem::path& path) {
 
   const Bytes packed = file.bytes().subspan(sizeof(Header), header->program_bytes);
   const Bytes weights = file.bytes().last(header->weights_bytes);
-  if (ChecksumAndEvict(file, packed) != header->program_checksum) {
+  if (file.HashAndEvict(packed) != header->program_checksum) {
     return WithContext(path.string(), Damaged("its program fails its checksum"));
   }
-  if (ChecksumAndEvict(file, weights) != header->weights_checksum) {
+  if (file.HashAndEvict(weights) != header->weights_checksum) {
     return WithContext(path.string(), Damaged("its weights fail their checksum"));
   }
   const absl::StatusOr<const plan::Program*> program = ReadProgram(packed, weights.size());

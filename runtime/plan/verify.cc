@@ -187,9 +187,8 @@ class Verifier {
   }
 
   void Verify(const plan::Command& command) {
-    Expect(!before_repeat_ || !(command.action_as_AllReduce() || command.action_as_AllGather() ||
-                                command.action_as_ReduceScatter() || command.action_as_Commit() ||
-                                command.action_as_Repeat()),
+    Expect(!before_repeat_ ||
+               !(IsCollective(command) || command.action_as_Commit() || command.action_as_Repeat()),
            "it cannot be repeated");
     switch (command.action_type()) {
       case plan::Action::Allocate:
@@ -344,6 +343,7 @@ class Verifier {
     Write(gather.to());
     Size(gather.outer());
     Size(gather.piece());
+    Enum(gather.dtype(), "element type");
   }
 
   void Verify(const plan::ReduceScatter& scatter) {

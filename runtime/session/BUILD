@@ -18,6 +18,7 @@ cc_library(
         "//runtime/collectives:shared_memory",
         "//runtime/cpu:cpu_device",
         "//runtime/cuda:backend",
+        "//runtime/cuda:workspace",
         "//runtime/device",
         "//runtime/executor:sizes",
         "//runtime/job",
@@ -29,6 +30,7 @@ cc_library(
     srcs = [
         "job_batches.cc",
         "job_outputs.cc",
+        "memory_guard.cc",
         "rank_threads.cc",
         "rank_threads.h",
         "session.cc",
@@ -37,6 +39,7 @@ cc_library(
     hdrs = [
         "job_batches.h",
         "job_outputs.h",
+        "memory_guard.h",
         "session.h",
         "weights.h",
     ],

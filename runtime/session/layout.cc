@@ -11,6 +11,7 @@
 #include "runtime/collectives/shared_memory.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/cuda/backend.h"
+#include "runtime/cuda/workspace.h"
 #include "runtime/session/cores.h"
 
 namespace lockstep::runtime {
@@ -166,6 +167,11 @@ absl::StatusOr<std::unique_ptr<Device>> Layout::OpenDevice(int rank) const {
   absl::StatusOr<std::unique_ptr<Device>> device = OpenCudaDevice(devices_[rank]);
   if (!device.ok()) return WithContext("cannot use " + DeviceName(rank), device.status());
   return device;
+}
+
+absl::StatusOr<std::unique_ptr<DeviceModel>> Layout::OpenModel(int rank) const {
+  if (backend_ == plan::Backend::Cuda) return ModelOfCudaDevice();
+  return OpenDevice(rank);
 }
 
 absl::StatusOr<std::unique_ptr<CommunicatorGroup>> Layout::Connect(std::span<Device* const> devices,

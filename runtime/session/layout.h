@@ -47,6 +47,9 @@ class Layout {
 
   [[nodiscard]] absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int rank) const;
 
+  // Enough to predict the rank's memory. It needs no GPU.
+  [[nodiscard]] absl::StatusOr<std::unique_ptr<DeviceModel>> OpenModel(int rank) const;
+
   // Links the ranks' devices, which must outlive the group, to each other and to the rest of `job`,
   // if there is one. `timeout` bounds a collective among GPUs; the job has its own.
   [[nodiscard]] absl::StatusOr<std::unique_ptr<CommunicatorGroup>> Connect(

@@ -1,6 +1,7 @@
 #include "runtime/session/weights.h"
 
 #include <algorithm>
+#include <functional>
 #include <set>
 
 #include "runtime/base/status.h"
@@ -37,6 +38,54 @@ absl::StatusOr<const TensorMap::value_type*> FindWeight(const plan::State& state
   return first;
 }
 
+// In the order of the file. An entry's tag is its state's index.
+std::vector<SafetensorsWriter::Entry> EntriesOf(const plan::Program& program) {
+  std::vector<SafetensorsWriter::Entry> entries;
+  for (uint32_t index = 0; index < program.states()->size(); ++index) {
+    const plan::State& state = *program.states()->Get(index);
+    if (!IsWeight(state)) continue;
+    for (const std::string& name : TextsOf(state.names())) {
+      entries.push_back(
+          {name, state.dtype(), {state.shape()->begin(), state.shape()->end()}, index});
+    }
+  }
+  SafetensorsWriter::Sort(entries);
+  return entries;
+}
+
+absl::Status ForEachChunk(const plan::Program& program, StateReader visit) {
+  std::vector<std::byte> chunk;
+  for (const SafetensorsWriter::Entry& entry : EntriesOf(program)) {
+    const plan::State& state = *program.states()->Get(entry.tag);
+    const int64_t bytes = BytesOf(state);
+    for (int64_t offset = 0; offset < bytes; offset += kSaveChunkBytes) {
+      chunk.resize(std::min(kSaveChunkBytes, bytes - offset));
+      LOCKSTEP_RETURN_IF_ERROR(visit(state, offset, chunk));
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Fills the first process's `chunk` of a sharded state.
+absl::Status GatherChunk(Session& session, Job& job, const plan::State& state, int64_t offset,
+                         std::span<std::byte> chunk) {
+  const auto part = [&](int process) {
+    return Overlap(session.HeldBy(process, state), {offset, std::ssize(chunk)});
+  };
+  const Shard own = part(job.process());
+  LOCKSTEP_ASSIGN_OR_RETURN(const std::span<std::byte> outgoing, job.Outgoing(own.bytes));
+  LOCKSTEP_RETURN_IF_ERROR(session.ReadState(state, own.offset, outgoing));
+  std::vector<ByteRange> to(job.processes());
+  std::vector<int64_t> from(job.processes());
+  to[0].bytes = own.bytes;
+  for (int process = 0; job.process() == 0 && process < job.processes(); ++process) {
+    from[process] = part(process).bytes;
+  }
+  LOCKSTEP_ASSIGN_OR_RETURN(const std::span<const std::byte> incoming, job.Exchange(to, from));
+  std::ranges::copy(incoming, chunk.begin());
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<std::string>> LoadWeights(Session& session, const TensorMap& tensors) {
@@ -71,29 +120,28 @@ absl::StatusOr<std::vector<std::string>> LoadWeights(Session& session, const Ten
   return unknown;
 }
 
-absl::Status SaveWeights(Session& session, const std::filesystem::path& path) {
-  const auto& states = *session.program().states();
-  std::vector<SafetensorsWriter::Entry> entries;
-  for (uint32_t index = 0; index < states.size(); ++index) {
-    const plan::State& state = *states.Get(index);
-    if (!IsWeight(state)) continue;
-    for (const std::string& name : TextsOf(state.names())) {
-      entries.push_back(
-          {name, state.dtype(), {state.shape()->begin(), state.shape()->end()}, index});
-    }
-  }
-  LOCKSTEP_ASSIGN_OR_RETURN(auto writer, SafetensorsWriter::Create(path, std::move(entries)));
-  std::vector<std::byte> chunk;
-  for (const SafetensorsWriter::Entry& entry : writer.entries()) {
-    const plan::State& state = *states.Get(entry.tag);
-    const int64_t bytes = BytesOf(state);
-    for (int64_t offset = 0; offset < bytes; offset += kSaveChunkBytes) {
-      chunk.resize(std::min(kSaveChunkBytes, bytes - offset));
-      LOCKSTEP_RETURN_IF_ERROR(session.ReadState(state, offset, chunk));
-      LOCKSTEP_RETURN_IF_ERROR(writer.Append(chunk));
-    }
-  }
+absl::Status WriteWeights(const plan::Program& program, StateReader read,
+                          const std::filesystem::path& path) {
+  LOCKSTEP_ASSIGN_OR_RETURN(auto writer, SafetensorsWriter::Create(path, EntriesOf(program)));
+  LOCKSTEP_RETURN_IF_ERROR(ForEachChunk(
+      program, [&](const plan::State& state, int64_t offset, std::span<std::byte> chunk) {
+        LOCKSTEP_RETURN_IF_ERROR(read(state, offset, chunk));
+        return writer.Append(chunk);
+      }));
   return writer.Commit();
+}
+
+absl::Status SaveWeights(Session& session, const std::filesystem::path& path) {
+  return WriteWeights(session.program(), std::bind_front(&Session::ReadState, &session), path);
+}
+
+absl::Status SaveWeights(Session& session, Job& job, const std::filesystem::path& path) {
+  const auto gather = [&](const plan::State& state, int64_t offset, std::span<std::byte> chunk) {
+    if (state.sharded()) return GatherChunk(session, job, state, offset, chunk);
+    return job.process() == 0 ? session.ReadState(state, offset, chunk) : absl::OkStatus();
+  };
+  return job.process() == 0 ? WriteWeights(session.program(), gather, path)
+                            : ForEachChunk(session.program(), gather);
 }
 
 }  // namespace lockstep::runtime

@@ -14,6 +14,8 @@ cc_library(
 cc_library(
     name = "run",
     srcs = [
+        "checkpointer.cc",
+        "checkpointer.h",
         "feed.cc",
         "feed.h",
         "launch.cc",
@@ -24,6 +26,8 @@ cc_library(
         "results_folder.cc",
         "results_folder.h",
         "run.cc",
+        "runner.cc",
+        "runner.h",
         "stop_signals.cc",
         "stop_signals.h",
     ],
@@ -36,6 +40,8 @@ cc_library(
         "//runtime/base:hash",
         "//runtime/base:status",
         "//runtime/base:text",
+        "//runtime/checkpoint",
+        "//runtime/data:cursor",
         "//runtime/data:dataset",
         "//runtime/data:output_collector",
         "//runtime/io:files",
@@ -53,18 +59,23 @@ cc_library(
 cc_library(
     name = "inspect",
     srcs = [
+        "devices.cc",
+        "forecast.cc",
         "inspect.cc",
         "inspect_commands.cc",
         "inspect_commands.h",
-        "inspect_memory.cc",
-        "inspect_memory.h",
         "table.cc",
         "table.h",
     ],
-    hdrs = ["inspect.h"],
+    hdrs = [
+        "devices.h",
+        "forecast.h",
+        "inspect.h",
+    ],
     deps = [
         "//runtime/base:status",
         "//runtime/base:text",
+        "//runtime/cuda:backend",
         "//runtime/executor",
         "//runtime/plan:access",
         "//runtime/plan:dtype",

@@ -10,6 +10,7 @@
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/plan/version.h"
+#include "tools/cli/devices.h"
 #include "tools/cli/errors.h"
 #include "tools/cli/inspect.h"
 #include "tools/cli/run.h"
@@ -43,6 +44,11 @@ void AddLayoutOptions(CLI::App& app, std::string& devices, std::string& split) {
   app.add_option("--split", split,
                  "Each device's share of every batch, such as 0,1,3 (default: equal)")
       ->type_name("SHARES");
+}
+
+absl::Status Print(const std::string& text) {
+  if (std::cout << text << std::flush) return absl::OkStatus();
+  return absl::UnavailableError("cannot write to the standard output");
 }
 
 // Examples are printed as they are written, not as a wrapped paragraph.
@@ -84,6 +90,33 @@ int ParseAndRun(int argc, char** argv,
 
 }  // namespace
 
+void AddForecastOptions(CLI::App& app, ForecastOptions& options) {
+  app.add_option("--size", options.sizes,
+                 "The value of a symbolic size, for predicting memory; may be repeated")
+      ->type_name("NAME=N")
+      ->allow_extra_args(false);
+  AddNumber(app, "--batch-size", options.batch_size, 1, "Rows in a batch, over all devices");
+  AddLayoutOptions(app, options.devices, options.split);
+  AddNumber(app, "--ranks", options.ranks, 1, "That many devices, in place of --devices")
+      ->excludes("--devices");
+}
+
+void AddMemoryLimit(CLI::App& app, std::optional<int64_t>& limit, const std::string& help) {
+  const auto parse = [&limit](const std::string& text) {
+    limit = runtime::ParseBytes(text);
+    if (!limit)
+      throw CLI::ValidationError("--memory-limit needs a size such as 512MiB or 40GB, not " +
+                                 runtime::Quoted(text));
+  };
+  app.add_option_function<std::string>("--memory-limit", parse, help)->type_name("SIZE");
+}
+
+Command AddDevicesCommand(CLI::App& app) {
+  return {app.add_subcommand("devices",
+                             "List this machine's devices, and the versions of NVIDIA's libraries"),
+          [] { return Print(DescribeMachine()); }};
+}
+
 Command AddRunCommand(CLI::App& app) {
   auto options = std::make_shared<RunOptions>();
   CLI::App& run = *app.add_subcommand("run", "Train with a plan, or evaluate with an --eval plan");
@@ -96,7 +129,8 @@ Command AddRunCommand(CLI::App& app) {
                  "With {rank} in it, each MPI process reads its own")
       ->type_name("PATH")
       ->required();
-  run.add_option("--out", options->out, "The folder for the results; it must hold no earlier ones")
+  run.add_option("--out", options->out,
+                 "The folder for the results; it must hold no earlier ones, unless to --resume")
       ->type_name("DIR")
       ->required();
   CLI::Option* epochs =
@@ -118,6 +152,26 @@ Command AddRunCommand(CLI::App& app) {
       run, "--timeout", options->timeout_seconds, 1,
       "How long a GPU or an MPI process waits for another before it stops the run (default: 600)")
       ->type_name("SECONDS");
+  AddMemoryLimit(run, options->memory_limit,
+                 "The most memory for tensors on each device; a batch that cannot fit is refused");
+  AddNumber(run, "--checkpoint-every", options->checkpoint_every, 1,
+            "Save a checkpoint in DIR/checkpoints every N steps, and at the end");
+  run.add_flag("--resume", options->resume,
+               "Go on from the newest checkpoint in DIR, or start afresh if there is none");
+  CLI::Option* eval_plan =
+      run.add_option("--eval-plan", options->eval_plan,
+                     "An --eval plan of the model, to run on the weights while they train")
+          ->type_name("FILE");
+  eval_plan->needs(
+      run.add_option("--eval-data", options->eval_data, "Its data, in the forms of --data")
+          ->type_name("PATH")
+          ->needs(eval_plan));
+  AddNumber(run, "--eval-every", options->eval_every, 1,
+            "Steps between evaluations (default: an epoch's)")
+      ->needs(eval_plan);
+  AddNumber(run, "--eval-batch-size", options->eval_batch_size, 1,
+            "Rows in its batches (default: --batch-size)")
+      ->needs(eval_plan);
   SetExamples(run, R"(
 Training writes DIR/metrics.jsonl and DIR/model.safetensors, or DIR/stopped.safetensors
 if it ends early. Evaluation writes DIR/metrics.jsonl, DIR/outputs.safetensors and
@@ -133,26 +187,19 @@ Examples:
 }
 
 Command AddInspectCommand(CLI::App& app, PlanLoader load) {
-  auto options = std::make_shared<InspectOptions>();
+  auto options = std::make_shared<ForecastOptions>();
   auto file = std::make_shared<std::string>();
   CLI::App& inspect = *app.add_subcommand(
       "inspect", "Show a plan's inputs, weights, kernels, collectives and peak memory");
   inspect.add_option("file", *file, "The plan")->type_name("FILE")->required();
-  inspect
-      .add_option("--size", options->sizes,
-                  "The value of a symbolic size, for predicting memory; may be repeated")
-      ->type_name("NAME=N")
-      ->allow_extra_args(false);
-  AddNumber(inspect, "--batch-size", options->batch_size, 1, "Rows in a batch, over all devices");
-  AddLayoutOptions(inspect, options->devices, options->split);
+  AddForecastOptions(inspect, *options);
   SetExamples(inspect, R"(
 Example:
   lockstep inspect train.plan --batch-size 64 --devices cpu:0,cpu:1)");
   return {&inspect, [options, file, load = std::move(load)]() -> absl::Status {
             LOCKSTEP_ASSIGN_OR_RETURN(const runtime::Plan plan, load(*file));
             LOCKSTEP_ASSIGN_OR_RETURN(const std::string report, Inspect(plan.program(), *options));
-            if (std::cout << report << std::flush) return absl::OkStatus();
-            return absl::UnavailableError("cannot write to the standard output");
+            return Print(report);
           }};
 }
 

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "runtime/plan/plan_file.h"
+#include "tools/cli/forecast.h"
 
 namespace CLI {
 class App;
@@ -27,6 +28,11 @@ using PlanLoader = std::function<absl::StatusOr<runtime::Plan>(const std::filesy
 
 Command AddRunCommand(CLI::App& app);
 Command AddInspectCommand(CLI::App& app, PlanLoader load);
+Command AddDevicesCommand(CLI::App& app);
+
+// Options that `compile` has too.
+void AddForecastOptions(CLI::App& app, ForecastOptions& options);
+void AddMemoryLimit(CLI::App& app, std::optional<int64_t>& limit, const std::string& help);
 
 // Runs the chosen command, and returns the exit status: 0, 1 if it failed, or 2 for a mistake in
 // the command line. A failure prints "error: <message>", unless its message is empty.

@@ -20,6 +20,10 @@ void PrintError(std::string_view message) {
   std::cerr << text;
 }
 
+void PrintWarning(std::string_view message) {
+  std::cerr << "warning: " + runtime::Printable(message) + "\n";
+}
+
 void LetFirstProcessSpeak() {
   if (runtime::FindLaunch().value_or(runtime::Launch{}).process == 0) return;
   std::this_thread::sleep_for(std::chrono::seconds(3));

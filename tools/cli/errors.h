@@ -9,6 +9,7 @@ namespace lockstep::cli {
 
 // Writes "error: <message>" to the standard error, in one piece and without control characters.
 void PrintError(std::string_view message);
+void PrintWarning(std::string_view message);
 
 // For an error that a launcher's processes meet before they can talk, most likely all of them. All
 // but the first pause here, so that the launcher ends them before they repeat its message.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <utility>
 #include "absl/strings/str_replace.h"
 #include "runtime/base/status.h"
 #include "runtime/job/facts.h"
@@ -18,48 +19,73 @@ constexpr std::string_view kRank = "{rank}";
 
 bool IsOwnData(std::string_view path) { return path.find(kRank) != std::string_view::npos; }
 
+std::string OwnPath(std::string_view path, const runtime::Job& job) {
+  return absl::StrReplaceAll(path, {{kRank, absl::StrCat(job.process())}});
+}
+
 absl::StatusOr<std::unique_ptr<Feed>> Feed::Open(runtime::Job& job, const plan::Program& program,
                                                  std::string_view path,
                                                  const runtime::DataOptions& options) {
-  const std::string own_path = absl::StrReplaceAll(path, {{kRank, absl::StrCat(job.process())}});
-  LOCKSTEP_ASSIGN_OR_RETURN(auto dataset, runtime::Dataset::Open(own_path, program, options));
-  int64_t steps = dataset->batches_an_epoch();
+  LOCKSTEP_ASSIGN_OR_RETURN(auto dataset,
+                            runtime::Dataset::Open(OwnPath(path, job), program, options));
+  const std::vector<int64_t> own = {dataset->is_folder() ? 1 : 0, dataset->items(),
+                                    dataset->items_a_batch()};
+  std::vector<std::vector<int64_t>> sources = {own};
   if (IsOwnData(path)) {
-    LOCKSTEP_ASSIGN_OR_RETURN(const auto counts, job.ShareWords({&steps, 1}));
-    steps = std::ranges::max(counts)[0];
+    LOCKSTEP_ASSIGN_OR_RETURN(sources, job.ShareWords(own));
   } else {
-    LOCKSTEP_RETURN_IF_ERROR(
-        runtime::RequireSame(job, {{"the number of batches in --data", absl::StrCat(steps)}}));
+    LOCKSTEP_RETURN_IF_ERROR(runtime::RequireSame(
+        job, {{"the number of batches in --data", absl::StrCat((own[1] - 1) / own[2] + 1)}}));
   }
-  return std::unique_ptr<Feed>(new Feed(job, std::move(dataset), IsOwnData(path), steps));
+  runtime::DataPosition start{.shuffle = options.shuffle, .seed = options.seed};
+  std::vector<int64_t> batch_items;
+  for (const std::vector<int64_t>& source : sources) {
+    start.sources.push_back({source[0] != 0, source[1]});
+    batch_items.push_back(source[2]);
+  }
+  return std::unique_ptr<Feed>(new Feed(job, std::move(dataset), IsOwnData(path),
+                                        {std::move(start), std::move(batch_items)}));
 }
 
 void Feed::Start(int64_t steps) {
-  const int64_t own = dataset_->batches_an_epoch();
-  batches_ = std::make_unique<runtime::Prefetcher>(
-      *dataset_, 0, steps / steps_an_epoch_ * own + std::min(own, steps % steps_an_epoch_));
+  batches_.reset();
+  next_.reset();
+  dataset_->StartAt(cursor_.position().epochs, cursor_.position().sources[source()].taken);
+  unread_ = cursor_.BatchesIn(steps, source());
+  batches_ = std::make_unique<runtime::Prefetcher>(*dataset_, 0, unread_);
 }
 
-absl::Status Feed::Step(runtime::Session& session) {
-  const plan::Program& program = session.program();
-  const bool has_data = taken_ % steps_an_epoch_ < dataset_->batches_an_epoch();
-  const std::string step = absl::StrCat("step ", ++taken_);
-  const absl::StatusOr<runtime::Batch> batch = has_data ? batches_->Next() : runtime::Batch{};
-  if (!batch.ok()) return WithContext(step, batch.status());
+absl::StatusOr<runtime::Batch> Feed::Take() {
+  if (next_) return *std::exchange(next_, std::nullopt);
+  --unread_;
+  return batches_->Next();
+}
 
+absl::Status Feed::Step(runtime::Session& session, runtime::Role role, std::string_view name) {
+  const plan::Program& program = session.program(role);
+  const bool has_data = cursor_.BatchesIn(1, source()) > 0;
+  const absl::StatusOr<runtime::Batch> batch = has_data ? Take() : runtime::Batch{};
+  if (!batch.ok()) return WithContext(name, batch.status());
   const runtime::TensorMap& tensors = batch->contents.tensors;
   const auto in_batch = [&](const absl::Status& status) {
     if (status.ok()) return status;
-    return WithContext(has_data ? absl::StrCat(step, " (", batch->origin, ")") : step, status);
+    return WithContext(has_data ? absl::StrCat(name, " (", batch->origin, ")") : name, status);
   };
   if (has_data) LOCKSTEP_RETURN_IF_ERROR(in_batch(runtime::CountRows(program, tensors).status()));
-  if (!own_data_) {
-    LOCKSTEP_RETURN_IF_ERROR(WithContext(step, runtime::RequireSameBatch(job_, program, tensors)));
-    return in_batch(session.Step(tensors));
+
+  if (own_data_) {
+    const auto own = runtime::JoinBatches(job_, program, has_data ? &tensors : nullptr);
+    if (!own.ok()) return WithContext(name, own.status());
+    LOCKSTEP_RETURN_IF_ERROR(
+        in_batch(session.Step(own->contents.tensors, {.part = own->part, .role = role})));
+  } else {
+    LOCKSTEP_RETURN_IF_ERROR(WithContext(name, runtime::RequireSameBatch(job_, program, tensors)));
+    if (session.layout().backend() == plan::Backend::Cuda && unread_ > 0) next_ = Take();
+    const runtime::TensorMap* next = next_ && next_->ok() ? &(*next_)->contents.tensors : nullptr;
+    LOCKSTEP_RETURN_IF_ERROR(in_batch(session.Step(tensors, {.next = next, .role = role})));
   }
-  const auto own = runtime::JoinBatches(job_, program, has_data ? &tensors : nullptr);
-  if (!own.ok()) return WithContext(step, own.status());
-  return in_batch(session.Step(own->contents.tensors, own->part));
+  cursor_.Advance();
+  return absl::OkStatus();
 }
 
 }  // namespace lockstep::cli

@@ -6,14 +6,10 @@
 #ifndef TOOLS_CLI_FEED_H_
 #define TOOLS_CLI_FEED_H_
 
-#include <cstdint>
 #include <memory>
 #include <optional>
-#include <string>
 #include <string_view>
-
-#include "absl/status/status.h"
-#include "absl/status/statusor.h"
+#include "runtime/data/cursor.h"
 #include "runtime/data/dataset.h"
 #include "runtime/data/prefetcher.h"
 #include "runtime/job/job.h"
@@ -22,6 +18,7 @@
 namespace lockstep::cli {
 
 bool IsOwnData(std::string_view path);
+std::string OwnPath(std::string_view path, const runtime::Job& job);
 
 class Feed {
  public:
@@ -30,29 +27,31 @@ class Feed {
                                                     const runtime::DataOptions& options);
 
   [[nodiscard]] bool own_data() const { return own_data_; }
-  [[nodiscard]] int64_t steps_an_epoch() const { return steps_an_epoch_; }
+  // After the steps that have succeeded. It may be moved before Start.
+  runtime::Cursor& cursor() { return cursor_; }
 
-  // Starts to read ahead, for this many steps.
+  // Starts to read ahead from the cursor, for this many steps.
   void Start(int64_t steps);
 
-  // Runs the session on the next batch. An error names the step, and the batch where it may be at
-  // fault.
-  absl::Status Step(runtime::Session& session);
+  // Runs the session on the next batch. An error starts with `name`, and names the batch where
+  // that may be at fault.
+  absl::Status Step(runtime::Session& session, runtime::Role role, std::string_view name);
 
  private:
   Feed(runtime::Job& job, std::unique_ptr<runtime::Dataset> dataset, bool own_data,
-       int64_t steps_an_epoch)
-      : job_(job),
-        dataset_(std::move(dataset)),
-        own_data_(own_data),
-        steps_an_epoch_(steps_an_epoch) {}
+       runtime::Cursor cursor)
+      : job_(job), dataset_(std::move(dataset)), own_data_(own_data), cursor_(std::move(cursor)) {}
+
+  [[nodiscard]] int source() const { return own_data_ ? job_.process() : 0; }
+  absl::StatusOr<runtime::Batch> Take();
 
   runtime::Job& job_;
   const std::unique_ptr<runtime::Dataset> dataset_;
   const bool own_data_;
-  const int64_t steps_an_epoch_;
+  runtime::Cursor cursor_;
   std::unique_ptr<runtime::Prefetcher> batches_;
-  int64_t taken_ = 0;
+  int64_t unread_ = 0;
+  std::optional<absl::StatusOr<runtime::Batch>> next_;  // already shown to the session
 };
 
 }  // namespace lockstep::cli

@@ -10,7 +10,7 @@
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
 #include "tools/cli/inspect_commands.h"
-#include "tools/cli/inspect_memory.h"
+
 #include "tools/cli/table.h"
 
 namespace lockstep::cli {
@@ -96,6 +96,7 @@ std::string DescribeWeights(const plan::Program& program, plan::StateKind kind,
       notes.emplace_back("frozen");
       frozen += count;
     }
+    if (state->sharded()) notes.emplace_back("sharded");
     if (names.size() > 1) {
       notes.push_back("tied to " + absl::StrJoin(names.begin() + 1, names.end(), ", "));
     }
@@ -134,18 +135,49 @@ std::string DescribeOtherStates(const plan::Program& program) {
   return "\nOther state\n" + table.Format();
 }
 
+std::string DescribeMemory(const plan::Program& program, const Forecast& forecast) {
+  if (!forecast.missing.empty())
+    return "\nPeak memory depends on these sizes; give them to see it\n" +
+           AskForSizes(program, forecast);
+  const runtime::Layout& layout = forecast.layout;
+  Table totals({"device", ">threads", ">rows", ">peak", ">in bytes", ">reserved"});
+  Table kinds({"device", ">weights", ">gradients", ">optimiser", ">activations", ">workspace"});
+  for (int rank = 0; rank < layout.ranks(); ++rank) {
+    const runtime::MemoryStats& memory = forecast.ranks[rank].stats;
+    totals.Add({layout.DeviceName(rank),
+                layout.backend() == plan::Backend::Cpu ? absl::StrCat(layout.ThreadsARank()) : "",
+                FormatCount(forecast.rows[rank].count), FormatBytes(memory.peak_in_use),
+                FormatCount(memory.peak_in_use), FormatBytes(memory.peak_reserved)});
+    std::vector<std::string> row = {layout.DeviceName(rank)};
+    for (const int64_t bytes : forecast.ranks[rank].by_kind) row.push_back(FormatCount(bytes));
+    kinds.Add(std::move(row));
+  }
+  return absl::StrCat(
+      "\nPeak memory", forecast.given.empty() ? "" : " with ", forecast.given, "\n",
+      totals.Format(),
+      forecast.ranks[0].bounded
+          ? "  These are upper bounds: sizes that the data decides are taken at their largest.\n"
+          : "",
+      "\nBytes at that peak, by kind\n", kinds.Format());
+}
+
 }  // namespace
 
-absl::StatusOr<std::string> Inspect(const plan::Program& program, const InspectOptions& options) {
-  LOCKSTEP_ASSIGN_OR_RETURN(const MemoryReport memory, DescribeMemory(program, options));
+absl::StatusOr<std::string> Inspect(const plan::Program& program, const ForecastOptions& options) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const Forecast forecast, ForecastMemory(program, options));
+  std::optional<runtime::Sizes> sizes;
+  if (forecast.missing.empty()) {
+    LOCKSTEP_ASSIGN_OR_RETURN(runtime::Sizes first, FirstSizes(program, forecast));
+    sizes.emplace(std::move(first));
+  }
   return absl::StrCat(
       DescribeTarget(program), DescribeTensors(program, "Inputs", *program.inputs()),
       DescribeSymbols(program), DescribeConditions(program),
       DescribeTensors(program, "Outputs", *program.outputs()),
       DescribeWeights(program, plan::StateKind::Parameter, "Parameters"),
       DescribeWeights(program, plan::StateKind::Buffer, "Buffers"), DescribeOtherStates(program),
-      DescribeKernels(program), DescribeLibraryCalls(program),
-      DescribeCollectives(program, memory.sizes), memory.text);
+      DescribeKernels(program), DescribeLibraryCalls(program), DescribeCollectives(program, sizes),
+      DescribeMemory(program, forecast));
 }
 
 }  // namespace lockstep::cli

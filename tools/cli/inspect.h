@@ -10,17 +10,11 @@
 
 #include "absl/status/statusor.h"
 #include "runtime/plan/plan_generated.h"
+#include "tools/cli/forecast.h"
 
 namespace lockstep::cli {
 
-struct InspectOptions {
-  std::vector<std::string> sizes;  // each is NAME=N
-  std::optional<int64_t> batch_size;
-  std::string devices;  // empty for one that suits the plan
-  std::string split;
-};
-
-absl::StatusOr<std::string> Inspect(const plan::Program& program, const InspectOptions& options);
+absl::StatusOr<std::string> Inspect(const plan::Program& program, const ForecastOptions& options);
 
 }  // namespace lockstep::cli
 

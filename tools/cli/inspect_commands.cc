@@ -94,6 +94,12 @@ std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
     return {"matmul", absl::StrCat(SpellShape(program, batch, {matmul->m(), matmul->k()}), " @ ",
                                    SpellShape(program, batch, {matmul->k(), matmul->n()}))};
   }
+  if (const plan::Attention* attention = command.action_as_Attention()) {
+    return {SpanOf(attention->gradients()).empty() ? "attention" : "attention gradient",
+            SpellShape(program, {},
+                       {attention->batch(), attention->heads(), attention->queries(),
+                        attention->keys(), attention->width()})};
+  }
   if (const plan::Assign* assign = command.action_as_Assign()) {
     return {"assignment",
             SpellShape(program, {}, {assign->rows(), assign->targets(), assign->queries()})};
@@ -137,6 +143,14 @@ std::string MeaningOf(const plan::Program& program, const plan::Symbol& symbol) 
       return "which of them one device is";
     case plan::SymbolKind::Data:
       break;
+  }
+  for (const plan::Command* command : *program.commands()) {
+    const plan::Repeat* repeat = command->action_as_Repeat();
+    if (repeat == nullptr) continue;
+    if (program.symbols()->Get(repeat->count()) == &symbol)
+      return "how many rows one micro-batch has";
+    if (program.symbols()->Get(repeat->offset()) == &symbol)
+      return "the first of them, among one device's";
   }
   return "a size that the data decides, as one device sees it";
 }
@@ -200,7 +214,7 @@ std::string DescribeCollectives(const plan::Program& program,
       }
     } else if (const plan::AllGather* gather = command->action_as_AllGather()) {
       kind = "allgather";
-      gathers = true;
+      gathers |= !gather->even();
       buffers.push_back(gather->to());
     } else if (const plan::ReduceScatter* scatter = command->action_as_ReduceScatter()) {
       kind = "reduce-scatter";

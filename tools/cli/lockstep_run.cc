@@ -5,6 +5,7 @@
 int main(int argc, char** argv) {
   return lockstep::cli::Main(argc, argv, [](CLI::App& app) {
     return std::vector{lockstep::cli::AddRunCommand(app),
-                       lockstep::cli::AddInspectCommand(app, lockstep::runtime::Plan::Load)};
+                       lockstep::cli::AddInspectCommand(app, lockstep::runtime::Plan::Load),
+                       lockstep::cli::AddDevicesCommand(app)};
   });
 }

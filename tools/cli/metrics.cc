@@ -51,8 +51,9 @@ double Metrics::MeanOf(const Series& series) const {
   return series.weighted_sum / static_cast<double>(rows_);
 }
 
-std::string Metrics::JsonSummary() const {
-  std::string text = absl::StrCat(R"({"rows": )", rows_);
+std::string Metrics::JsonSummary(std::optional<int64_t> step) const {
+  std::string text =
+      absl::StrCat("{", step ? absl::StrCat(R"("step": )", *step, ", ") : "", R"("rows": )", rows_);
   for (const Series& series : series_) {
     absl::StrAppend(&text, ", ", JsonString(series.key), ": ", JsonNumber(MeanOf(series)));
   }

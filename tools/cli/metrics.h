@@ -35,7 +35,7 @@ class Metrics {
 
   [[nodiscard]] int64_t rows() const { return rows_; }
   [[nodiscard]] double seconds() const { return seconds_; }
-  [[nodiscard]] std::string JsonSummary() const;
+  [[nodiscard]] std::string JsonSummary(std::optional<int64_t> step = std::nullopt) const;
   [[nodiscard]] std::string Means() const;  // a line each, for people
 
  private:

@@ -41,7 +41,7 @@ void Progress::Update(int64_t rows, double seconds, std::optional<double> loss) 
   if (step_ != 1 && step_ != steps_ && since_shown_ < (terminal_ ? 0.1 : 1.0)) return;
   since_shown_ = 0;
 
-  std::string line = absl::StrCat("step ", step_, "/", steps_);
+  std::string line = absl::StrCat("step ", earlier_ + step_, "/", earlier_ + steps_);
   if (loss) absl::StrAppendFormat(&line, "  loss %.5g", *loss);
   const double rate = static_cast<double>(timed_rows_) / std::max(timed_seconds_, 1e-9);
   absl::StrAppend(

@@ -18,8 +18,9 @@ std::string FormatDuration(double seconds);
 
 class Progress {
  public:
-  Progress(std::ostream& out, bool terminal, int64_t steps)
-      : out_(out), terminal_(terminal), steps_(steps) {}
+  // `steps` are to come, after the `earlier` ones of a run that is resumed.
+  Progress(std::ostream& out, bool terminal, int64_t steps, int64_t earlier = 0)
+      : out_(out), terminal_(terminal), steps_(steps), earlier_(earlier) {}
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
@@ -27,10 +28,14 @@ class Progress {
   // Reports one more step.
   void Update(int64_t rows, double seconds, std::optional<double> loss);
 
+  // Shows a line that stays.
+  void Remark(std::string_view line) { out_ << (terminal_ ? "\r\x1b[K" : "") << line << std::endl; }
+
  private:
   std::ostream& out_;
   const bool terminal_;
   const int64_t steps_;
+  const int64_t earlier_;
   int64_t step_ = 0;
   double since_shown_ = 0;
 

@@ -1,41 +1,48 @@
 // The folder that one run writes to.
 //
-// Creating metrics.jsonl claims it, which also shows that it can be written, and keeps out a second
-// run. A run that finishes no step gives up the claim, so that the command can simply be repeated.
+// Holding the lock on metrics.jsonl claims it, which also shows that it can be written, and keeps
+// out a second run. A run that finishes no step gives up the claim, so that the command can be
+// repeated.
 
 #ifndef TOOLS_CLI_RESULTS_FOLDER_H_
 #define TOOLS_CLI_RESULTS_FOLDER_H_
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
-
-#include "absl/status/status.h"
-#include "absl/status/statusor.h"
-#include "runtime/io/files.h"
+#include "runtime/io/line_file.h"
 
 namespace lockstep::cli {
 
 class ResultsFolder {
  public:
   static constexpr std::string_view kMetrics = "metrics.jsonl";
+  static constexpr std::string_view kEvaluations = "eval.jsonl";
+  static constexpr std::string_view kCheckpoints = "checkpoints";
   static constexpr std::string_view kModel = "model.safetensors";
   static constexpr std::string_view kStopped = "stopped.safetensors";
   static constexpr std::string_view kOutputs = "outputs.safetensors";
   static constexpr std::string_view kSummary = "summary.json";
 
-  // Creates the folder if need be. Fails if it holds any of the files above.
-  static absl::StatusOr<std::unique_ptr<ResultsFolder>> Claim(const std::filesystem::path& path);
-
+  // Creates the folder if need be. Fails if it holds any of the above, unless to `resume` training.
+  static absl::StatusOr<std::unique_ptr<ResultsFolder>> Claim(const std::filesystem::path& path,
+                                                              bool resume);
   ResultsFolder(const ResultsFolder&) = delete;
   ResultsFolder& operator=(const ResultsFolder&) = delete;
   ~ResultsFolder();
 
   [[nodiscard]] std::filesystem::path PathOf(std::string_view name) const { return path_ / name; }
 
+  // Each line begins with its step.
   absl::Status AppendMetrics(std::string line) { return metrics_.Append(std::move(line)); }
+  absl::Status AppendEvaluation(std::string line);
+
+  // Drops the lines of later steps, and what a killed run left unfinished.
+  absl::Status RewindTo(int64_t step);
+  // Waits until the lines are on the disk.
+  [[nodiscard]] absl::Status Sync() const;
 
  private:
   ResultsFolder(std::filesystem::path path, bool created, runtime::LineFile metrics)
@@ -44,6 +51,7 @@ class ResultsFolder {
   const std::filesystem::path path_;
   const bool created_;
   runtime::LineFile metrics_;
+  std::optional<runtime::LineFile> evaluations_;
 };
 
 }  // namespace lockstep::cli

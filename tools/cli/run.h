@@ -23,6 +23,15 @@ struct RunOptions {
   std::string devices;  // empty for one that suits the plan
   std::string split;
   int64_t timeout_seconds = 600;
+  std::optional<int64_t> memory_limit;
+  std::optional<int64_t> checkpoint_every;
+  bool resume = false;
+
+  // Evaluation while training. The first two come together.
+  std::string eval_plan;
+  std::string eval_data;
+  std::optional<int64_t> eval_every;  // by default, at the end of each epoch
+  std::optional<int64_t> eval_batch_size;
 };
 
 // Progress and warnings go to the standard error, and an evaluation's means to the standard output.

@@ -1,3 +1,5 @@
+load("//third_party:mlir.bzl", "mlir_library")
+
 package(
     default_testonly = True,
     default_visibility = ["//tests:__subpackages__"],
@@ -22,4 +24,29 @@ cc_library(
         "//third_party:abseil",
         "//third_party:xxhash",
     ],
+)
+
+mlir_library(
+    name = "simulate_main",
+    srcs = [
+        "host_kernels.cc",
+        "host_kernels.h",
+        "simulate_kernels.cc",
+    ],
+    deps = [
+        ":entry",
+        ":simulated_module",
+        "//compiler",
+        "//compiler/cpu",
+        "//runtime/io:files",
+        "//runtime/plan:access",
+        "//runtime/plan:plan_file",
+        "//tools:load_model",
+    ],
+    alwayslink = True,
+)
+
+cc_binary(
+    name = "simulate-kernels",
+    deps = [":simulate_main"],
 )

@@ -74,10 +74,8 @@ absl::Status Verdict(const Thread& thread) {
       return absl::OkStatus();
     case Violation::kMisaligned:
       return Fault(thread, "used a misaligned address");
-    case Violation::kOutsideSharedMemory:
-      return Fault(thread, "used an address outside shared memory");
     default:
-      return Fault(thread, "reached code that should be unreachable");
+      return Fault(thread, "used an address outside shared memory");
   }
 }
 

@@ -10,7 +10,7 @@ namespace lockstep::simulator {
 // Part of the file's name, so that a file of another layout is never opened.
 inline constexpr int kEntryVersion = 1;
 
-enum class Violation : uint8_t { kNone, kMisaligned, kOutsideSharedMemory, kUnreachable };
+enum class Violation : uint8_t { kNone, kMisaligned, kOutsideSharedMemory };
 
 // What a running thread can ask of the machine. `site` tells a kernel's barriers and shuffles
 // apart.

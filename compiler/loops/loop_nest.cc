@@ -1,4 +1,4 @@
-#include "compiler/cpu/loop_nest.h"
+#include "compiler/loops/loop_nest.h"
 
 #include <numeric>
 
@@ -6,7 +6,7 @@
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
-namespace lockstep::cpu {
+namespace lockstep {
 
 namespace arith = mlir::arith;
 using mlir::Value;
@@ -143,4 +143,13 @@ LoopNest::Values LoopNest::loop(const Placed& begin, const Placed& end, int64_t 
   return Values(op.getResults());
 }
 
-}  // namespace lockstep::cpu
+void LoopNest::when(const Placed& condition, llvm::function_ref<void()> body) {
+  auto op = here().create<mlir::scf::IfOp>(location_, mlir::TypeRange(), condition.value,
+                                           /*addThenBlock=*/true, /*addElseBlock=*/false);
+  loops_.push_back(op);
+  body();
+  here().create<mlir::scf::YieldOp>(location_);
+  loops_.pop_back();
+}
+
+}  // namespace lockstep

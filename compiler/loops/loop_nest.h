@@ -1,14 +1,14 @@
 // Emits code into a nest of loops, each op in the outermost loop in which its operands are known,
 // and as a scalar unless one of them differs among the lanes of the vector loop.
 
-#ifndef COMPILER_CPU_LOOP_NEST_H_
-#define COMPILER_CPU_LOOP_NEST_H_
+#ifndef COMPILER_LOOPS_LOOP_NEST_H_
+#define COMPILER_LOOPS_LOOP_NEST_H_
 
 #include "llvm/ADT/StringMap.h"
 #include "mlir/IR/Builders.h"
 #include "ops/size/facts.h"
 
-namespace lockstep::cpu {
+namespace lockstep {
 
 // A value, and how many loops enclose it.
 struct Placed {
@@ -58,6 +58,9 @@ class LoopNest {
   Values loop(const Placed& begin, const Placed& end, int64_t step, mlir::ValueRange initial,
               llvm::function_ref<Values(const Placed&, mlir::ValueRange)> body);
 
+  // Runs `body` only if the scalar `condition` holds. It counts as a loop.
+  void when(const Placed& condition, llvm::function_ref<void()> body);
+
  private:
   Placed evaluate(const Atom& atom, const Facts& facts);
 
@@ -78,6 +81,6 @@ Placed LoopNest::make(llvm::ArrayRef<Placed> operands, Attributes... attributes)
   });
 }
 
-}  // namespace lockstep::cpu
+}  // namespace lockstep
 
-#endif  // COMPILER_CPU_LOOP_NEST_H_
+#endif  // COMPILER_LOOPS_LOOP_NEST_H_

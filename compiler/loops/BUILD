@@ -1,0 +1,12 @@
+load("//third_party:mlir.bzl", "mlir_library")
+
+mlir_library(
+    name = "loops",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//compiler:__subpackages__"],
+    deps = [
+        "//ops",
+        "//ops/kernel",
+    ],
+)

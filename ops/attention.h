@@ -1,0 +1,29 @@
+// Scaled dot-product attention; see attention.td. A mask may be null.
+
+#ifndef OPS_ATTENTION_H_
+#define OPS_ATTENTION_H_
+
+#include "ops/core/interfaces.h"
+#include "ops/pointwise.h"
+
+#define GET_OP_CLASSES
+#include "ops/attention.h.inc"
+
+namespace lockstep {
+
+void addAttentionOps(GraphDialect& dialect);
+
+// The softmax that multiplies the values, for tensors of any rank.
+Tensor attentionWeights(const Tensor& query, const Tensor& key, const Operand& scale, bool causal,
+                        const Tensor& mask);
+
+// An ls.attention if the shapes are such as a library takes, and otherwise its parts.
+Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, double scale,
+                 bool causal, const Tensor& mask);
+
+// The op's result by ls.fused_attention. No gradient may be needed for the mask.
+Tensor fuseAttention(Builder& b, AttentionOp op);
+
+}  // namespace lockstep
+
+#endif  // OPS_ATTENTION_H_

@@ -1,0 +1,122 @@
+// Lets the backward pass compute the activations of the recipe's modules again, in place of keeping
+// them. What such a module hands on, and its small reductions, are kept: so no statistic is taken
+// twice and no collective is repeated. Updates belong to the forward pass, and random numbers
+// depend only on their place, so neither needs care.
+//
+// A value is computed again just before the first backward op that needs it.
+
+#include "llvm/ADT/StringSet.h"
+#include "ops/assignment.h"
+#include "ops/core/addressing.h"
+#include "ops/core/location.h"
+#include "ops/reduction_ops.h"
+#include "ops/repetition.h"
+#include "passes/passes.h"
+
+namespace lockstep {
+namespace {
+
+using mlir::Operation;
+using mlir::Value;
+
+// A reduction that shrinks its operand this much costs more to repeat than to keep.
+constexpr int64_t kSmallReduction = 16;
+
+bool isWorthKeeping(Operation* op) {
+  if (auto reduce = llvm::dyn_cast<ReduceOp>(op)) {
+    return reduce.getType().elements().typical() <=
+           reduce.getOperand().getType().elements().typical() / kSmallReduction;
+  }
+  return op->getNumOperands() == 0 || !mlir::isMemoryEffectFree(op) ||
+         op->hasTrait<ComputedOnce>() || llvm::isa<AssignOp>(op);
+}
+
+class Recomputer {
+ public:
+  explicit Recomputer(Pass& pass) : pass_(pass), b_(pass.b) {}
+
+  void run() {
+    const std::vector<Operation*> ops = pass_.ops();
+    const size_t forward = llvm::find_if(ops, llvm::IsaPred<OutputOp>) - ops.begin();
+    findRegions(llvm::ArrayRef(ops).take_front(forward));
+    for (Operation* op : llvm::reverse(llvm::ArrayRef(ops).take_front(forward))) {
+      if (!regions_.at(op).empty() && !isWorthKeeping(op) && !isHandedOn(op)) dropped_.insert(op);
+    }
+    for (Operation* op : llvm::ArrayRef(ops).drop_front(forward)) {
+      if (llvm::isa<OutputOp, UpdateOp>(op)) continue;
+      b_.moveBefore(op);
+      for (mlir::OpOperand& operand : op->getOpOperands()) {
+        if (dropped_.contains(operand.get().getDefiningOp())) operand.set(again(operand.get()));
+      }
+    }
+  }
+
+ private:
+  void findRegions(llvm::ArrayRef<Operation*> forward) {
+    for (Operation* op : forward) {
+      const std::string path = sourceOf(op->getLoc()).module;
+      std::string& region = regions_[op];
+      for (const std::string& glob : pass_.recipe.recompute) {
+        const std::optional<llvm::StringRef> match = matchPath(glob, path);
+        if (match && (region.empty() || match->size() < region.size())) region = match->str();
+      }
+    }
+  }
+
+  // Whether the forward pass uses the result outside its region, itself or through a view.
+  bool isHandedOn(Operation* op) {
+    return llvm::any_of(op->getUsers(), [&](Operation* user) {
+      const auto region = regions_.find(user);
+      if (region == regions_.end()) return false;
+      return region->second != regions_.at(op) ||
+             (llvm::isa<View>(user) && !dropped_.contains(user));
+    });
+  }
+
+  Value again(Value value) {
+    if (const Value known = again_.lookupOrNull(value)) return known;
+    Operation* op = value.getDefiningOp();
+    if (!dropped_.contains(op)) {
+      const bool generated = llvm::isa<Elemental>(op) && op->getNumOperands() == 0;
+      again_.map(value, generated ? value : b_.apply<AgainOp>({b_(value)}).value());
+    } else {
+      for (const Value operand : op->getOperands()) again(operand);
+      b_.clone(*op, again_);
+    }
+    return again_.lookup(value);
+  }
+
+  Pass& pass_;
+  Builder& b_;
+  llvm::DenseMap<Operation*, std::string> regions_;  // of forward ops; empty for none
+  llvm::DenseSet<Operation*> dropped_;
+  mlir::IRMapping again_;
+};
+
+void expectMatches(Pass& pass) {
+  std::set<std::string> paths;
+  for (Operation& op : pass.body()) paths.insert(sourceOf(op.getLoc()).module);
+  paths.erase("");
+  for (const std::string& glob : pass.recipe.recompute) {
+    if (llvm::any_of(paths,
+                     [&](const std::string& path) { return matchPath(glob, path).has_value(); }))
+      continue;
+    const auto nearest = std::ranges::min_element(
+        paths, {}, [&](llvm::StringRef path) { return path.edit_distance(glob); });
+    pass.fail(pass.program,
+              "recompute names '" + glob + "', which matches no module that computes anything",
+              paths.empty() ? "the model has no submodules"
+                            : "the nearest module path is '" + *nearest + "'");
+  }
+}
+
+}  // namespace
+
+void recompute(Pass& pass) {
+  if (pass.recipe.recompute.empty() || pass.recipe.eval) return;
+  expectMatches(pass);
+  simplify(pass);
+  Recomputer(pass).run();
+}
+
+}  // namespace lockstep

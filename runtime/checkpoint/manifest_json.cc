@@ -1,0 +1,99 @@
+#include "runtime/checkpoint/manifest_json.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "nlohmann/json.hpp"
+#include "runtime/plan/dtype.h"
+#include "runtime/plan/version.h"
+
+namespace lockstep::runtime {
+namespace {
+
+using Json = nlohmann::json;
+
+// Leaves room to count on, and to add up the sources.
+constexpr int64_t kMaxCount = int64_t{1} << 48;
+
+void Expect(bool holds) {
+  if (!holds) throw std::invalid_argument("malformed");
+}
+
+int64_t Count(const Json& object, const char* key, int64_t most = kMaxCount) {
+  const auto count = object.at(key).get<int64_t>();
+  Expect(count >= 0 && count <= most);
+  return count;
+}
+
+template <typename Values, typename Spell>
+auto Named(const Json& name, const Values& values, Spell spell) {
+  const auto found = std::ranges::find(values, name.get<std::string>(), spell);
+  Expect(found != std::end(values));
+  return *found;
+}
+
+DataPosition ReadPosition(const Json& data) {
+  DataPosition position{.shuffle = data.at("shuffle").get<bool>(),
+                        .seed = data.at("seed").get<int64_t>(),
+                        .epochs = Count(data, "epochs")};
+  for (const Json& source : data.at("sources")) {
+    const int64_t items = Count(source, "items");
+    position.sources.push_back(
+        {source.at("files").get<bool>(), items, Count(source, "taken", items)});
+  }
+  Expect(!position.sources.empty());
+  return position;
+}
+
+SavedState ReadState(const Json& entry) {
+  SavedState state{
+      .names = entry.at("names").get<std::vector<std::string>>(),
+      .kind = Named(entry.at("kind"), plan::EnumValuesStateKind(), plan::EnumNameStateKind),
+      .dtype = Named(entry.at("dtype"), plan::EnumValuesDType(), plan::EnumNameDType),
+      .shape = entry.at("shape").get<std::vector<int64_t>>()};
+  Expect(!state.names.empty() && DenseBytes(ByteWidth(state.dtype), state.shape).has_value());
+  return state;
+}
+
+}  // namespace
+
+std::string ToJson(const Manifest& manifest) {
+  Json sources = Json::array();
+  for (const DataPosition::Source& source : manifest.data.sources) {
+    sources.push_back({{"files", source.files}, {"items", source.items}, {"taken", source.taken}});
+  }
+  Json states = Json::array();
+  for (const SavedState& state : manifest.states) {
+    states.push_back({{"names", state.names},
+                      {"kind", plan::EnumNameStateKind(state.kind)},
+                      {"dtype", plan::EnumNameDType(state.dtype)},
+                      {"shape", state.shape}});
+  }
+  const Json data = {{"shuffle", manifest.data.shuffle},
+                     {"seed", manifest.data.seed},
+                     {"epochs", manifest.data.epochs},
+                     {"sources", sources}};
+  const Json all = {{"producer", kVersion},
+                    {"run", manifest.run},
+                    {"step", manifest.step},
+                    {"data", data},
+                    {"states", states}};
+  return all.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
+
+std::optional<Manifest> ManifestFromJson(std::string_view text) {
+  try {
+    const Json all = Json::parse(text);
+    Manifest manifest{.run = all.at("run").get<std::string>(),
+                      .step = Count(all, "step"),
+                      .data = ReadPosition(all.at("data"))};
+    for (const Json& entry : all.at("states")) manifest.states.push_back(ReadState(entry));
+    return manifest;
+  } catch (const Json::exception&) {
+    return std::nullopt;
+  } catch (const std::invalid_argument&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace lockstep::runtime

@@ -1,0 +1,28 @@
+// A session's states, to and from a checkpoint. Hyperparameters are left out: they are the plan's.
+
+#ifndef RUNTIME_CHECKPOINT_STATES_H_
+#define RUNTIME_CHECKPOINT_STATES_H_
+
+#include "runtime/checkpoint/format.h"
+#include "runtime/session/session.h"
+
+namespace lockstep::runtime {
+
+// Without sharded states, the first process holds everything and writes every part.
+bool NeedsAllProcesses(const plan::Program& program);
+
+// How many parts the session's checkpoints have, and writing those that fall to this process.
+int CountParts(const Session& session);
+absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder,
+                           Manifest manifest);
+
+// Sets the states, or on an error in the checkpoint's list of them none. Returns warnings.
+absl::StatusOr<std::vector<std::string>> Restore(Session& session, const Checkpoint& checkpoint);
+
+// Writes the checkpoint's weights as the program's state_dict.
+absl::Status ExportWeights(const plan::Program& program, const Checkpoint& checkpoint,
+                           const std::filesystem::path& path);
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_CHECKPOINT_STATES_H_

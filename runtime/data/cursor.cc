@@ -1,0 +1,109 @@
+#include "runtime/data/cursor.h"
+
+#include <algorithm>
+
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+
+namespace lockstep::runtime {
+namespace {
+
+using Source = DataPosition::Source;
+
+int64_t BatchesOf(int64_t items, int64_t batch) { return items == 0 ? 0 : (items - 1) / batch + 1; }
+
+// Such as "120 rows", or "4 files and 3 files" for two processes.
+std::string Describe(const std::vector<Source>& sources) {
+  if (sources.size() > 2) {
+    int64_t items = 0;
+    for (const Source& source : sources) items += source.items;
+    return absl::StrCat(Describe({{sources[0].files, items}}), " in ", sources.size(),
+                        " processes");
+  }
+  std::string text;
+  for (const Source& source : sources) {
+    absl::StrAppend(&text, text.empty() ? "" : " and ",
+                    CountOf(source.items, source.files ? "file" : "row"));
+  }
+  return text;
+}
+
+}  // namespace
+
+int64_t Cursor::BatchesAnEpoch(int source) const {
+  return BatchesOf(position_.sources[source].items, batch_items_[source]);
+}
+
+int64_t Cursor::BatchesLeft(int source) const {
+  const Source& own = position_.sources[source];
+  return BatchesOf(own.items - own.taken, batch_items_[source]);
+}
+
+int64_t Cursor::StepsAnEpoch() const {
+  int64_t steps = 0;
+  for (int i = 0; i < std::ssize(batch_items_); ++i) steps = std::max(steps, BatchesAnEpoch(i));
+  return steps;
+}
+
+int64_t Cursor::StepsLeftInEpoch() const {
+  int64_t steps = 0;
+  for (int i = 0; i < std::ssize(batch_items_); ++i) steps = std::max(steps, BatchesLeft(i));
+  return steps;
+}
+
+int64_t Cursor::BatchesIn(int64_t steps, int source) const {
+  const int64_t later = std::max<int64_t>(0, steps - StepsLeftInEpoch());
+  const int64_t own = BatchesAnEpoch(source);
+  return std::min(steps, BatchesLeft(source)) + later / StepsAnEpoch() * own +
+         std::min(own, later % StepsAnEpoch());
+}
+
+void Cursor::Advance() {
+  for (size_t i = 0; i < batch_items_.size(); ++i) {
+    Source& source = position_.sources[i];
+    source.taken += std::min(batch_items_[i], source.items - source.taken);
+  }
+  EndEpochIfExhausted();
+}
+
+void Cursor::Rewind() {
+  position_.epochs = 0;
+  for (Source& source : position_.sources) source.taken = 0;
+}
+
+void Cursor::EndEpochIfExhausted() {
+  if (StepsLeftInEpoch() > 0) return;
+  ++position_.epochs;
+  for (Source& source : position_.sources) source.taken = 0;
+}
+
+absl::StatusOr<std::string> Cursor::MoveTo(const DataPosition& saved) {
+  if (saved.seed != position_.seed) {
+    return Invalid("its run had --seed ", saved.seed, ", not ", position_.seed,
+                   "; give the same to go on");
+  }
+  if (saved.shuffle != position_.shuffle) {
+    return Invalid(saved.shuffle ? "its run had --shuffle; give that"
+                                 : "its run had no --shuffle; leave that out",
+                   " to go on");
+  }
+  std::vector<Source>& sources = position_.sources;
+  const auto same = [&](auto field) {
+    return std::ranges::equal(sources, saved.sources, {}, field, field);
+  };
+  const bool comparable = same(&Source::files);
+  Rewind();
+  position_.epochs = saved.epochs;
+  for (size_t i = 0; comparable && i < sources.size(); ++i) {
+    sources[i].taken = std::min(saved.sources[i].taken, sources[i].items);
+  }
+  EndEpochIfExhausted();
+  if (comparable && same(&Source::items)) return "";
+  return absl::StrCat("the data had ", Describe(saved.sources), " and now has ", Describe(sources),
+                      "; epoch ", saved.epochs + 1,
+                      comparable
+                          ? " goes on after as many as it had taken, and may repeat or miss some"
+                          : " is read from its start");
+}
+
+}  // namespace lockstep::runtime

@@ -1,0 +1,79 @@
+#include "runtime/executor/input_stage.h"
+
+#include <utility>
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+
+namespace lockstep::runtime {
+namespace {
+
+int64_t RoundUp(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+}  // namespace
+
+int64_t StagingBytes(const plan::Program& program, const Sizes& sizes, int64_t alignment) {
+  int64_t bytes = 0;
+  for (const plan::Input* input : *program.inputs())
+    bytes += RoundUp(sizes[program.buffers()->Get(input->buffer())->bytes()], alignment);
+  return bytes;
+}
+
+absl::Status InputStage::Reserve(const Sizes& sizes) {
+  const int64_t bytes = StagingBytes(program_, sizes, device_.alignment());
+  if (block_.block >= 0 && bytes <= block_.bytes) return absl::OkStatus();
+  sent_.clear();
+  allocator_.Free(block_);
+  LOCKSTEP_ASSIGN_OR_RETURN(block_, allocator_.Allocate(bytes));
+  return absl::OkStatus();
+}
+
+std::vector<HostPieces> InputStage::PiecesOf(const RankBatch& batch) const {
+  std::vector<HostPieces> all;
+  all.reserve(program_.inputs()->size());
+  for (uint32_t i = 0; i < program_.inputs()->size(); ++i) {
+    const TensorView& tensor = batch.batch.input(i);
+    const int axis = program_.inputs()->Get(i)->batch_axis();
+    if (axis < 0 || tensor.bytes.empty()) {
+      all.push_back({tensor.bytes.data(), std::ssize(tensor.bytes)});
+      continue;
+    }
+    const AxisCut cut = CutAtAxis(tensor.dtype, tensor.shape, axis);
+    all.push_back(
+        {tensor.bytes.data() + (batch.rows.first - batch.batch.first_row()) * cut.inner_bytes,
+         batch.rows.count * cut.inner_bytes, cut.outer, cut.extent * cut.inner_bytes});
+  }
+  return all;
+}
+
+absl::Status InputStage::Fill(const RankBatch& now, std::span<const Allocation> buffers) {
+  const std::vector<HostPieces> pieces = PiecesOf(now);
+  const bool waiting = std::exchange(sent_, {}) == pieces;
+  int64_t offset = 0;
+  for (uint32_t i = 0; i < pieces.size(); ++i) {
+    const plan::Input& input = *program_.inputs()->Get(i);
+    const Allocation& buffer = buffers[input.buffer()];
+    if (buffer.bytes < pieces[i].total()) {
+      return absl::InternalError("the plan's buffer for " + Quoted(TextOf(input.name())) +
+                                 " has the wrong size");
+    }
+    LOCKSTEP_RETURN_IF_ERROR(
+        waiting ? device_.TakeUploaded(block_.data + offset, buffer.data, pieces[i].total())
+                : device_.Upload(pieces[i], buffer.data));
+    offset += RoundUp(pieces[i].total(), device_.alignment());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status InputStage::SendAhead(const RankBatch& next) {
+  std::vector<HostPieces> pieces = PiecesOf(next);
+  int64_t offset = 0;
+  for (const HostPieces& input : pieces) {
+    if (offset + input.total() > block_.bytes) return absl::OkStatus();
+    LOCKSTEP_RETURN_IF_ERROR(device_.UploadAhead(input, block_.data + offset));
+    offset += RoundUp(input.total(), device_.alignment());
+  }
+  sent_ = std::move(pieces);
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep::runtime

@@ -1,0 +1,178 @@
+// The driver's entry points for memory and copies.
+
+#include <cstring>
+
+#include "tests/cuda/doubles/streams.h"
+
+using namespace lockstep::doubles;  // NOLINT(google-build-using-namespace): entry points are
+                                    // global.
+
+namespace {
+
+struct Pages : Object {
+  static constexpr std::string_view kName = "physical allocation";
+
+  size_t bytes = 0;
+  bool mapped = false;  // The mapping then answers for the bytes.
+};
+
+Memory& TheMemory() { return TheMachine().memory; }
+
+void RequirePages(size_t bytes) {
+  Require(TheMachine().settings.mapping != 0, CUDA_ERROR_NOT_SUPPORTED,
+          "this GPU cannot map memory");
+  Require(bytes > 0 && bytes % kGranularity == 0, CUDA_ERROR_INVALID_VALUE, bytes,
+          " bytes are not whole pages");
+}
+
+// Both ends are checked at the call, and again when the copy runs, since they may be gone by then.
+void EnqueueCopy(CUstream handle, CUdeviceptr to, CUdeviceptr from, size_t bytes) {
+  const std::shared_ptr<Stream> stream = GetStream(handle);
+  const auto ends = [=, gpu = stream->gpu] {
+    return std::pair(TheMemory().Access(*gpu, to, bytes, "the destination"),
+                     TheMemory().Access(*gpu, from, bytes, "the source"));
+  };
+  ends();
+  Require(to + bytes <= from || from + bytes <= to, CUDA_ERROR_INVALID_VALUE,
+          "the two ranges overlap");
+  if (bytes == 0) return;
+  Enqueue(*stream, [=] { std::memcpy(ends().first, ends().second, bytes); });
+}
+
+void RequireEnds(CUdeviceptr device, const void* host, size_t bytes) {
+  Require(TheMemory().IsDeviceAddress(device), CUDA_ERROR_INVALID_VALUE,
+          "a device pointer points elsewhere");
+  Require(TheMemory().IsPinned(host, bytes), CUDA_ERROR_INVALID_VALUE,
+          "a copy of pageable memory may block the host");
+}
+
+}  // namespace
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  return EnterDriver(__func__, [&] {
+    ForbidDuringCapture();
+    Require(bytes > 0, CUDA_ERROR_INVALID_VALUE, "0 bytes cannot be allocated");
+    *address = TheMemory().Allocate(bytes, HealthyContext());
+    Count("allocations");
+  });
+}
+
+// The real one may or may not wait for the GPU, so this does not.
+CUresult cuMemFree(CUdeviceptr address) {
+  return EnterDriver(__func__, [&] {
+    ForbidDuringCapture();
+    CurrentContext();
+    TheMemory().Free(address);
+  });
+}
+
+CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*,
+                                       CUmemAllocationGranularity_flags) {
+  return EnterDriver(__func__, [&] { *bytes = kGranularity; });
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t alignment, CUdeviceptr,
+                             unsigned long long flags) {
+  return EnterDriver(__func__, [&] {
+    RequirePages(bytes);
+    Require(flags == 0, CUDA_ERROR_INVALID_VALUE, "the flags must be 0");
+    *address = TheMemory().Reserve(bytes, alignment);
+  });
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
+  return EnterDriver(__func__, [&] { TheMemory().Unreserve(address, bytes); });
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
+                     const CUmemAllocationProp* kind, unsigned long long flags) {
+  return EnterDriver(__func__, [&] {
+    RequirePages(bytes);
+    const auto pages = MakeOwn<Pages>();
+    Require(flags == 0 && kind->type == CU_MEM_ALLOCATION_TYPE_PINNED &&
+                kind->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+                kind->location.id == pages->gpu->ordinal,
+            CUDA_ERROR_INVALID_VALUE, "the memory is not of the current GPU");
+    Charge(*pages->gpu, static_cast<int64_t>(bytes));
+    pages->bytes = bytes;
+    TheMachine().handles.Add(handle, pages);
+    Count("allocations");
+  });
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  return EnterDriver(__func__, [&] {
+    const auto pages = TheMachine().handles.Remove<Pages>(handle);
+    if (!pages->mapped) Charge(*pages->gpu, -static_cast<int64_t>(pages->bytes));
+  });
+}
+
+CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
+                  CUmemGenericAllocationHandle handle, unsigned long long flags) {
+  return EnterDriver(__func__, [&] {
+    const auto pages = TheMachine().handles.Get<Pages>(handle);
+    Require(offset == 0 && flags == 0 && bytes == pages->bytes && !pages->mapped &&
+                address % kGranularity == 0,
+            CUDA_ERROR_INVALID_VALUE,
+            "an allocation is mapped whole, once, and at the start of a page");
+    TheMemory().Map(address, bytes, *pages->gpu);
+    pages->mapped = true;
+  });
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
+  return EnterDriver(__func__, [&] { TheMemory().Unmap(address, bytes); });
+}
+
+CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc* access,
+                        size_t count) {
+  return EnterDriver(__func__, [&] {
+    Require(count == 1 && access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE &&
+                access->location.type == CU_MEM_LOCATION_TYPE_DEVICE,
+            CUDA_ERROR_NOT_SUPPORTED, "the doubles only give one GPU full access");
+    TheMemory().Permit(address, bytes, TheMachine().gpus.at(access->location.id));
+  });
+}
+
+CUresult cuMemHostAlloc(void** host, size_t bytes, unsigned) {
+  return EnterDriver(__func__, [&] {
+    ForbidDuringCapture();
+    *host = TheMemory().Pin(bytes, HealthyContext());
+  });
+}
+
+CUresult cuMemFreeHost(void* host) {
+  return EnterDriver(__func__, [&] {
+    CurrentContext();
+    TheMemory().Unpin(host);
+  });
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  return EnterDriver(__func__, [&] {
+    RequireEnds(to, from, bytes);
+    EnqueueCopy(stream, to, reinterpret_cast<CUdeviceptr>(from), bytes);
+  });
+}
+
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return EnterDriver(__func__, [&] {
+    RequireEnds(from, to, bytes);
+    EnqueueCopy(stream, reinterpret_cast<CUdeviceptr>(to), from, bytes);
+    Count("downloads");
+  });
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return EnterDriver(__func__, [&] { EnqueueCopy(stream, to, from, bytes); });
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream handle) {
+  return EnterDriver(__func__, [&] {
+    const std::shared_ptr<Stream> stream = GetStream(handle);
+    const auto place = [=, gpu = stream->gpu] {
+      return TheMemory().Access(*gpu, to, bytes, "the destination");
+    };
+    if (place() != nullptr) Enqueue(*stream, [=] { std::memset(place(), value, bytes); });
+  });
+}

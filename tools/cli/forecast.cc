@@ -1,0 +1,168 @@
+#include "tools/cli/forecast.h"
+
+#include <algorithm>
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "tools/cli/inspect_commands.h"
+#include "tools/cli/table.h"
+
+namespace lockstep::cli {
+namespace {
+
+using runtime::CountsRows;
+using runtime::Invalid;
+using runtime::Quoted;
+using runtime::TextOf;
+
+// More than this are refused by the layout anyway.
+constexpr int64_t kMostRanks = 2048;
+
+// For each symbol, the value that the user gave it.
+using Given = std::vector<std::optional<int64_t>>;
+
+bool IsUsersToGive(const plan::Symbol& symbol) {
+  return symbol.kind() == plan::SymbolKind::Input || symbol.kind() == plan::SymbolKind::Data;
+}
+
+// Whether each symbol has a value, or a bound, without the user.
+std::vector<bool> FindSettled(const plan::Program& program) {
+  std::vector<bool> settled;
+  for (const plan::Symbol* symbol : *program.symbols())
+    settled.push_back(symbol->kind() != plan::SymbolKind::Input);
+  for (const plan::Command* command : *program.commands()) {
+    if (const plan::ReadSize* read = command->action_as_ReadSize())
+      settled[read->symbol()] = read->bound() >= 0;
+  }
+  return settled;
+}
+
+absl::StatusOr<Given> ReadSizes(const plan::Program& program, const ForecastOptions& options) {
+  const auto& symbols = *program.symbols();
+  Given given(symbols.size());
+  std::vector<std::string> names;
+  for (uint32_t i = 0; i < symbols.size(); ++i) {
+    if (IsUsersToGive(*symbols.Get(i))) names.push_back(symbols.Get(i)->name()->str());
+    if (CountsRows(program, *symbols.Get(i))) given[i] = options.batch_size;
+  }
+  for (const std::string& assignment : options.sizes) {
+    const size_t equals = assignment.rfind('=');
+    const std::string name = assignment.substr(0, equals);
+    int64_t value = 0;
+    if (equals == std::string::npos || !absl::SimpleAtoi(assignment.substr(equals + 1), &value) ||
+        value < 0) {
+      return Invalid("--size needs NAME=N with a whole number, not ", Quoted(assignment));
+    }
+    if (std::ranges::count(names, name) == 0) {
+      return Invalid("the plan has no size ", Quoted(name), "; it has ",
+                     runtime::QuotedList(names));
+    }
+    for (uint32_t i = 0; i < symbols.size(); ++i) {
+      if (TextOf(symbols.Get(i)->name()) != name) continue;
+      if (given[i].value_or(value) != value) {
+        return Invalid("the size ", Quoted(name), " is given two different values");
+      }
+      given[i] = value;
+    }
+  }
+  return given;
+}
+
+// The rows of the batch that the symbols describe, if the program would accept it.
+absl::StatusOr<int64_t> CheckedRows(const plan::Program& program, std::span<const int64_t> symbols,
+                                    std::optional<int64_t> batch_size) {
+  runtime::Sizes sizes(program);
+  LOCKSTEP_RETURN_IF_ERROR(sizes.Bind(symbols, {}));
+  std::optional<int64_t> rows = batch_size;
+  for (const plan::Input* input : *program.inputs()) {
+    if (input->batch_axis() < 0) continue;
+    const int64_t own = sizes[input->shape()->Get(input->batch_axis())->size()];
+    if (rows.value_or(own) != own) {
+      return Invalid("input ", Quoted(TextOf(input->name())), " has shape ",
+                     runtime::FormatExtents(*input->shape()), ", so ", runtime::CountOf(own, "row"),
+                     " and not ", *rows);
+    }
+    rows = own;
+  }
+  if (rows.value_or(1) < 1) return Invalid("a batch needs at least one row");
+  LOCKSTEP_RETURN_IF_ERROR(sizes.Bind(symbols, {0, rows.value_or(1)}));
+  for (const plan::Condition* condition : *program.conditions()) {
+    LOCKSTEP_RETURN_IF_ERROR(sizes.Require(*condition));
+  }
+  return rows.value_or(1);
+}
+
+absl::StatusOr<runtime::Layout> ChooseLayout(plan::Backend backend,
+                                             const ForecastOptions& options) {
+  std::string devices = options.devices;
+  for (int64_t rank = 0; rank < std::min(options.ranks.value_or(0), kMostRanks); ++rank) {
+    absl::StrAppend(&devices, rank > 0 ? "," : "",
+                    backend == plan::Backend::Cpu ? "cpu:" : "cuda:", rank);
+  }
+  return runtime::Layout::Parse(devices, options.split, backend);
+}
+
+}  // namespace
+
+absl::StatusOr<Forecast> ForecastMemory(const plan::Program& program,
+                                        const ForecastOptions& options) {
+  LOCKSTEP_ASSIGN_OR_RETURN(runtime::Layout layout,
+                            ChooseLayout(program.target()->backend(), options));
+  LOCKSTEP_ASSIGN_OR_RETURN(const Given given, ReadSizes(program, options));
+  const std::vector<bool> settled = FindSettled(program);
+  Forecast forecast{std::move(layout)};
+  for (uint32_t i = 0; i < given.size(); ++i) {
+    if (!given[i] && !settled[i]) forecast.missing.push_back(i);
+  }
+  if (!forecast.missing.empty()) return forecast;
+
+  std::vector<std::string> values;
+  for (uint32_t i = 0; i < given.size(); ++i) {
+    forecast.symbols.push_back(given[i].value_or(runtime::kAtBound));
+    if (given[i])
+      values.push_back(absl::StrCat(runtime::Printable(TextOf(program.symbols()->Get(i)->name())),
+                                    " = ", *given[i]));
+  }
+  forecast.given = absl::StrJoin(values, ", ");
+  LOCKSTEP_ASSIGN_OR_RETURN(const int64_t rows,
+                            CheckedRows(program, forecast.symbols, options.batch_size));
+  forecast.rows = forecast.layout.Split(rows);
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto device, forecast.layout.OpenModel(0));
+  for (int rank = 0; rank < forecast.layout.ranks(); ++rank) {
+    LOCKSTEP_ASSIGN_OR_RETURN(
+        forecast.ranks.emplace_back(),
+        runtime::PredictMemory(
+            program, {forecast.symbols, forecast.rows[rank], forecast.layout.PlaceOf(rank)},
+            *device));
+  }
+  return forecast;
+}
+
+std::string AskForSizes(const plan::Program& program, const Forecast& forecast) {
+  Table table({"flag", "meaning"});
+  for (const uint32_t index : forecast.missing) {
+    const plan::Symbol& symbol = *program.symbols()->Get(index);
+    table.Add({absl::StrCat("--size ", TextOf(symbol.name()), "=N"),
+               MeaningOf(program, symbol) +
+                   (CountsRows(program, symbol) ? "; the same as --batch-size N" : "")});
+  }
+  return table.Format();
+}
+
+absl::StatusOr<runtime::Sizes> FirstSizes(const plan::Program& program, const Forecast& forecast) {
+  runtime::Sizes sizes(program, forecast.layout.PlaceOf(0));
+  LOCKSTEP_RETURN_IF_ERROR(sizes.Bind(forecast.symbols, forecast.rows[0]));
+  for (const plan::Command* command : *program.commands()) {
+    if (const plan::Repeat* repeat = command->action_as_Repeat())
+      LOCKSTEP_RETURN_IF_ERROR(sizes.EnterRepeat(*repeat, 0).status());
+    if (const plan::ReadSize* read = command->action_as_ReadSize()) {
+      const int64_t given = forecast.symbols[read->symbol()];
+      LOCKSTEP_RETURN_IF_ERROR(sizes.SetDataSymbol(
+          read->symbol(), given == runtime::kAtBound ? sizes[read->bound()] : given));
+    }
+  }
+  return sizes;
+}
+
+}  // namespace lockstep::cli

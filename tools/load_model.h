@@ -1,0 +1,32 @@
+// Reads whatever `lockstep compile` takes: an archive, a dump or a plan.
+
+#ifndef TOOLS_LOAD_MODEL_H_
+#define TOOLS_LOAD_MODEL_H_
+
+#include <filesystem>
+#include "absl/status/statusor.h"
+#include "compiler/model.h"
+#include "ops/program.h"
+#include "runtime/io/tensor.h"
+
+namespace lockstep::cli {
+
+// These two carry the runtime's errors into the compiler, as a ProgramError.
+inline void check(const absl::Status& status) {
+  expect(status.ok(), std::string(status.message()));
+}
+
+template <typename T>
+std::shared_ptr<T> take(absl::StatusOr<T> value) {
+  check(value.status());
+  return std::make_shared<T>(*std::move(value));
+}
+
+// Null after an error has been reported.
+std::optional<Model> loadModel(const std::filesystem::path& path, mlir::MLIRContext& context);
+
+runtime::TensorView describe(StateOp state, std::span<const std::byte> bytes);
+
+}  // namespace lockstep::cli
+
+#endif  // TOOLS_LOAD_MODEL_H_
