@@ -96,12 +96,19 @@ class Exported:
             save_file(dict(zip(self.inputs, tensors, strict=True)), folder / f"{index:05}.safetensors")
         return folder
 
-    def run(self, plan, batches, **options):
+    def run(self, plan, batches, out=None, **options):
         """`batches` may also be the path of data that is already written."""
-        out = self.new_path("out")
+        out = out or self.new_path("out")
         data = batches if isinstance(batches, Path) else self.write(batches)
         lockstep("run", plan, "--data", data, "--out", out, *flags(options))
         return Results(out)
+
+    def refused_compile(self, **recipe):
+        return refusal("compile", self.archive, "-o", self.new_path("plan"), *flags(recipe))
+
+    def refused_run(self, plan, batches, out=None, **options):
+        data = batches if isinstance(batches, Path) else self.write(batches)
+        return refusal("run", plan, "--data", data, "--out", out or self.new_path("out"), *flags(options))
 
     def check_training(self, batches, splits=((1,), (1, 1), (0, 1, 3)), **recipe):
         """Every loss, weight and buffer must be PyTorch's, on every split. Returns the plan."""
@@ -112,16 +119,20 @@ class Exported:
         return plan
 
 
-def train(model, batches, optimizer="sgd", lr=1e-3, clip_norm=None, weight_decay=0.0, **recipe):
-    """The losses and the final state_dict of a copy of the model, in float64 PyTorch."""
-    model = copy.deepcopy(model).double()
+def optimizer_for(model, optimizer="sgd", lr=1e-3, weight_decay=0.0, **recipe):
     common = {"params": model.parameters(), "lr": lr, "weight_decay": weight_decay}
     if optimizer == "sgd":
-        update = torch.optim.SGD(momentum=recipe.get("momentum", 0.0), **common)
-    else:
-        kind = torch.optim.Adam if optimizer == "adam" else torch.optim.AdamW
-        betas = recipe.get("beta1", 0.9), recipe.get("beta2", 0.999)
-        update = kind(betas=betas, eps=recipe.get("eps", 1e-8), **common)
+        return torch.optim.SGD(momentum=recipe.get("momentum", 0.0), nesterov=recipe.get("nesterov", False), **common)
+    kind = torch.optim.Adam if optimizer == "adam" else torch.optim.AdamW
+    betas = recipe.get("beta1", 0.9), recipe.get("beta2", 0.999)
+    return kind(betas=betas, eps=recipe.get("eps", 1e-8), **common)
+
+
+def train(model, batches, clip_norm=None, make_optimizer=optimizer_for, make_schedule=None, **recipe):
+    """The losses and the final state_dict of a copy of the model, in float64 PyTorch."""
+    model = copy.deepcopy(model).double()
+    update = make_optimizer(model, **recipe)
+    schedule = make_schedule and make_schedule(update)
     losses = []
     for batch in batches:
         update.zero_grad()
@@ -131,6 +142,8 @@ def train(model, batches, optimizer="sgd", lr=1e-3, clip_norm=None, weight_decay
         if clip_norm:
             torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
         update.step()
+        if schedule:
+            schedule.step()
         losses.append(loss.item())
     return losses, model.state_dict()
 

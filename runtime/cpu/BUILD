@@ -60,7 +60,6 @@ cc_test(
     deps = [
         ":cpu_device",
         "//runtime/device",
-        "//runtime/memory:bin_allocator",
         "//runtime/testing:helpers",
     ],
 )

@@ -49,7 +49,7 @@ TEST(JobSession, TreatsOwnRowsAsPartsOfOneBatch) {
     const Tensor counts = job.process() == 0 ? Longs({3}, {1, 1, 2}) : Longs({1}, {3});
     const TensorMap own = {{"counts", counts.view()}};
     const OwnBatch batch = JoinBatches(job, program, job.process() == 1 ? nullptr : &own).value();
-    ASSERT_OK(session->Step(batch.contents.tensors, batch.part));
+    ASSERT_OK(session->Step(batch.contents.tensors, {batch.part}));
     EXPECT_EQ(session->rows(), 4);
     EXPECT_THAT(ValuesOf<int64_t>(session->ReadOutput(*program.outputs()->Get(1))->bytes),
                 ElementsAre(1, 1, 2, 3));

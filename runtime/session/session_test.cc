@@ -183,11 +183,12 @@ TEST_F(SessionTest, PredictsItsPeakAndThenAsksForNoMoreMemory) {
 
   const Layout& layout = session_->layout();
   for (int rank = 0; rank < 3; ++rank) {
-    const auto predicted = PredictMemory(plan_->program(), {{100, 0}}, layout.Split(100)[rank],
-                                         **layout.OpenDevice(rank));
+    const auto predicted =
+        PredictMemory(plan_->program(), {{{100, 0}}, layout.Split(100)[rank], layout.PlaceOf(rank)},
+                      **layout.OpenDevice(rank));
     ASSERT_OK(predicted);
-    EXPECT_EQ(predicted->peak_in_use, session_->memory(rank).peak_in_use);
-    EXPECT_EQ(predicted->peak_reserved, session_->memory(rank).peak_reserved);
+    EXPECT_EQ(predicted->stats.peak_in_use, session_->memory(rank).peak_in_use);
+    EXPECT_EQ(predicted->stats.peak_reserved, session_->memory(rank).peak_reserved);
   }
 }
 

@@ -1,3 +1,5 @@
+load("//tests:pytest.bzl", "pytest")
+
 package(
     default_testonly = True,
     default_visibility = ["//tests:__subpackages__"],
@@ -6,9 +8,20 @@ package(
 filegroup(
     name = "simulated",
     srcs = [
-        "lockstep",
         "//tests/cuda/doubles",
         "//tests/cuda/simulator:simulate-kernels",
         "//tools:lockstep",
     ],
+)
+
+exports_files(["lockstep"])
+
+pytest(
+    name = "runtime_test",
+    srcs = glob(["*.py"]),
+    data = [
+        "//tests/end_to_end:support",
+        "//tests/mpi:support",
+    ],
+    on_doubles = True,
 )

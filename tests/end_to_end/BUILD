@@ -4,6 +4,7 @@ SUPPORT = [
     "__init__.py",
     "conftest.py",
     "reports.py",
+    "stack.py",
     "wrappers.py",
 ]
 
@@ -35,5 +36,51 @@ pytest(
         "test_memory.py",
         "test_stored_plan.py",
     ] + SUPPORT,
-    data = ["version_1.plan"],
+    data = glob([
+        "version_*",
+        "version_*/*",
+    ]),
+)
+
+SAVING = [
+    "test_combinations.py",
+    "test_precision.py",
+    "test_recipes.py",
+    "test_saving.py",
+]
+
+pytest(
+    name = "saving_test",
+    srcs = SAVING + SUPPORT,
+)
+
+pytest(
+    name = "checkpoints_test",
+    srcs = [
+        "kills.py",
+        "test_checkpoints.py",
+    ] + SUPPORT,
+)
+
+filegroup(
+    name = "support",
+    srcs = SUPPORT,
+    visibility = ["//tests:__subpackages__"],
+)
+
+pytest(
+    name = "gpu_models_test",
+    srcs = ["test_models.py"] + SUPPORT,
+    assemble = True,
+    on_doubles = True,
+)
+
+pytest(
+    name = "gpu_training_test",
+    srcs = SAVING + [
+        "test_shapes.py",
+        "test_splits.py",
+        "test_state.py",
+    ] + SUPPORT,
+    on_doubles = True,
 )

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.end_to_end.wrappers import Classifier, labelled
+from tests.end_to_end.stack import Stack, text
+from tests.end_to_end.wrappers import SEQUENCE_AXES, Classifier, labelled
 from tests.harness import Exported
 
 
@@ -32,3 +33,10 @@ def pictures():
 def export(tmp_path):
     """Exported, in this test's folder."""
     return lambda *arguments: Exported(tmp_path, *arguments)
+
+
+@pytest.fixture(scope="session")
+def stack(tmp_path_factory):
+    """Takes `text()`."""
+    torch.manual_seed(2)
+    return Exported(tmp_path_factory.mktemp("stack"), Stack(), text()[0], SEQUENCE_AXES)

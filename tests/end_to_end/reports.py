@@ -34,7 +34,7 @@ def assert_gathers_only_row_counts(plan):
 
 def memory_used(done):
     """The peak and the reserved memory of each device, from a finished `lockstep run`."""
-    found = re.findall(r"^cpu:\d+: peak memory (\S+ \w+), reserved (\S+ \w+)", done.stderr, re.MULTILINE)
+    found = re.findall(r"^\w+:\d+: peak memory (\S+ \w+), reserved (\S+ \w+)", done.stderr, re.MULTILINE)
     assert found, done.stderr
     return found
 
@@ -49,3 +49,15 @@ def line_of(function, text):
 def bits(results):
     """All that a training run computed, to be compared with ==."""
     return results.losses, (results.folder / "model.safetensors").read_bytes()
+
+
+def size_of(text):
+    """Such as "1.5 KiB", in bytes."""
+    number, unit = text.split()
+    return float(number) * 1024 ** ["B", "KiB", "MiB", "GiB"].index(unit)
+
+
+def forecast(plan, **options):
+    """The first device's row of the memory table, in bytes."""
+    row = table(inspect(plan, **options), "Peak memory")[0]
+    return {column: size_of(cell) for column, cell in row.items() if cell.endswith("B")}

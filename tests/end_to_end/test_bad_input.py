@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -202,3 +203,9 @@ def test_earlier_results_are_not_overwritten(convnet, convnet_plan, pictures):
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert "already holds the results" in refusal("run", convnet_plan, "--data", data, "--out", folder)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="this machine has a GPU")
+def test_gpu_on_a_machine_without_one(convnet, convnet_plan, pictures):
+    assert "cannot use cuda:0: " in convnet.refused_run(convnet_plan, pictures, devices="cuda:0")
+    assert "cpu:0" in lockstep("devices").stdout

@@ -1,10 +1,12 @@
-"""A plan that an earlier release wrote must still run, and still recompile.
+"""A plan that an earlier release wrote must still run and recompile, and its checkpoint must resume.
 
-version_1.plan is never made again. A new format gets a plan of its own beside it, from
+The files of version 1 are never made again. A new format gets its own beside them, from one of
 
     tools/python -m tests.end_to_end.test_stored_plan tests/end_to_end/version_N.plan
+    tools/python -m tests.end_to_end.test_stored_plan tests/end_to_end/version_N.checkpoint
 """
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -41,7 +43,42 @@ def test_stored_plan_trains_as_pytorch_does(tmp_path, recompile):
     assert_trained_alike(Results(out), train(model, [batch] * 3, **RECIPE), model.state_dict())
 
 
-def store(path):
+def stored_batch():
+    return {"x": (torch.arange(63) * 7 % 13 / 4 - 1.5).view(7, 1, 3, 3), "y": torch.arange(7) % 3}
+
+
+def train_stored(folder, *options):
+    save_file(stored_batch(), folder / "data.safetensors")
+    lockstep("compile", STORED, "-o", folder / "new.plan", "--zero", 2)
+    lockstep(
+        "run",
+        folder / "new.plan",
+        "--data",
+        folder / "data.safetensors",
+        "--batch-size",
+        7,
+        "--out",
+        folder / "out",
+        *options,
+    )
+
+
+def test_stored_checkpoint_resumes(tmp_path):
+    shutil.copytree(
+        STORED.with_suffix(".checkpoint"), tmp_path / "out/checkpoints/step-2", copy_function=shutil.copyfile
+    )
+    train_stored(tmp_path, "--steps", 4, "--resume")
+    losses, state = train(stored_model(), [stored_batch()] * 4, **RECIPE)
+    assert_trained_alike(Results(tmp_path / "out"), (losses[2:], state), stored_model().state_dict())
+
+
+def store_checkpoint(path):
+    with tempfile.TemporaryDirectory() as folder:
+        train_stored(Path(folder), "--steps", 2, "--checkpoint-every", 2, *flags(layout((1, 2))))
+        shutil.copytree(Path(folder) / "out/checkpoints/step-2", path)
+
+
+def store_plan(path):
     """Goes by way of the IR, to take this machine's folders out of the source locations."""
     with tempfile.TemporaryDirectory() as folder:
         exported = Exported(folder, stored_model(), labelled(2, 1, 3, 3, classes=3))
@@ -52,4 +89,4 @@ def store(path):
 
 
 if __name__ == "__main__":
-    store(sys.argv[1])
+    (store_plan if sys.argv[1].endswith(".plan") else store_checkpoint)(sys.argv[1])

@@ -1,15 +1,15 @@
 // RUN: lockstep-opt --insert-collectives -split-input-file -verify-diagnostics %s | FileCheck %s
 
-// Independent reductions share a bucket, each with its own kind. A use of one closes it.
+// Independent reductions share a bucket, each with its own kind. A use of one closes it, and
+// whatever else is ready by then comes along.
 // CHECK-LABEL: ls.program
 // CHECK: %[[A:.*]] = ls.input {name = "a"}
 // CHECK: %[[B:.*]] = ls.input {name = "b"}
 // CHECK: %[[C:.*]] = ls.input {name = "c"}
-// CHECK: %[[FIRST:.*]]:2 = ls.all_reduce %[[A]], %[[B]] {kinds = ["sum", "max"]}
-// CHECK: ls.scan %[[FIRST]]#0
-// CHECK: %[[SECOND:.*]] = ls.all_reduce %[[C]] {kinds = ["sum"]}
-// CHECK: ls.output %[[FIRST]]#1
-// CHECK: ls.output %[[SECOND]]
+// CHECK: %[[ALL:.*]]:3 = ls.all_reduce %[[A]], %[[B]], %[[C]] {kinds = ["sum", "max", "sum"]}
+// CHECK: ls.scan %[[ALL]]#0
+// CHECK: ls.output %[[ALL]]#1
+// CHECK: ls.output %[[ALL]]#2
 ls.program do {
   %a = ls.input {name = "a"} : f32[4] partial(sum)
   %b = ls.input {name = "b"} : i64[] partial(max)

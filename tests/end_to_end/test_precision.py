@@ -1,0 +1,46 @@
+"""Mixed precision, against PyTorch's autocast."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.end_to_end.stack import assert_as_near_as_autocast, autocast, text
+from tests.end_to_end.wrappers import program
+from tests.harness import layout, train
+
+
+@pytest.fixture
+def linear(export):
+    model = program(lambda self, x: self.f(x).sum(), f=nn.Linear(2, 2, bias=False))
+    model.f.weight.data.zero_()
+    return export(model, {"x": torch.ones(3, 2)})
+
+
+@pytest.mark.parametrize("recipe", [{"precision": "bf16"}, {"precision": "f16", "loss_scale": 256.0}], ids=str)
+def test_convolutions_and_batch_norm(convnet, pictures, recipe):
+    exact, mixed = train(convnet.model, pictures, lr=0.05), autocast(convnet.model, pictures, lr=0.05, **recipe)
+    results = convnet.run(convnet.compile(lr=0.05, **recipe), pictures, **layout((1, 2)))
+    assert_as_near_as_autocast(results, exact, mixed)
+    assert results.weights["net.0.weight"].dtype == torch.float32
+
+
+def test_generated_attention(stack):
+    batches, recipe = text(), {"lr": 0.05, "precision": "bf16"}
+    results = stack.run(stack.compile(attention="generated", **recipe), batches)
+    assert_as_near_as_autocast(results, train(stack.model, batches, **recipe), autocast(stack.model, batches, **recipe))
+
+
+def test_gradients_are_reduced_in_float32(linear):
+    batch = {"x": torch.tensor([[256.0], [1], [1]]).repeat(1, 2)}
+    results = linear.run(linear.compile(lr=1, precision="bf16"), [batch], **layout((1, 1, 1)))
+    assert results.weights["f.weight"].unique().tolist() == [-258]
+
+
+@pytest.mark.parametrize("zero", [0, 2, 3])
+def test_overflow_on_one_rank_skips_the_step_on_all(linear, zero):
+    recipe = {"optimizer": "adam", "lr": 2**-6, "precision": "f16", "loss_scale": 1024.0, "loss_scale_steps": 2}
+    batches = [{"x": torch.tensor([[1.0, 1], [1, last]])} for last in (1, 4096, 2, 3, 1, 4096, 4096, 1)]
+    _, state, scales = autocast(linear.model, batches, **recipe)
+    results = linear.run(linear.compile(zero=zero, **recipe), batches, **layout((1, 1)))
+    assert [row["loss_scale"] for row in results.metrics] == scales == [1024, 1024, 512, 512, 1024, 1024, 512, 256]
+    torch.testing.assert_close(results.weights, dict(state))
