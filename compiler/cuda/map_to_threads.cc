@@ -58,6 +58,8 @@ class FunctionWriter {
     function->setAttr(mlir::NVVM::NVVMDialect::getKernelFuncAttrName(), b_.getUnitAttr());
     function->setAttr(mlir::NVVM::NVVMDialect::getMaxntidAttrName(),
                       b_.getDenseI32ArrayAttr({kThreads, 1, 1}));
+    // Without it, ptxas spills registers to fit more blocks on a processor.
+    function->setAttr(mlir::NVVM::NVVMDialect::getMinctasmAttrName(), b_.getI32IntegerAttr(2));
     function.setArgAttr(
         0, LLVM::LLVMDialect::getByValAttrName(),
         mlir::TypeAttr::get(LLVM::LLVMArrayType::get(b_.getI64Type(), signature_.words())));

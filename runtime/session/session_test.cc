@@ -167,9 +167,9 @@ TEST_F(SessionTest, AssignsEachRanksRows) {
   EXPECT_ERROR(late.Write(TestPath("late.plan")), "it may fail on the data after Commit");
 }
 
-TEST_F(SessionTest, ARankThatRunsOutOfMemoryStopsTheOthers) {
+TEST_F(SessionTest, RefusesABatchThatOneRankCannotHold) {
   ASSERT_OK(Open(Regression(true), kThree, "0,0,1", /*limit=*/2600));
-  EXPECT_ERROR(session_->Step(RegressionRows(0, 100).tensors), "model.py:30: out of memory");
+  EXPECT_ERROR(session_->Step(RegressionRows(0, 100).tensors), "needs 3.9 KiB on cpu:2");
   EXPECT_THAT(Weight(), ElementsAre(1, 0, -1));
 }
 

@@ -7,7 +7,8 @@ cc_library(
         "*.h",
     ]),
     deps = [
-        "//runtime/io:convert",
+        "//runtime/cuda:backend",
+        "//runtime/io:tensor",
         "//runtime/memory:bin_allocator",
         "//runtime/plan:dtype",
         "//runtime/session:layout",

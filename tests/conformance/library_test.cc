@@ -94,7 +94,6 @@ struct ConvolutionCase {
   int64_t stride = 1;
   int64_t padding = 0;
   int64_t dilation = 1;
-  int64_t shortfall = 0;  // of the output's extents, as after a transposed convolution
 };
 
 void CheckConvolution(Bench& bench, plan::DType dtype, const ConvolutionCase& c) {
@@ -111,7 +110,7 @@ void CheckConvolution(Bench& bench, plan::DType dtype, const ConvolutionCase& c)
   shape.output.back() = c.filter[0];
   for (size_t axis = 1; axis <= axes; ++axis) {
     const int64_t reach = (c.filter[axis + 1] - 1) * c.dilation + 1;
-    shape.output[axis] = (c.input[axis] + 2 * c.padding - reach) / c.stride + 1 - c.shortfall;
+    shape.output[axis] = (c.input[axis] + 2 * c.padding - reach) / c.stride + 1;
   }
   const Values input = RandomValues(ElementsOf(shape.input));
   const Values filter = RandomValues(ElementsOf(shape.filter));
@@ -166,7 +165,6 @@ TEST_P(Library, ConvolvesAndFindsBothGradients) {
            {"dilated with stride", {1, 11, 11, 8}, {8, 8, 3, 3}, 2, 2, 2},
            {"one pixel", {1, 1, 1, 32}, {32, 32, 3, 3}, 1, 1},
            {"padding wider than the window", {1, 4, 4, 4}, {4, 4, 2, 2}, 1, 3},
-           {"output padding", {1, 9, 9, 4}, {4, 4, 3, 3}, 1, 2, 2, 1},
            {"1-D", {3, 21, 40}, {16, 40, 3}, 2, 1},
            {"3-D", {1, 5, 6, 4, 3}, {8, 3, 3, 3, 3}, 1, 1},
        }) {

@@ -107,7 +107,7 @@ def test_trouble_stops_every_rank_with_its_cause(monkeypatch, convnet, convnet_p
 
 def test_devices_lists_gpus_and_libraries():
     report = lockstep("devices").stdout
-    for word in ("cpu:0", "cuda:3", "sm_90", "cuBLASLt", "cuDNN", "NCCL"):
+    for word in ("cpu:N", "cuda:3", "sm_90", "cuBLASLt", "cuDNN", "NCCL"):
         assert word in report
 
 

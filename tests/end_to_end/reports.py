@@ -58,6 +58,7 @@ def size_of(text):
 
 
 def forecast(plan, **options):
-    """The first device's row of the memory table, in bytes."""
-    row = table(inspect(plan, **options), "Peak memory")[0]
-    return {column: size_of(cell) for column, cell in row.items() if cell.endswith("B")}
+    """The first device's peak and its parts, in bytes."""
+    report = inspect(plan, **options)
+    row = {**table(report, "Bytes at that peak")[0], "peak": table(report, "Peak memory")[0]["in bytes"]}
+    return {column: int(cell.replace(",", "")) for column, cell in row.items() if column != "device"}

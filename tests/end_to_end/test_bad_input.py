@@ -14,7 +14,7 @@ from torch import nn
 
 from tests.end_to_end.reports import line_of
 from tests.end_to_end.wrappers import Classifier, labelled, program
-from tests.harness import LOCKSTEP, Exported, Results, flags, layout, refusal
+from tests.harness import LOCKSTEP, Exported, Results, flags, layout, lockstep, refusal
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_label_out_of_range_stops_the_run_and_keeps_finished_steps(
     place = line_of(Classifier.forward, "cross_entropy")
     for part in "step 4", "00003.safetensors", f"{label} is out of range [0, 3)", "input 'y'", place:
         assert part in message
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["metrics.jsonl", "stopped.safetensors"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoints", "metrics.jsonl", "stopped.safetensors"]
     assert Results(tmp_path).losses == finished.losses
     torch.testing.assert_close(load_file(tmp_path / "stopped.safetensors"), finished.weights, rtol=0, atol=0)
 
@@ -208,4 +208,4 @@ def test_earlier_results_are_not_overwritten(convnet, convnet_plan, pictures):
 @pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="this machine has a GPU")
 def test_gpu_on_a_machine_without_one(convnet, convnet_plan, pictures):
     assert "cannot use cuda:0: " in convnet.refused_run(convnet_plan, pictures, devices="cuda:0")
-    assert "cpu:0" in lockstep("devices").stdout
+    assert "No GPU can be used" in lockstep("devices").stdout

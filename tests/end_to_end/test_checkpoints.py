@@ -26,7 +26,7 @@ def out(tmp_path):
 
 
 def kept(out):
-    return sorted(path.name for path in (out / "checkpoints").iterdir())
+    return sorted(int(path.name.removeprefix("step-")) for path in (out / "checkpoints").iterdir())
 
 
 def refused(victim, out, **options):
@@ -35,7 +35,7 @@ def refused(victim, out, **options):
 
 def test_resumes_inside_the_second_epoch(victim, out):
     victim.run(out, steps=11, checkpoint_every=4, resume=True)
-    assert kept(out) == ["step-11", "step-8"]
+    assert kept(out) == [8, 11]
     resumed = victim.run(out, epochs=3, resume=True)
     assert [row["step"] for row in resumed.metrics] == list(range(1, 25))
     assert bits(resumed) == bits(victim.run(epochs=3))
@@ -54,7 +54,7 @@ def test_signal_saves_and_exits(victim, out, number):
     assert "--resume" in process.communicate(timeout=60)[1]
     assert process.returncode > 0
     steps = len(Results(out).metrics)
-    assert kept(out) == [f"step-{steps}"]
+    assert kept(out) == [steps]
     assert bits(victim.run(out, steps=steps + 3, resume=True)) == bits(victim.run(steps=steps + 3))
 
 
@@ -72,7 +72,7 @@ def test_loads_on_other_ranks_and_stages(export, out, zero, split):
 @pytest.mark.parametrize("damage", ["header", "manifest", "tensor", "cut", "missing"])
 def test_damaged_newest_falls_back_on_the_one_before(victim, out, damage):
     victim.run(out, steps=6, checkpoint_every=3)
-    part = max((out / "checkpoints/step-6").iterdir())
+    part = max((out / "checkpoints/step-00000006").iterdir())
     contents = bytearray(part.read_bytes())
     contents[{"header": 20, "manifest": 90}.get(damage, -100)] ^= 1
     part.write_bytes(contents[:-200] if damage == "cut" else contents)
@@ -86,24 +86,30 @@ def test_damaged_newest_falls_back_on_the_one_before(victim, out, damage):
 
 def test_all_damaged_is_an_error_and_nothing_is_removed(victim, out):
     victim.run(out, steps=3, checkpoint_every=3)
-    min((out / "checkpoints/step-3").iterdir()).write_bytes(b"")
+    min((out / "checkpoints/step-00000003").iterdir()).write_bytes(b"")
     assert "every checkpoint is damaged" in refused(victim, out, steps=9, resume=True)
-    assert kept(out) == ["step-3"]
+    assert kept(out) == [3]
     assert len(Results(out).metrics) == 3
 
 
-def test_full_disk_loses_nothing_older(victim, out):
+def test_full_disk_loses_nothing_older(export, out):
     def small_files_only():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
 
-    victim.run(out, steps=2, checkpoint_every=2)
-    options = {**victim.options, "steps": 6, "checkpoint_every": 2, "resume": True}
-    command = [LOCKSTEP, *map(str, ["run", victim.plan, "--data", victim.data, "--out", out, *flags(options)])]
+    batch = {"x": torch.randn(3, 600)}
+    exported = export(program(lambda self, x: self.f(x).square().mean(), f=nn.Linear(600, 600)), batch)
+    plan, data, options = (
+        exported.compile(),
+        exported.write([batch]),
+        {"steps": 6, "checkpoint_every": 2, "resume": True},
+    )
+    exported.run(plan, data, out, steps=2, checkpoint_every=2)
+    command = [LOCKSTEP, *map(str, ["run", plan, "--data", data, "--out", out, *flags(options)])]
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=small_files_only)
     assert done.returncode == 1
     assert "cannot save the checkpoint of step 4" in done.stderr
-    assert kept(out) == ["step-2"]
-    assert bits(victim.run(out, **options)) == bits(victim.run(steps=6))
+    assert kept(out) == [2]
+    assert bits(exported.run(plan, data, out, **options)) == bits(exported.run(plan, data, steps=6))
 
 
 def test_earlier_run_is_neither_overwritten_nor_misread(victim, convnet, convnet_plan, pictures, out):

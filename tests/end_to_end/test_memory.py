@@ -51,11 +51,11 @@ def test_memory_is_flat_over_10000_steps_of_changing_shapes(export):
 )
 def test_prediction_holds_for_plans_that_save_memory(stack, recipe):
     plan, split = stack.compile(optimizer="adamw", **recipe), layout((1, 2, 2))
-    predicted = table(inspect(plan, batch_size=13, size="tokens.1=20", **split), "Peak memory")
+    predicted = table(inspect(plan, batch_size=13, size="tokens_dim1=20", **split), "Peak memory")
     measured = memory_used(run(stack, plan, stack.write([sentences(13, 20, VOCABULARY)]), steps=3, **split))
     assert [(row["peak"], row["reserved"]) for row in predicted] == measured
-    kinds = ("weights", "gradients", "optimiser", "activations", "workspace")
-    assert sum(size_of(predicted[0][kind]) for kind in kinds) == pytest.approx(size_of(predicted[0]["peak"]), rel=0.02)
+    kinds = forecast(plan, batch_size=13, size="tokens_dim1=20", **split)
+    assert kinds.pop("peak") == sum(kinds.values())
 
 
 def test_size_from_the_data_is_taken_at_its_bound(export):
@@ -64,11 +64,11 @@ def test_size_from_the_data_is_taken_at_its_bound(export):
     exported = export(model, some)
     plan = exported.compile()
     less, most = (size_of(memory_used(run(exported, plan, exported.write([x]), steps=2))[0][0]) for x in (some, every))
-    assert less < most == forecast(plan, batch_size=200)["peak"]
+    assert less < most == size_of(table(inspect(plan, batch_size=200), "Peak memory")[0]["peak"])
 
 
 def test_compile_finds_the_recomputation_that_fits(stack):
-    sizes, batches = {"batch_size": 16, "size": "tokens.1=128"}, [sentences(16, 128, VOCABULARY)]
+    sizes, batches = {"batch_size": 16, "size": "tokens_dim1=128"}, [sentences(16, 128, VOCABULARY)]
     plain, least = (forecast(stack.compile(**recipe), **sizes)["peak"] for recipe in ({}, {"recompute": "blocks.*"}))
     limit = int((plain + least) / 2)
     plan = stack.compile(memory_limit=limit, **sizes)
@@ -79,7 +79,7 @@ def test_compile_finds_the_recomputation_that_fits(stack):
 
 def test_batch_that_cannot_fit_is_refused_before_its_step(stack, tmp_path):
     plan = stack.compile()
-    limit = int(forecast(plan, batch_size=10, size="tokens.1=64")["peak"] * 1.02)
+    limit = int(forecast(plan, batch_size=10, size="tokens_dim1=64")["peak"] * 1.02)
     small, large = sentences(2, 64, VOCABULARY), sentences(40, 64, VOCABULARY)
     message = stack.refused_run(plan, [small, large], tmp_path / "out", memory_limit=limit)
     assert "step 2" in message
@@ -93,7 +93,7 @@ def test_memory_levels_off_when_training_and_evaluation_take_turns(stack):
     plan, scorer = stack.compile(optimizer="adam"), stack.compile(eval=True)
     shapes = torch.randint(2, 40, (23, 2)).tolist()
     batches = [sentences(rows, length, VOCABULARY) for rows, length in shapes]
-    limit = int(forecast(plan, batch_size=40, size="tokens.1=40")["peak"])
+    limit = 2**20 * (forecast(plan, batch_size=40, size="tokens_dim1=40")["peak"] // 2**20 + 1)
     options = {"eval_plan": scorer, "eval_data": stack.write(batches[20:]), "eval_every": 3, "memory_limit": limit}
     data = stack.write(batches[:20])
     early, late = (memory_used(run(stack, plan, data, epochs=epochs, **options)) for epochs in (2, 6))

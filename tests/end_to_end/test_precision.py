@@ -11,7 +11,11 @@ from tests.harness import layout, train
 
 @pytest.fixture
 def linear(export):
-    model = program(lambda self, x: self.f(x).sum(), f=nn.Linear(2, 2, bias=False))
+    model = program(
+        lambda self, x: (self.f(x) * self.one).sum(),
+        f=nn.Linear(2, 2, bias=False),
+        one=nn.Parameter(torch.ones(2), requires_grad=False),
+    )
     model.f.weight.data.zero_()
     return export(model, {"x": torch.ones(3, 2)})
 

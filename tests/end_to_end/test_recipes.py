@@ -61,7 +61,7 @@ def test_groups_from_flags_and_from_a_file(convnet, pictures, tmp_path):
     ("recipe", "message"),
     [
         ({"group": "backbone:frozen"}, "'backbone'"),
-        ({"group": "net.0:lrr=1"}, "'lr'"),
+        ({"group": "net.0:lrr=1"}, "lr=X"),
         ({"schedule": "cosine"}, "schedule-steps"),
         ({"nesterov": True}, "momentum"),
         ({"zero": 4}, "zero"),

@@ -10,7 +10,7 @@ from tests.end_to_end.stack import text
 from tests.end_to_end.wrappers import Classifier, labelled, program
 from tests.harness import layout
 
-LONG = {"batch_size": 8, "size": "tokens.1=64"}
+LONG = {"batch_size": 8, "size": "tokens_dim1=64"}
 
 
 def test_recomputation_saves_activations(stack):

@@ -90,5 +90,5 @@ def test_batch_on_another_axis(export):
 
 
 def test_any_subset_of_the_devices(convnet, convnet_plan, pictures):
-    results = convnet.run(convnet_plan, pictures, devices="cpu:3,cpu:1,cpu:6", split="5,0,2")
+    results = convnet.run(convnet_plan, pictures, devices="cpu:3,cpu:0,cpu:2", split="5,0,2")
     assert_trained_alike(results, train(convnet.model, pictures, lr=0.05, momentum=0.9), convnet.model.state_dict())

@@ -22,7 +22,7 @@ def test_tokens_weigh_the_same_on_every_rank(export):
     assert gathers(plan) == []
 
     nothing_scored = [{"x": torch.randn(2, 3, 4), "y": torch.full((2, 3), skip)}]
-    results = exported.run(plan, nothing_scored, **layout((1, 1)))
+    results = exported.run(exported.compile(lr=0.05, allow_non_finite=True), nothing_scored, **layout((1, 1)))
     assert math.isnan(results.losses[0])
     assert_trained_alike(results, train(model, nothing_scored, lr=0.05), model.state_dict())
 

@@ -65,7 +65,7 @@ def train_stored(folder, *options):
 
 def test_stored_checkpoint_resumes(tmp_path):
     shutil.copytree(
-        STORED.with_suffix(".checkpoint"), tmp_path / "out/checkpoints/step-2", copy_function=shutil.copyfile
+        STORED.with_suffix(".checkpoint"), tmp_path / "out/checkpoints/step-00000002", copy_function=shutil.copyfile
     )
     train_stored(tmp_path, "--steps", 4, "--resume")
     losses, state = train(stored_model(), [stored_batch()] * 4, **RECIPE)
@@ -75,7 +75,7 @@ def test_stored_checkpoint_resumes(tmp_path):
 def store_checkpoint(path):
     with tempfile.TemporaryDirectory() as folder:
         train_stored(Path(folder), "--steps", 2, "--checkpoint-every", 2, *flags(layout((1, 2))))
-        shutil.copytree(Path(folder) / "out/checkpoints/step-2", path)
+        shutil.copytree(Path(folder) / "out/checkpoints/step-00000002", path)
 
 
 def store_plan(path):

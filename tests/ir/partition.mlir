@@ -45,9 +45,9 @@ ls.program do {
 // A count over split rows defines the total, this rank's first and its number.
 // CHECK-LABEL: ls.program
 // CHECK: ls.all_gather %{{.*}} : i64[1, batch.local] -> i64[1, batch]
-// CHECK-DAG: ls.read_size %{{.*}} {symbol = "u"}
-// CHECK-DAG: ls.read_size %{{.*}} {symbol = "u.first"}
-// CHECK-DAG: ls.read_size %{{.*}} {symbol = "u.local"}
+// CHECK-DAG: ls.read_size %{{.*}} {bound = <batch>, symbol = "u"}
+// CHECK-DAG: ls.read_size %{{.*}} {bound = <batch.first>, symbol = "u.first"}
+// CHECK-DAG: ls.read_size %{{.*}} {bound = <batch.local>, symbol = "u.local"}
 // CHECK: ls.gather {{.*}} -> f32[u.local]
 ls.program do {
   %x = ls.input {batch_axis = 0, name = "x"} : f32[batch] split(0)
@@ -62,7 +62,7 @@ ls.program do {
 // A count that every rank has needs no collective.
 // CHECK-LABEL: ls.program
 // CHECK-NOT: ls.all_gather
-// CHECK: ls.read_size %{{.*}} {symbol = "u"}
+// CHECK: ls.read_size %{{.*}} {bound = <n>, symbol = "u"}
 // CHECK-NEXT: {{^}} }
 ls.program do {
   %mask = ls.input {name = "mask"} : i1[n]

@@ -121,4 +121,5 @@ def test_every_differentiable_primitive(tmp_path):
     used = set(re.findall(r"= ls\.(\w+)", min(dumps.glob("*.mlir")).read_text()))
     primitives = differentiable_primitives()
     assert {"matmul", "exp"} <= primitives and "equal" not in primitives
-    assert primitives - used == set()
+    # That one exists only on a GPU, and the tests of mixed precision train through it.
+    assert primitives - used == {"fused_attention"}

@@ -22,8 +22,14 @@ constexpr int64_t kMostRanks = 2048;
 // For each symbol, the value that the user gave it.
 using Given = std::vector<std::optional<int64_t>>;
 
-bool IsUsersToGive(const plan::Symbol& symbol) {
-  return symbol.kind() == plan::SymbolKind::Input || symbol.kind() == plan::SymbolKind::Data;
+bool IsUsersToGive(const plan::Program& program, uint32_t index) {
+  const plan::SymbolKind kind = program.symbols()->Get(index)->kind();
+  const bool counts_rounds =
+      std::ranges::any_of(*program.commands(), [&](const plan::Command* command) {
+        const plan::Repeat* repeat = command->action_as_Repeat();
+        return repeat != nullptr && (repeat->offset() == index || repeat->count() == index);
+      });
+  return kind == plan::SymbolKind::Input || (kind == plan::SymbolKind::Data && !counts_rounds);
 }
 
 // Whether each symbol has a value, or a bound, without the user.
@@ -43,7 +49,7 @@ absl::StatusOr<Given> ReadSizes(const plan::Program& program, const ForecastOpti
   Given given(symbols.size());
   std::vector<std::string> names;
   for (uint32_t i = 0; i < symbols.size(); ++i) {
-    if (IsUsersToGive(*symbols.Get(i))) names.push_back(symbols.Get(i)->name()->str());
+    if (IsUsersToGive(program, i)) names.push_back(symbols.Get(i)->name()->str());
     if (CountsRows(program, *symbols.Get(i))) given[i] = options.batch_size;
   }
   for (const std::string& assignment : options.sizes) {

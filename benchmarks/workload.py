@@ -1,0 +1,107 @@
+"""A model with its data and recipe, and how to train it in PyTorch and in Lockstep. Needs only PyTorch."""
+
+import ctypes
+import json
+import struct
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from benchmarks.models import Batch
+
+Recipe = Mapping[str, str | float]
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Callable[[], nn.Module]
+    batches: Callable[[], list[Batch]]
+    recipe: Recipe
+    free_axes: tuple[int, ...] = (0,)
+
+    def build(self) -> tuple[nn.Module, list[Batch]]:
+        torch.manual_seed(0)
+        return self.model(), self.batches()
+
+    def export(self, path: Path) -> None:
+        model, batches = self.build()
+        shapes = {
+            name: {axis: torch.export.Dim.DYNAMIC for axis in self.free_axes if axis < tensor.dim()}
+            for name, tensor in batches[0].items()
+        }
+        torch.export.save(torch.export.export(model, (), batches[0], dynamic_shapes=shapes), path)
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        rate, decay = float(self.recipe["lr"]), float(self.recipe.get("weight-decay", 0))
+        if self.recipe.get("optimizer") == "adamw":
+            return torch.optim.AdamW(model.parameters(), rate, weight_decay=decay, fused=True)
+        return torch.optim.SGD(
+            model.parameters(), rate, float(self.recipe.get("momentum", 0)), weight_decay=decay, fused=True
+        )
+
+    def train(self, model: nn.Module, batches: Iterable[Batch], half: bool = False) -> list[tuple[float, float]]:
+        """Each step's loss and seconds in PyTorch, on the model's device and in its type."""
+        update, weight, steps = self.optimizer(model), next(model.parameters()), []
+        for batch in batches:
+            start = time.perf_counter()
+            own = {
+                name: x.to(weight.device, weight.dtype if x.is_floating_point() else None, True)
+                for name, x in batch.items()
+            }
+            with torch.autocast(weight.device.type, torch.bfloat16, half):
+                loss = model(**own)
+            loss.backward()
+            update.step()
+            update.zero_grad()
+            steps.append((loss.item(), time.perf_counter() - start))
+        return steps
+
+
+def flags(options: Mapping[str, object]) -> list[str]:
+    return [word for key, value in options.items() for word in (f"--{key}", str(value))]
+
+
+def call(*command: object, timeout: float | None = None) -> str:
+    """All that the command printed. Raises if it fails."""
+    done = subprocess.run(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=timeout
+    )
+    if done.returncode:
+        raise RuntimeError(f"{done.stdout}exit status {done.returncode}")
+    return done.stdout
+
+
+def save(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
+    """Writes a .safetensors file of float32 and int64 tensors."""
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        header[name] = {
+            "dtype": "F32" if tensor.is_floating_point() else "I64",
+            "shape": tensor.shape,
+            "data_offsets": (start, end),
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for tensor in map(torch.Tensor.contiguous, tensors.values()):
+            file.write(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
+
+
+def save_batches(batches: Iterable[Batch], folder: Path) -> Path:
+    folder.mkdir()
+    for index, batch in enumerate(batches):
+        save(batch, folder / f"{index:05}.safetensors")
+    return folder
+
+
+def steps_in(out: Path) -> list[tuple[float, float]]:
+    """Each step's loss and seconds, from a run's folder."""
+    rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [(float(row["loss"]), row["seconds"]) for row in rows]
