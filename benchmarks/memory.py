@@ -56,7 +56,8 @@ def sharding(bench: Bench) -> None:
             ideal, held = 4 + 12 / ranks if stage == 2 else 16 / ranks, forecast(plan, 1, ranks)
             state = sum(held[kind] for kind in KINDS[:3])
             print(
-                f"stage {stage}, {ranks} ranks: {state / bench.parameters:.2f} bytes a parameter, ideally {ideal:.2f};",
+                f"stage {stage}, {ranks} ranks:",
+                f"{state / bench.parameters:.2f} bytes a parameter, ideally {ideal:.2f};",
                 f"{(state - ideal * bench.parameters) / MIB:.0f} MiB over; peak {held['peak'] / MIB:.0f} MiB",
             )
 
@@ -67,9 +68,8 @@ def recomputation(bench: Bench, half: Bench) -> None:
             forecast(each.compile("--no-weights", *options), 1024, 1)["activations"] for each in (bench, half)
         )
         seconds, memory = bench.run([1024] * 5, *options)
-        print(
-            f"{' '.join(options) or 'plain'}: {(deep - shallow) / 6 / MIB:.1f} MiB a block, {seconds:.2f} s a step, {memory}"
-        )
+        block = (deep - shallow) / 6 / MIB
+        print(f"{' '.join(options) or 'plain'}: {block:.1f} MiB a block, {seconds:.2f} s a step, {memory}")
 
 
 def fragmentation(bench: Bench) -> None:

@@ -69,8 +69,9 @@ void chooseAttention(Pass& pass) {
   const auto trained = computedFrom(
       pass.body(), [&](StateOp state) { return state.getTrainable() && !recipe.eval; });
   Builder b(pass.b.getContext(), Builder::Broadcasts::Implicit);
+  const auto ops = llvm::to_vector(pass.body().getOps<AttentionOp>());
   // Backwards, so that masks are still the values that `trained` knows.
-  for (AttentionOp op : llvm::reverse(llvm::to_vector(pass.body().getOps<AttentionOp>()))) {
+  for (AttentionOp op : llvm::reverse(ops)) {
     pass.b.setLocation(op.getLoc());
     b.moveBefore(op);
     const mlir::Value mask = op.getMask();

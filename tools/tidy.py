@@ -15,7 +15,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-FLAGS = ["-std=c++20", "-DNDEBUG", "-I.", "-isystem", "bazel-bin"]
+CUDA = Path("bazel-out").resolve().parents[2] / "external/cuda/include"
+FLAGS = ["-std=c++20", "-DNDEBUG", "-I.", "-isystem", "bazel-bin", "-isystem", str(CUDA)]
+FLAGS += ["-DNV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING", "-DCUDNN_FRONTEND_SKIP_JSON_LIB"]
+NEED_CUDA = ("runtime/cuda/", "tests/cuda/doubles/")
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
 
@@ -52,6 +55,9 @@ def passes(source: Path, tidy: Path, cpp: Path, cache: Path) -> bool:
 def main() -> int:
     tidy, cpp, cache, *sources = map(Path, sys.argv[1:])
     cache.mkdir(parents=True, exist_ok=True)
+    if not CUDA.exists():
+        print("clang-tidy: there is no CUDA toolkit, so the files that need one are left out")
+        sources = [source for source in sources if not str(source).startswith(NEED_CUDA)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(lambda source: passes(source, tidy, cpp, cache), sources))
     print(f"clang-tidy: {results.count(False)} of {len(results)} files have findings")

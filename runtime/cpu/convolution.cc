@@ -40,16 +40,6 @@ Layout PlainFilterLayout(const ConvolutionShape& shape) {
   return {dims, kFloat, kRowMajor[dims.size() - 3]};
 }
 
-// oneDNN derives the output's extent from the padding. A transposed convolution's output padding
-// can put the two out of step, so this is the nearest padding at the far end that gives the right
-// one.
-int64_t PaddingAfter(const ConvolutionShape& shape, size_t axis) {
-  const int64_t overhang = (shape.output[axis + 1] - 1) * shape.strides[axis] +
-                           (shape.filter[axis + 2] - 1) * shape.dilations[axis] + 1 -
-                           shape.input[axis + 1] - shape.padding[axis];
-  return std::clamp(shape.padding[axis], overhang, overhang + shape.strides[axis] - 1);
-}
-
 struct Choice {
   BoundPrimitive primitive;  // takes the two operands, then the result
   Layout filter;
@@ -60,19 +50,18 @@ Choice ChoosePrimitive(const dnnl::engine& engine, const ConvolutionShape& shape
   const Layout output = ActivationLayout(shape.output);
   const Layout any_filter(PlainFilterLayout(shape).get_dims(), kFloat, Tag::any);
   const dnnl::memory::dims strides(shape.strides.begin(), shape.strides.end());
-  const dnnl::memory::dims before(shape.padding.begin(), shape.padding.end());
-  dnnl::memory::dims after;
+  const dnnl::memory::dims padding(shape.padding.begin(), shape.padding.end());
+
   dnnl::memory::dims gaps;
   for (size_t axis = 0; axis < strides.size(); ++axis) {
     gaps.push_back(shape.dilations[axis] - 1);
-    after.push_back(PaddingAfter(shape, axis));
   }
 
   constexpr auto kDirect = dnnl::algorithm::convolution_direct;
   const dnnl::primitive_attr attributes = StrictAttributes();
-  const dnnl::convolution_forward::primitive_desc forward(engine, dnnl::prop_kind::forward_training,
-                                                          kDirect, input, any_filter, output,
-                                                          strides, gaps, before, after, attributes);
+  const dnnl::convolution_forward::primitive_desc forward(
+      engine, dnnl::prop_kind::forward_training, kDirect, input, any_filter, output, strides, gaps,
+      padding, padding, attributes);
   if (shape.kind == Kind::Forward) {
     const Layout filter = forward.weights_desc();
     return {{forward, {{DNNL_ARG_SRC, input}, {DNNL_ARG_WEIGHTS, filter}, {DNNL_ARG_DST, output}}},
@@ -80,7 +69,7 @@ Choice ChoosePrimitive(const dnnl::engine& engine, const ConvolutionShape& shape
   }
   if (shape.kind == Kind::InputGradient) {
     const dnnl::convolution_backward_data::primitive_desc backward(
-        engine, kDirect, input, any_filter, output, strides, gaps, before, after, forward,
+        engine, kDirect, input, any_filter, output, strides, gaps, padding, padding, forward,
         attributes);
     const Layout filter = backward.weights_desc();
     return {{backward,
@@ -88,7 +77,7 @@ Choice ChoosePrimitive(const dnnl::engine& engine, const ConvolutionShape& shape
             filter};
   }
   const dnnl::convolution_backward_weights::primitive_desc backward(
-      engine, kDirect, input, any_filter, output, strides, gaps, before, after, forward,
+      engine, kDirect, input, any_filter, output, strides, gaps, padding, padding, forward,
       attributes);
   const Layout filter = backward.diff_weights_desc();
   return {{backward,
@@ -163,13 +152,7 @@ absl::StatusOr<std::shared_ptr<LibraryCall>> PrepareConvolution(const OneDnn& li
     ToCallOrder(shape.kind, std::span(elements));
     return Widen(std::move(call), shape.dtype, elements, library.threads());
   }
-  for (size_t axis = 0; axis < shape.strides.size(); ++axis) {
-    if (PaddingAfter(shape, axis) + shape.strides[axis] <= 0) {
-      return absl::UnimplementedError(
-          "on a CPU, a transposed convolution's output padding is too large for its stride and "
-          "padding; pad its result instead");
-    }
-  }
+
   return CatchExceptions([&]() -> absl::StatusOr<std::shared_ptr<LibraryCall>> {
     SetLibraryThreads(library.threads());
     return std::make_shared<Convolution>(library, shape, ChoosePrimitive(library.engine, shape));

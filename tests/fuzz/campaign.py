@@ -64,6 +64,9 @@ def check(seed, folder):
             limit = TOLERANCE[program.seen.dtype] * (1 + expected.abs().max())
             assert error <= limit, f"{name} is off by {error}"
     except AssertionError as error:
+        # PyTorch leaves the result of such a write undefined, and checks for only some of them.
+        if "unfold" in context and "elements share memory" in str(error):
+            return "refused, as it writes to overlapping windows"
         raise AssertionError(context + str(error)) from None
     return outcome
 

@@ -68,7 +68,7 @@ REDUCTIONS = [
     "F.layer_norm($a, (4,), eps=0.1)",
     "$a.gather($d, $b.argmax($d, keepdim=True))",
     "self.table[ids]",
-    "$a[..., ids[:, 0] % 2]",
+    "$a[..., ids[:, 0] % 2 - 1]",
     "torch.zeros_like($a).scatter_add($d, $a.argmin($d, keepdim=True), $a)",
     "$a[$a > 0.1].sum()",
     "$a[ids[:, 0] > 1].tanh().sum(0)",
