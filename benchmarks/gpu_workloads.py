@@ -6,12 +6,12 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.models import LanguageModel, LlamaBlock, ResNet, pictures, text
-from benchmarks.workload import Workload, call, flags
+from benchmarks.workload import Recipe, Workload, call, flags
 
 # On simulated GPUs, the same plans get a few rows.
 REHEARSAL = "LOCKSTEP_SIMULATED_KERNELS" in os.environ
 SGD = {"lr": 0.01, "momentum": 0.9}
-ADAMW = {"optimizer": "adamw", "lr": 0.0003, "weight-decay": 0.1}
+ADAMW: Recipe = {"optimizer": "adamw", "lr": 0.0003, "weight-decay": 0.1}
 HALF = {"precision": "bf16"}
 
 

@@ -11,10 +11,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.models import LanguageModel, text
-from benchmarks.workload import Workload, call, flags, save_batches, steps_in
+from benchmarks.workload import Recipe, Workload, call, flags, save_batches, steps_in
 
 LOCKSTEP = "bazel-bin/tools/lockstep"
-RECIPE = {"optimizer": "adamw", "lr": 0.0003, "clip-norm": 1.0}
+RECIPE: Recipe = {"optimizer": "adamw", "lr": 0.0003, "clip-norm": 1.0}
 KINDS = ("weights", "gradients", "optimiser", "activations", "workspace")
 MIB = 2**20
 
