@@ -6,6 +6,7 @@
 #ifndef PASSES_KERNEL_EMITTER_H_
 #define PASSES_KERNEL_EMITTER_H_
 
+#include "mlir/IR/OwningOpRef.h"
 #include "ops/fusion.h"
 #include "ops/kernel/kernel.h"
 

@@ -8,6 +8,7 @@
 // What depends on no parameter, such as a count of labels, is simply computed for all rows first.
 // So a mean loss takes one pass over the rows, and a contrastive loss three.
 
+#include "mlir/IR/IRMapping.h"
 #include "ops/collectives.h"
 #include "ops/generators.h"
 #include "ops/indexing_ops.h"

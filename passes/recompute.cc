@@ -6,6 +6,7 @@
 // A value is computed again just before the first backward op that needs it.
 
 #include "llvm/ADT/StringSet.h"
+#include "mlir/IR/IRMapping.h"
 #include "ops/assignment.h"
 #include "ops/core/addressing.h"
 #include "ops/core/location.h"

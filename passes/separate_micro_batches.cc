@@ -3,6 +3,7 @@
 // give, weighted by their rows. So rows never meet across micro-batches, whatever the model does.
 
 #include "llvm/ADT/StringSet.h"
+#include "mlir/IR/IRMapping.h"
 #include "ops/collectives.h"
 #include "ops/core/addressing.h"
 #include "ops/generators.h"

@@ -2,6 +2,7 @@
 
 #include <iostream>
 #include "compiler/pipeline.h"
+#include "llvm/ADT/StringExtras.h"
 #include "ops/core/location.h"
 #include "runtime/base/text.h"
 #include "runtime/plan/version.h"

@@ -1,5 +1,6 @@
 #include "compiler/cpu/half_floats.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "ops/core/scalars.h"
 
 namespace lockstep::cpu {

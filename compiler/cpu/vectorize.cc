@@ -28,7 +28,7 @@ namespace {
 
 namespace arith = mlir::arith;
 namespace LLVM = mlir::LLVM;
-using mlir::Operation;
+
 using mlir::Value;
 
 // Elements in a work item of a kernel without loops.

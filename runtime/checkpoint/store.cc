@@ -43,7 +43,7 @@ absl::StatusOr<std::vector<int64_t>> CheckpointStore::Steps() const {
 }
 
 absl::StatusOr<fs::path> CheckpointStore::Draft(std::string_view name) const {
-  const fs::path path = DraftPath(name);
+  fs::path path = DraftPath(name);
   std::error_code error;
   fs::create_directories(path, error);
   if (error) return Invalid("cannot write in ", folder_.string(), ": ", error.message());

@@ -146,9 +146,9 @@ class Group final : public CommunicatorGroup {
     void Abort() override { group.Fail(absl::AbortedError("another rank failed")); }
 
     // What the watchdog found says more than that somebody aborted.
-    [[nodiscard]] absl::Status Explained(absl::Status status) const {
+    [[nodiscard]] absl::Status Explained(const absl::Status& status) const {
       const absl::Status cause = absl::IsAborted(status) ? group.failure() : absl::OkStatus();
-      return cause.ok() ? std::move(status) : cause;
+      return cause.ok() ? status : cause;
     }
 
     template <typename T>

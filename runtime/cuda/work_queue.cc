@@ -109,7 +109,7 @@ absl::Status WorkQueue::Submit() {
     found = young_.emplace(held_, known ? std::move(known.mapped()) : Recurring()).first;
   }
   Recurring& batch = found->second;
-  if (batch.times < kTimesBeforeCapture && ++batch.times == kTimesBeforeCapture) {
+  if (++batch.times == kTimesBeforeCapture) {
     // Work that cannot be captured is simply issued every time.
     batch.graph = Capture().value_or(nullptr);
     batch.calls = calls_;

@@ -68,7 +68,7 @@ class WorkQueue {
   using Description = std::vector<CUdeviceptr>;
 
   struct Recurring {
-    int times = 0;
+    int64_t times = 0;
     Owned<CUgraphExec> graph;
     std::vector<std::shared_ptr<QueuedCall>> calls;  // whose kernels the graph may use
   };

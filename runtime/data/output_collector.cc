@@ -39,7 +39,10 @@ class OutputCollector::Joiner {
       for (const Piece& piece : pieces_) {
         LOCKSTEP_RETURN_IF_ERROR(WriteSlab(piece, index, waiting, writer));
       }
-      for (size_t axis = axis_; axis-- > 0 && ++index[axis] == shape_[axis];) index[axis] = 0;
+      for (size_t axis = axis_; axis-- > 0;) {
+        if (++index[axis] < shape_[axis]) break;
+        index[axis] = 0;
+      }
     }
     return absl::OkStatus();
   }

@@ -46,7 +46,7 @@ class SessionTest : public testing::Test {
     session_ = nullptr;
     plan_ = std::make_unique<Plan>(test.WriteAndLoad(TestPath("model.plan")).value());
     auto session = Session::Create(*plan_, {*Layout::Parse(devices, split), /*seed=*/42, limit});
-    if (session.ok()) session_ = *std::move(session);
+    if (session.ok()) session_.swap(*session);
     return session.status();
   }
 

@@ -17,7 +17,7 @@
 
 namespace lockstep::runtime {
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(const absl::Status& status) { return status; }
 
 template <typename T>
 const absl::Status& StatusOf(const absl::StatusOr<T>& result) {

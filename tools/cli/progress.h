@@ -29,7 +29,9 @@ class Progress {
   void Update(int64_t rows, double seconds, std::optional<double> loss);
 
   // Shows a line that stays.
-  void Remark(std::string_view line) { out_ << (terminal_ ? "\r\x1b[K" : "") << line << std::endl; }
+  void Remark(std::string_view line) {
+    out_ << (terminal_ ? "\r\x1b[K" : "") << line << '\n' << std::flush;
+  }
 
  private:
   std::ostream& out_;

@@ -1,5 +1,6 @@
 #include "tests/cuda/simulator/host_kernels.h"
 #include <cstddef>
+#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/ReplaceConstant.h"
