@@ -133,7 +133,7 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, do
 
 // ---------------------------------------------------------------------------------------- fused
 
-Tensor fuseAttention(Builder& b, AttentionOp op) {
+Tensor fuseAttention(Builder& b, AttentionOp op, bool half) {
   llvm::SmallVector<mlir::Value, 4> operands;
   for (mlir::Value x : op->getOperands().take_front(3))
     operands.push_back(swapAxes(b(x), 1, 2).value());
@@ -145,10 +145,14 @@ Tensor fuseAttention(Builder& b, AttentionOp op) {
     const Tensor added = isBool(mask.element())
                              ? select(mask, scalar(b, query.element(), 0), -kInfinity)
                              : cast(mask, query.element());
-    // Adding the same to a whole row changes nothing, and keeps what counts within half precision.
-    const Tensor top = unsqueeze(reduce(added, Reduction::Max, 3), 3);
-    seesAny = notEqual(top, -kInfinity);
-    operands.push_back(maximum(added - select(seesAny, top, 0), kExcluded).value());
+    operands.push_back(added.value());
+    if (half) {
+      // Adding the same to a whole row changes nothing, and keeps what counts within half
+      // precision.
+      const Tensor top = unsqueeze(reduce(added, Reduction::Max, 3), 3);
+      seesAny = notEqual(top, -kInfinity);
+      operands.back() = maximum(added - select(seesAny, top, 0), kExcluded).value();
+    }
   }
   auto fused = b.make<FusedAttentionOp>(
       operands, {{"scale", op.getScaleAttr()}, {"causal", op.getCausalAttr()}},

@@ -22,7 +22,8 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, do
                  bool causal, const Tensor& mask);
 
 // The op's result by ls.fused_attention. No gradient may be needed for the mask.
-Tensor fuseAttention(Builder& b, AttentionOp op);
+// With `half`, the mask becomes a bias that is finite in half precision.
+Tensor fuseAttention(Builder& b, AttentionOp op, bool half);
 
 }  // namespace lockstep
 

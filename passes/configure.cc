@@ -65,7 +65,8 @@ void applyGroups(Pass& pass) {
 
 void chooseAttention(Pass& pass) {
   const Recipe& recipe = pass.recipe;
-  const bool fused = recipe.isCuda() && recipe.precision != "f32" && recipe.attention == "fused";
+  // cuDNN fuses only half precision, and a CPU only float32.
+  const bool fused = recipe.isCuda() == (recipe.precision != "f32") && recipe.attention == "fused";
   const auto trained = computedFrom(
       pass.body(), [&](StateOp state) { return state.getTrainable() && !recipe.eval; });
   Builder b(pass.b.getContext(), Builder::Broadcasts::Implicit);
@@ -76,7 +77,8 @@ void chooseAttention(Pass& pass) {
     b.moveBefore(op);
     const mlir::Value mask = op.getMask();
     const bool learned = mask && isFloat(typeOf(mask).getElement()) && trained.contains(mask);
-    op.replaceAllUsesWith((fused && !learned ? fuseAttention(b, op) : op.decompose(b)[0]).value());
+    op.replaceAllUsesWith(
+        (fused && !learned ? fuseAttention(b, op, recipe.isCuda()) : op.decompose(b)[0]).value());
     op.erase();
   }
 }

@@ -29,7 +29,7 @@ llvm::ArrayRef<Stage> sharedStages() {
        insertCollectives},
       {"partition", "Rewrite the program as one rank sees it", partition},
       {"schedule-gathers", "Gather sharded weights just ahead of their uses", scheduleGathers},
-      {"tune-library-calls", "For a GPU, give the libraries epilogues and channels-last filters",
+      {"tune-library-calls", "Give products their epilogues, and a GPU channels-last filters",
        tuneLibraryCalls},
       {"lower-precision", "Take products, convolutions and attention in half precision",
        lowerPrecision},

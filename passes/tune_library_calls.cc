@@ -1,6 +1,6 @@
-// Shapes the calls of NVIDIA's libraries as those like them. A product takes over the bias that is
-// added to it, and a ReLU after that. A filter lies channels-last, as the images do. NCCL has no
-// 16-bit integers, so those are reduced as 32-bit ones.
+// Shapes library calls as the libraries like them. A product takes over the bias that is added to
+// it, and a ReLU after that. For a GPU, a filter lies channels-last, as the images do, and 16-bit
+// integers, which NCCL lacks, are reduced as 32-bit ones.
 
 #include "ops/collectives.h"
 #include "ops/contraction_ops.h"
@@ -81,9 +81,9 @@ void widenShorts(Builder& b, AllReduceOp op) {
 }  // namespace
 
 void tuneLibraryCalls(Pass& pass) {
-  if (!pass.recipe.isCuda()) return;
   for (Operation* op : pass.ops()) {
     if (auto product = llvm::dyn_cast<MatMulOp>(op)) absorbEpilogue(pass.b, product);
+    if (!pass.recipe.isCuda()) continue;
     if (auto convolution = llvm::dyn_cast<ConvolutionOp>(op)) putChannelsLast(pass.b, convolution);
     if (auto bucket = llvm::dyn_cast<AllReduceOp>(op)) widenShorts(pass.b, bucket);
   }

@@ -85,7 +85,7 @@ Sample randomExpression(std::mt19937& random, const std::map<std::string, int64_
       return {max(a.size, b.size), std::max(a.value, b.value)};
     case 4:
     case 5:
-      if (b.value <= 0 || !Facts().proves(lessEqual(0, b.size))) return a;
+      if (b.value <= 0 || !Facts().proves(lessEqual(0, b.size))) return {a.size, a.value};
       return {floorDiv(a.size, b.size), llvm::divideFloorSigned(a.value, b.value)};
     default:
       return {a.size + b.size, a.value + b.value};

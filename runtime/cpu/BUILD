@@ -27,20 +27,18 @@ cc_library(
         "cpu_device.cc",
         "kernel_library.cc",
         "kernel_library.h",
-        "matmul.cc",
-        "matmul.h",
         "onednn.cc",
         "onednn.h",
-        "parallel.cc",
-        "parallel.h",
         "widen.cc",
         "widen.h",
     ],
     hdrs = ["cpu_device.h"],
     linkopts = ["-ldl"],
     deps = [
+        ":parallel",
         "//runtime/base:status",
         "//runtime/base:text",
+        "//runtime/cpu/dense",
         "//runtime/device",
         "//runtime/io:files",
         "//runtime/memory:host_regions",
@@ -61,5 +59,16 @@ cc_test(
         ":cpu_device",
         "//runtime/device",
         "//runtime/testing:helpers",
+    ],
+)
+
+cc_library(
+    name = "parallel",
+    srcs = ["parallel.cc"],
+    hdrs = ["parallel.h"],
+    visibility = ["//runtime/cpu/dense:__pkg__"],
+    deps = [
+        "//third_party:abseil",
+        "//third_party:onednn",
     ],
 )

@@ -6,7 +6,6 @@
 
 #include "runtime/base/status.h"
 #include "runtime/cpu/parallel.h"
-#include "runtime/cpu/widen.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -144,15 +143,6 @@ class Convolution final : public LibraryCall {
 
 absl::StatusOr<std::shared_ptr<LibraryCall>> PrepareConvolution(const OneDnn& library,
                                                                 const ConvolutionShape& shape) {
-  if (shape.dtype != plan::DType::F32) {
-    ConvolutionShape wide = shape;
-    wide.dtype = plan::DType::F32;
-    LOCKSTEP_ASSIGN_OR_RETURN(std::shared_ptr<LibraryCall> call, PrepareConvolution(library, wide));
-    Dims elements = {ElementsOf(shape.input), ElementsOf(shape.filter), ElementsOf(shape.output)};
-    ToCallOrder(shape.kind, std::span(elements));
-    return Widen(std::move(call), shape.dtype, elements, library.threads());
-  }
-
   return CatchExceptions([&]() -> absl::StatusOr<std::shared_ptr<LibraryCall>> {
     SetLibraryThreads(library.threads());
     return std::make_shared<Convolution>(library, shape, ChoosePrimitive(library.engine, shape));

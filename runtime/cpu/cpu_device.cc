@@ -5,10 +5,11 @@
 
 #include "runtime/base/status.h"
 #include "runtime/cpu/convolution.h"
+#include "runtime/cpu/dense/calls.h"
 #include "runtime/cpu/kernel_library.h"
-#include "runtime/cpu/matmul.h"
 #include "runtime/cpu/onednn.h"
 #include "runtime/cpu/parallel.h"
+#include "runtime/cpu/widen.h"
 #include "runtime/device/call_cache.h"
 #include "runtime/memory/host_regions.h"
 
@@ -21,8 +22,27 @@ constexpr int64_t kParallelBytes = int64_t{256} << 10;
 
 constexpr size_t kCallsAGeneration = 1024;
 
+// From each tensor's first element to its last.
+Dims ElementsSpanned(const MatMulShape& shape) {
+  const auto span = [&](const Dims& strides, int64_t rows, int64_t columns) {
+    Dims extents = shape.batch;
+    extents.insert(extents.end(), {rows, columns});
+    int64_t elements = 1;
+    for (size_t axis = 0; axis < extents.size(); ++axis) {
+      elements += (extents[axis] - 1) * strides[axis];
+    }
+    return elements;
+  };
+  Dims spans = {span(shape.a_strides, shape.m, shape.k), span(shape.b_strides, shape.k, shape.n)};
+  if (shape.bias) spans.push_back(shape.n);
+  spans.push_back(ElementsOf(shape.batch) * shape.m * shape.n);
+  return spans;
+}
+
 class CpuDevice final : public Device {
  public:
+  using Prepared = absl::StatusOr<std::shared_ptr<LibraryCall>>;
+
   explicit CpuDevice(int threads) : threads_(threads), library_(threads) {}
 
   RegionSource& regions() override { return regions_; }
@@ -76,17 +96,40 @@ class CpuDevice final : public Device {
 
   absl::Status Assign(const AssignCall& call) override { return SolveAssignments(call); }
 
-  absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const MatMulShape& shape) override {
-    return matmuls_.Get(shape, [&](const auto& key) { return PrepareMatMul(library_, key); });
+  Prepared Prepare(const MatMulShape& shape) override {
+    return matmuls_.Get(shape, [&](const MatMulShape& key) -> Prepared {
+      const std::shared_ptr<LibraryCall> call = dense::PrepareMatMul(team_, key);
+      return key.dtype == plan::DType::F32 ? call
+                                           : Widen(call, key.dtype, ElementsSpanned(key), threads_);
+    });
   }
 
-  absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const ConvolutionShape& shape) override {
-    return convolutions_.Get(shape,
-                             [&](const auto& key) { return PrepareConvolution(library_, key); });
+  Prepared Prepare(const ConvolutionShape& shape) override {
+    return convolutions_.Get(shape, [&](const ConvolutionShape& key) -> Prepared {
+      LOCKSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<LibraryCall> call, InFloat32(key));
+      Dims elements = {ElementsOf(key.input), ElementsOf(key.filter), ElementsOf(key.output)};
+      ToCallOrder(key.kind, std::span(elements));
+      return key.dtype == plan::DType::F32 ? call : Widen(call, key.dtype, elements, threads_);
+    });
+  }
+
+  Prepared Prepare(const AttentionShape& shape) override {
+    if (shape.dtype != plan::DType::F32)
+      return absl::UnimplementedError("a CPU fuses attention only in float32");
+    return dense::PrepareAttention(team_, shape);
   }
 
  private:
+  Prepared InFloat32(const ConvolutionShape& shape) {
+    for (const auto prepare :
+         {dense::PreparePointwise, dense::PrepareDepthwise, dense::PrepareWinograd}) {
+      if (std::shared_ptr<LibraryCall> call = prepare(team_, shape)) return call;
+    }
+    return PrepareConvolution(library_, shape);
+  }
+
   const int threads_;
+  const dense::Team team_{dense::HostRoutines(), threads_};
   HostRegions regions_;
   OneDnn library_;
   std::vector<std::unique_ptr<KernelLibrary>> libraries_;

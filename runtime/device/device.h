@@ -76,10 +76,7 @@ class DeviceModel {
   // No size in the shape is 0. These need neither kernels nor memory.
   virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const MatMulShape& shape) = 0;
   virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const ConvolutionShape& shape) = 0;
-  virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const AttentionShape& shape) {
-    return absl::UnimplementedError(
-        "this device has no fused attention; compile with --attention generated");
-  }
+  virtual absl::StatusOr<std::shared_ptr<LibraryCall>> Prepare(const AttentionShape& shape) = 0;
 };
 
 class Device : public DeviceModel {

@@ -41,6 +41,7 @@ cc_library(
         "input_stage.h",
         "library_command.h",
         "predict_memory.h",
+        "profile.h",
     ],
     deps = [
         ":batch",

@@ -175,12 +175,35 @@ absl::Status Executor::Start(const RankBatch& now) {
   return device_.Zero(device_faults_.data, device_faults_.bytes);
 }
 
+absl::Status Executor::RunCommand(uint32_t index) {
+  return std::visit([this](const auto& instruction) { return Run(instruction); },
+                    instructions_[index]);
+}
+
+absl::Status Executor::RunTimed(uint32_t index) {
+  const Instruction& instruction = instructions_[index];
+  if (std::holds_alternative<Allocate>(instruction) || std::holds_alternative<Free>(instruction))
+    return RunCommand(index);
+  Profile::Event event{index, Profile::Clock::now(), {.calls = 1}};
+  LOCKSTEP_RETURN_IF_ERROR(RunCommand(index));
+  LOCKSTEP_RETURN_IF_ERROR(device_.Synchronize());
+  event.cost.seconds = std::chrono::duration<double>(Profile::Clock::now() - event.start).count();
+  if (const auto* call = std::get_if<std::unique_ptr<LibraryCommand>>(&instruction)) {
+    event.cost.operations = (*call)->operations();
+  } else {
+    for (const uint32_t buffer : BuffersOf(*program_.commands()->Get(index)))
+      event.cost.bytes += static_cast<double>(buffers_[buffer].bytes);
+  }
+  profile_->Add(event);
+  return absl::OkStatus();
+}
+
 absl::Status Executor::RunCommands() {
+  if (profile_) profile_->BeginStep(instructions_.size());
   for (next_ = 0; next_ < instructions_.size();) {
     const uint32_t i = next_++;
     if (waits_[i]) LOCKSTEP_RETURN_IF_ERROR(communicator_.Await(*waits_[i]));
-    absl::Status status =
-        std::visit([this](const auto& instruction) { return Run(instruction); }, instructions_[i]);
+    absl::Status status = profile_ ? RunTimed(i) : RunCommand(i);
     if (status.ok()) continue;
     const plan::Command& command = *program_.commands()->Get(i);
     if (command.action_type() == plan::Action::Commit) return status;

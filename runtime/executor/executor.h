@@ -25,6 +25,7 @@
 #include "runtime/executor/faults.h"
 #include "runtime/executor/input_stage.h"
 #include "runtime/executor/library_command.h"
+#include "runtime/executor/profile.h"
 #include "runtime/executor/sizes.h"
 #include "runtime/memory/bin_allocator.h"
 
@@ -47,6 +48,10 @@ class Executor {
   // Every rank calls this for the same batch. If it fails, it makes the others fail too.
   // The tensors of `next` must stay as they are until the step after this one has returned.
   absl::Status Step(const RankBatch& now, const RankBatch* next = nullptr);
+
+  // From now on, times each command. An asynchronous device then waits after each.
+  void StartProfile() { profile_.emplace(); }
+  [[nodiscard]] const Profile& profile() const { return *profile_; }
 
   // Frees the last step's inputs and outputs.
   void Release();
@@ -88,6 +93,8 @@ class Executor {
   void FindWaits();
   absl::Status Start(const RankBatch& now);
   absl::Status RunCommands();
+  absl::Status RunCommand(uint32_t index);
+  absl::Status RunTimed(uint32_t index);
   absl::Status Finish(const RankBatch* next);
   absl::Status FirstFault();
 
@@ -126,6 +133,7 @@ class Executor {
   FaultTable faults_;
   Allocation device_faults_;
   bool committed_ = false;
+  std::optional<Profile> profile_;
   uint32_t next_ = 0;          // the instruction after the one that is running
   uint32_t repeat_ = 0;        // the Repeat that was last entered
   int64_t repeated_rows_ = 0;  // how far it has got

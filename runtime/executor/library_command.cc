@@ -17,6 +17,14 @@ Dims Evaluate(const flatbuffers::Vector<uint32_t>& list, const Sizes& sizes) {
   return values;
 }
 
+double OperationsOf(const MatMulShape& s) { return 2.0 * ElementsOf(s.batch) * s.m * s.n * s.k; }
+double OperationsOf(const ConvolutionShape& s) {
+  return 2.0 * ElementsOf(s.output) * ElementsOf(s.filter) / s.filter[0];
+}
+double OperationsOf(const AttentionShape& s) {
+  return (s.gradient ? 8.0 : 4.0) * s.batch * s.heads * s.queries * s.keys * s.width;
+}
+
 Dims ToDims(const flatbuffers::Vector<int64_t>& list) { return {list.begin(), list.end()}; }
 
 Dims Matrices(Dims batch, int64_t rows, int64_t columns) {
@@ -54,6 +62,7 @@ absl::Status LibraryCommand::Resolve(const Sizes& sizes, DeviceModel& device) {
   if (version_ == sizes.version()) return absl::OkStatus();
   call_ = nullptr;
   windows_.clear();
+  operations_ = 0;
   if (const plan::MatMul* matmul = command_->action_as_MatMul()) {
     LOCKSTEP_RETURN_IF_ERROR(Resolve(*matmul, sizes, device));
   } else if (const plan::Convolution* convolution = command_->action_as_Convolution()) {
@@ -86,6 +95,7 @@ absl::Status LibraryCommand::Prepare(const Shape& shape, DeviceModel& device) {
     return absl::OkStatus();
   }
   LOCKSTEP_ASSIGN_OR_RETURN(call_, device.Prepare(shape));
+  operations_ = OperationsOf(shape);
   return absl::OkStatus();
 }
 

@@ -30,6 +30,8 @@ class LibraryCommand {
   absl::Status Resolve(const Sizes& sizes, DeviceModel& device);
 
   [[nodiscard]] int64_t workspace_bytes() const { return workspace_bytes_; }
+  // Its multiplications and additions, by the textbook method.
+  [[nodiscard]] double operations() const { return operations_; }
 
   absl::Status Run(std::span<const Allocation> buffers, Device& device, BinAllocator& allocator);
 
@@ -59,6 +61,7 @@ class LibraryCommand {
 
   std::shared_ptr<LibraryCall> call_;  // null if a tensor is empty
   int64_t workspace_bytes_ = 0;
+  double operations_ = 0;
 };
 
 }  // namespace lockstep::runtime

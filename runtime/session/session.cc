@@ -102,6 +102,7 @@ absl::Status Session::OpenRanks(const SessionOptions& options) {
                                  : WithContext("the evaluation plan", executor.status());
       rank.executors.push_back(*std::move(executor));
     }
+    if (options.profile) rank.executors.front()->StartProfile();
   }
   return absl::OkStatus();
 }
@@ -251,6 +252,10 @@ absl::Status Session::Write(Role role, const plan::State& state, int64_t offset,
         {bytes.data() + (part.offset - offset), part.bytes},
         rank.executor(role).buffer(state.buffer()).data + (part.offset - shard.offset));
   });
+}
+
+const Profile& Session::profile(int rank) const {
+  return ranks_[rank].executor(Role::kMain).profile();
 }
 
 const MemoryStats& Session::memory(int rank) const { return ranks_[rank].allocator->stats(); }

@@ -19,6 +19,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "runtime/executor/batch.h"
+#include "runtime/executor/profile.h"
 #include "runtime/io/tensor.h"
 #include "runtime/job/job.h"
 #include "runtime/memory/bin_allocator.h"
@@ -39,6 +40,7 @@ struct SessionOptions {
   Seconds timeout{600};                 // for a collective among GPUs
   // An evaluation plan that shares the weights and the allocators. It must outlive the session.
   const Plan* evaluation = nullptr;
+  bool profile = false;  // of the main plan
 };
 
 enum class Role : uint8_t { kMain, kEvaluation };
@@ -89,6 +91,8 @@ class Session {
                           std::span<const std::byte> bytes);
 
   [[nodiscard]] const MemoryStats& memory(int rank) const;
+  // Only if the options asked for one.
+  [[nodiscard]] const Profile& profile(int rank) const;
 
  private:
   struct Rank;

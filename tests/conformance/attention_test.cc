@@ -7,8 +7,6 @@
 namespace lockstep::runtime {
 namespace {
 
-constexpr plan::DType kType = plan::DType::BF16;
-
 struct Operands {
   Values query, key, value, bias, gradient;
 };
@@ -56,16 +54,19 @@ void AttendOnce(const AttentionShape& s, const Operands& in, const Dims& at, Res
   }
 }
 
-// Within a few roundings of bfloat16, at the scale of the largest.
+// Within a few roundings, at the scale of the largest.
 void ExpectNear(const Values& got, const Values& expected, const char* name) {
   const float scale =
       std::abs(std::ranges::max(expected, {}, [](float value) { return std::abs(value); }));
-  EXPECT_THAT(got, testing::Pointwise(testing::FloatNear(scale / 64), expected)) << name;
+  EXPECT_THAT(
+      got, testing::Pointwise(testing::FloatNear(scale * (OnGpu() ? 0x1p-6F : 0x1p-19F)), expected))
+      << name;
 }
 
 void CheckAttention(AttentionShape s) {
   Bench bench;
   s.scale = 0.25;
+  s.dtype = OnGpu() ? plan::DType::BF16 : plan::DType::F32;
   s.query_strides = {s.queries * s.heads * s.width, s.heads * s.width, s.width, 1};
   s.key_strides = s.value_strides = {s.keys * s.heads * s.width, s.heads * s.width, s.width, 1};
   const int64_t queries = s.batch * s.query_strides[0];
@@ -76,38 +77,31 @@ void CheckAttention(AttentionShape s) {
   for (int64_t i = 0; i < queries / s.width; ++i)
     AttendOnce(s, in, Unravel(i, {s.batch, s.heads, s.queries}), want);
 
-  std::vector tensors = {bench.Put(in.query, kType), bench.Put(in.key, kType),
-                         bench.Put(in.value, kType)};
-  if (s.bias_batch > 0) tensors.push_back(bench.Put(in.bias, kType));
+  std::vector tensors = {bench.Put(in.query, s.dtype), bench.Put(in.key, s.dtype),
+                         bench.Put(in.value, s.dtype)};
+  if (s.bias_batch > 0) tensors.push_back(bench.Put(in.bias, s.dtype));
   const size_t first = tensors.size();
   tensors.insert(tensors.end(),
-                 {bench.Allocate(2 * queries), bench.Allocate(4 * queries / s.width)});
+                 {bench.Allocate(4 * queries), bench.Allocate(4 * queries / s.width)});
   bench.Run(s, tensors);
-  ExpectNear(bench.Get(tensors[first], queries, kType), want.out, "the result");
+  ExpectNear(bench.Get(tensors[first], queries, s.dtype), want.out, "the result");
   ExpectNear(bench.Get(tensors[first + 1], queries / s.width), want.statistics, "the statistics");
   s.gradient = true;
-  tensors.insert(tensors.end(), {bench.Put(in.gradient, kType), bench.Allocate(2 * queries),
-                                 bench.Allocate(2 * keys), bench.Allocate(2 * keys)});
+  tensors.insert(tensors.end(), {bench.Put(in.gradient, s.dtype), bench.Allocate(4 * queries),
+                                 bench.Allocate(4 * keys), bench.Allocate(4 * keys)});
   bench.Run(s, tensors);
-  ExpectNear(bench.Get(tensors[first + 3], queries, kType), want.query, "the query's gradient");
-  ExpectNear(bench.Get(tensors[first + 4], keys, kType), want.key, "the key's gradient");
-  ExpectNear(bench.Get(tensors[first + 5], keys, kType), want.value, "the value's gradient");
+  ExpectNear(bench.Get(tensors[first + 3], queries, s.dtype), want.query, "the query's gradient");
+  ExpectNear(bench.Get(tensors[first + 4], keys, s.dtype), want.key, "the key's gradient");
+  ExpectNear(bench.Get(tensors[first + 5], keys, s.dtype), want.value, "the value's gradient");
 }
 
-class Attention : public testing::Test {
-  void SetUp() override {
-    if (LayoutUnderTest().backend() != plan::Backend::Cuda)
-      GTEST_SKIP() << "only a GPU has a library for it";
-  }
-};
-
-TEST_F(Attention, Plain) {
+TEST(Attention, Plain) {
   CheckAttention({.batch = 2, .heads = 3, .queries = 5, .keys = 70, .width = 16});
 }
-TEST_F(Attention, Causal) {
+TEST(Attention, Causal) {
   CheckAttention({.batch = 1, .heads = 2, .queries = 67, .keys = 67, .width = 64, .causal = true});
 }
-TEST_F(Attention, Biased) {
+TEST(Attention, Biased) {
   CheckAttention({.batch = 2,
                   .heads = 2,
                   .queries = 64,

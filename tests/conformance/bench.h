@@ -14,6 +14,7 @@ namespace lockstep::runtime {
 using Values = std::vector<float>;
 
 Layout LayoutUnderTest();
+inline bool OnGpu() { return LayoutUnderTest().backend() == plan::Backend::Cuda; }
 
 // Small whole numbers, so that every order of summation gives the same result.
 Values RandomValues(int64_t count);

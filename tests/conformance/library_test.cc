@@ -18,8 +18,6 @@ INSTANTIATE_TEST_SUITE_P(In, Library,
                          testing::Values(plan::DType::F32, plan::DType::BF16, plan::DType::F16),
                          [](const auto& info) { return std::string(DTypeName(info.param)); });
 
-bool OnGpu() { return LayoutUnderTest().backend() == plan::Backend::Cuda; }
-
 // As the compiler lays out a GPU's filters.
 Values ChannelsLast(const Values& filter, const Dims& shape) {
   Values out(filter.size());
@@ -185,7 +183,6 @@ TEST_P(Library, MultipliesViewsThatStartAnywhere) {
 }
 
 TEST_P(Library, AddsABiasAndTakesTheRelu) {
-  if (!OnGpu()) GTEST_SKIP() << "a processor's epilogues are generated kernels";
   const plan::DType dtype = GetParam();
   std::byte* out = bench_.Allocate(24);
   const std::vector tensors = {bench_.Put({1, -2}, dtype), bench_.Put({1, 2, 3}, dtype),

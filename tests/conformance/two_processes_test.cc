@@ -90,7 +90,7 @@ pid_t Start(int rank, int socket) {
 }
 
 TEST(TwoProcesses, ShareOneGpu) {
-  if (LayoutUnderTest().backend() != plan::Backend::Cuda) GTEST_SKIP() << "it is about NCCL";
+  if (!OnGpu()) GTEST_SKIP() << "it is about NCCL";
   if (const char* rank = std::getenv(kRankVariable)) return TakePart(*rank - '0');
   std::array<int, 2> sockets{};
   ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets.data()), 0);

@@ -1,5 +1,6 @@
 """Help, inspection, dumps, and plans as input."""
 
+import json
 import re
 import subprocess
 
@@ -114,3 +115,18 @@ def test_training_plan_recompiles_for_evaluation(convnet, convnet_plan, pictures
     data = convnet.write(pictures)
     again = convnet.run(compile_again(convnet, convnet_plan, eval=True), data)
     torch.testing.assert_close(again.outputs, convnet.run(convnet.compile(eval=True), data).outputs, rtol=0, atol=0)
+
+
+def test_profile(convnet, convnet_plan, pictures):
+    plain, timed = (
+        convnet.run(convnet_plan, pictures, **options, **layout((1, 1))) for options in ({}, {"profile": True})
+    )
+    assert timed.losses == plain.losses
+    report = (timed.folder / "profile.txt").read_text()
+    assert sum(float(share) for share in re.findall(r"([\d.]+)%", report)) == pytest.approx(300, abs=5)
+    assert re.search(r"wrappers.py:\d+ +net.0 +convolution's filter gradient", report)
+    events = json.loads((timed.folder / "trace.json").read_text())["traceEvents"]
+    assert {event["args"]["name"] for event in events if event["ph"] == "M"} == {"cpu:0", "cpu:1"}
+    first = next(event for event in events if event["name"] == "convolution")
+    assert first["dur"] > 0
+    assert first["args"]["operations"] == 2 * (4 * 5 * 3 * 4) * (2 * 3 * 3)

@@ -121,5 +121,5 @@ def test_every_differentiable_primitive(tmp_path):
     used = set(re.findall(r"= ls\.(\w+)", min(dumps.glob("*.mlir")).read_text()))
     primitives = differentiable_primitives()
     assert {"matmul", "exp"} <= primitives and "equal" not in primitives
-    # That one exists only on a GPU, and the tests of mixed precision train through it.
+    # That one is made from ls.attention by the first pass.
     assert primitives - used == {"fused_attention"}

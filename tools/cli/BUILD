@@ -22,6 +22,8 @@ cc_library(
         "launch.h",
         "metrics.cc",
         "metrics.h",
+        "profile_report.cc",
+        "profile_report.h",
         "progress.cc",
         "results_folder.cc",
         "results_folder.h",
@@ -37,6 +39,7 @@ cc_library(
     ],
     deps = [
         ":errors",
+        ":table",
         "//runtime/base:hash",
         "//runtime/base:status",
         "//runtime/base:text",
@@ -64,8 +67,6 @@ cc_library(
         "inspect.cc",
         "inspect_commands.cc",
         "inspect_commands.h",
-        "table.cc",
-        "table.h",
     ],
     hdrs = [
         "devices.h",
@@ -73,6 +74,7 @@ cc_library(
         "inspect.h",
     ],
     deps = [
+        ":table",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/cuda:backend",
@@ -119,4 +121,11 @@ cc_test(
         "//runtime/testing:helpers",
         "//runtime/testing:programs",
     ],
+)
+
+cc_library(
+    name = "table",
+    srcs = ["table.cc"],
+    hdrs = ["table.h"],
+    deps = ["//runtime/base:text"],
 )

@@ -158,6 +158,8 @@ Command AddRunCommand(CLI::App& app) {
             "Save a checkpoint in DIR/checkpoints every N steps, and at the end");
   run.add_flag("--resume", options->resume,
                "Go on from the newest checkpoint in DIR, or start afresh if there is none");
+  run.add_flag("--profile", options->profile,
+               "Time each kernel, and write DIR/profile.txt and DIR/trace.json");
   CLI::Option* eval_plan =
       run.add_option("--eval-plan", options->eval_plan,
                      "An --eval plan of the model, to run on the weights while they train")

@@ -26,7 +26,11 @@ class ResultsFolder {
   static constexpr std::string_view kOutputs = "outputs.safetensors";
   static constexpr std::string_view kSummary = "summary.json";
 
-  // Creates the folder if need be. Fails if it holds any of the above, unless to `resume` training.
+  static constexpr std::string_view kProfile = "profile.txt";
+  static constexpr std::string_view kTrace = "trace.json";
+
+  // Creates the folder if need be. Fails if it holds the results of a run, unless to `resume`
+  // training.
   static absl::StatusOr<std::unique_ptr<ResultsFolder>> Claim(const std::filesystem::path& path,
                                                               bool resume);
   ResultsFolder(const ResultsFolder&) = delete;

@@ -130,13 +130,14 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
   }
   LOCKSTEP_ASSIGN_OR_RETURN(
       const auto session,
-      runtime::Session::Create(
-          sources.plan, {.layout = std::move(layout),
-                         .seed = options.data_options.seed,
-                         .memory_limit = options.memory_limit,
-                         .job = &job,
-                         .timeout = runtime::Seconds(options.timeout_seconds),
-                         .evaluation = sources.evaluation ? &*sources.evaluation : nullptr}));
+      runtime::Session::Create(sources.plan,
+                               {.layout = std::move(layout),
+                                .seed = options.data_options.seed,
+                                .memory_limit = options.memory_limit,
+                                .job = &job,
+                                .timeout = runtime::Seconds(options.timeout_seconds),
+                                .evaluation = sources.evaluation ? &*sources.evaluation : nullptr,
+                                .profile = options.profile}));
   if (sources.weights && options.weights) {
     LOCKSTEP_RETURN_IF_ERROR(LoadGivenWeights(*session, *options.weights, *sources.weights, first));
     sources.weights.reset();

@@ -26,6 +26,7 @@ struct RunOptions {
   std::optional<int64_t> memory_limit;
   std::optional<int64_t> checkpoint_every;
   bool resume = false;
+  bool profile = false;
 
   // Evaluation while training. The first two come together.
   std::string eval_plan;

@@ -12,6 +12,7 @@
 #include "runtime/io/convert.h"
 #include "runtime/session/job_outputs.h"
 #include "runtime/session/weights.h"
+#include "tools/cli/profile_report.h"
 
 namespace lockstep::cli {
 namespace {
@@ -173,6 +174,12 @@ absl::Status Runner::Finish() {
   LOCKSTEP_RETURN_IF_ERROR(WriteResults());
   LOCKSTEP_ASSIGN_OR_RETURN(const auto devices, job_.GatherAtFirst(DescribeDevices()));
   if (folder_ == nullptr) return absl::OkStatus();
+  if (options_.profile) {
+    LOCKSTEP_RETURN_IF_ERROR(runtime::WriteFileAtomically(folder_->PathOf(ResultsFolder::kProfile),
+                                                          ProfileTables(session_)));
+    LOCKSTEP_RETURN_IF_ERROR(runtime::WriteFileAtomically(folder_->PathOf(ResultsFolder::kTrace),
+                                                          ProfileTrace(session_)));
+  }
   const bool training = program_.training();
   const auto result = folder_->PathOf(training ? ResultsFolder::kModel : ResultsFolder::kOutputs);
   std::cerr << absl::StrFormat("%s %s (%s) in %s\n%sWrote %s\n", training ? "Trained" : "Evaluated",

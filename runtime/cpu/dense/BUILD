@@ -1,0 +1,74 @@
+package(default_visibility = ["//runtime/cpu:__pkg__"])
+
+# No vector crosses from one file to another, so their calling convention does not matter.
+COPTS = [
+    "-Wno-psabi",
+    "-O3",
+    "-ffp-contract=fast",
+]
+
+cc_library(
+    name = "vector_routines",
+    hdrs = [
+        "routines.h",
+        "vector_routines.h",
+    ],
+)
+
+[cc_library(
+    name = name,
+    srcs = [name + ".cc"],
+    copts = COPTS + flags,
+    deps = [":vector_routines"],
+    alwayslink = True,
+) for name, flags in [
+    ("portable", []),
+    (
+        "avx2",
+        [
+            "-mavx2",
+            "-mfma",
+        ],
+    ),
+    (
+        "avx512",
+        [
+            "-mavx512f",
+            "-mfma",
+            "-mprefer-vector-width=512",
+        ],
+    ),
+]]
+
+cc_library(
+    name = "dense",
+    srcs = [
+        "attention.cc",
+        "depthwise.cc",
+        "gemm.cc",
+        "gemm.h",
+        "matmul.cc",
+        "winograd.cc",
+    ],
+    hdrs = ["calls.h"],
+    deps = [
+        ":avx2",
+        ":avx512",
+        ":portable",
+        ":vector_routines",
+        "//runtime/cpu:parallel",
+        "//runtime/device",
+    ],
+)
+
+cc_test(
+    name = "dense_test",
+    size = "small",
+    srcs = ["dense_test.cc"],
+    copts = ["-Wno-psabi"],
+    deps = [
+        ":dense",
+        ":vector_routines",
+        "//runtime/testing:helpers",
+    ],
+)

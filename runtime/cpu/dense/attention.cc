@@ -1,0 +1,169 @@
+// Attention, a block of queries at a time, so that their scores never leave the cache. The gradient
+// computes the weights again. Keys after the last that a block can see are skipped.
+
+#include "runtime/cpu/dense/calls.h"
+#include "runtime/cpu/dense/gemm.h"
+#include "runtime/cpu/parallel.h"
+
+namespace lockstep::runtime::dense {
+namespace {
+
+constexpr int64_t kQueries = 6 * kSliver;
+constexpr int64_t kManyQueries = 16 * kSliver;
+// A bias this low leaves its key no weight beside one with an ordinary bias.
+constexpr float kExcluded = -1e30F;
+
+class Attention final : public Call {
+ public:
+  Attention(const Team& team, const AttentionShape& shape)
+      : routines_(team.routines),
+        gemm_(routines_),
+        s_(shape),
+        threads_(team.ThreadsFor(4.0 * s_.batch * s_.heads * s_.queries * s_.keys * s_.width)),
+        block_(
+            std::min(s_.queries, (s_.causal || s_.bias_batch > 0) && s_.queries <= 2 * kManyQueries
+                                     ? kQueries
+                                     : kManyQueries)),
+        row_(RoundUp(s_.keys, kLine) | kLine) {
+    Reserve(block_ * row_);
+    keys_across_ = Reserve(gemm_.PackedFloats(s_.width, s_.keys));
+    along_ = Reserve(gemm_.PackedFloats(s_.keys, s_.width));
+    if (s_.gradient) {
+      values_across_ = Reserve(gemm_.PackedFloats(s_.width, s_.keys));
+      slopes_ = Reserve(block_ * row_);
+      scratch_ = Reserve(gemm_.ScratchFloats({s_.keys, s_.width, block_}));
+    }
+    each_ = Reserve(0);
+    Reserve((threads_ - 1) * each_);
+  }
+
+  [[nodiscard]] std::string_view algorithm() const override { return "blocked attention"; }
+
+ private:
+  // One head of one row of the batch.
+  struct Head {
+    Matrix query, key, value;
+    const float* bias;
+    int64_t of_queries, of_keys;  // its place in dense tensors
+    float* statistics;
+  };
+
+  [[nodiscard]] int64_t dense_row() const { return s_.heads * s_.width; }
+
+  [[nodiscard]] Head HeadOf(std::span<float* const> tensors, int64_t item) const {
+    const int64_t row = item / s_.heads;
+    const int64_t head = item % s_.heads;
+    const auto matrix = [&](const float* data, const Dims& strides) {
+      return Matrix{data + row * strides[0] + head * strides[2], strides[1], 1};
+    };
+    const bool biased = s_.bias_batch > 0;
+    return {matrix(tensors[0], s_.query_strides),
+            matrix(tensors[1], s_.key_strides),
+            matrix(tensors[2], s_.value_strides),
+            biased ? tensors[3] + (row % s_.bias_batch * s_.bias_heads + head % s_.bias_heads) *
+                                      s_.queries * s_.keys
+                   : nullptr,
+            row * s_.queries * dense_row() + head * s_.width,
+            row * s_.keys * dense_row() + head * s_.width,
+            tensors[biased ? 5 : 4] + item * s_.queries};
+  }
+
+  [[nodiscard]] int64_t KeysSeen(const Head& head, int64_t query) const {
+    const int64_t most = s_.causal ? std::min(s_.keys, query + 1) : s_.keys;
+    if (head.bias == nullptr) return most;
+    int64_t seen = most;
+    while (seen > 0 && head.bias[query * s_.keys + seen - 1] <= kExcluded) --seen;
+    return seen > 0 && head.bias[query * s_.keys + seen - 1] > kExcluded / 2 ? seen : most;
+  }
+
+  // Leaves the block's weights at the start of `own`, and returns how many keys have any.
+  int64_t Weigh(const Head& head, const Packed& keys, int64_t first, int64_t rows,
+                float* own) const {
+    std::array<int64_t, kManyQueries> seen{};
+    for (int64_t i = 0; i < rows; ++i) seen[i] = KeysSeen(head, first + i);
+    const int64_t count = *std::max_element(seen.begin(), seen.begin() + rows);
+    gemm_.Multiply(head.query.From(first, 0), keys,
+                   {rows, RoundUp(count, routines_.lanes), s_.width}, {own, row_});
+    for (int64_t i = 0; i < rows; ++i) {
+      float* scores = own + i * row_;
+      const float logarithm = routines_.softmax(
+          scores, head.bias == nullptr ? nullptr : head.bias + (first + i) * s_.keys, s_.scale,
+          seen[i]);
+      std::fill(scores + RoundUp(seen[i], routines_.lanes),
+                scores + RoundUp(count, routines_.lanes), 0.0F);
+      if (!s_.gradient) head.statistics[first + i] = logarithm;
+    }
+    return count;
+  }
+
+  void Forward(const Head& head, float* out, float* own) const {
+    const Packed keys = gemm_.Pack(head.key.Transposed(), s_.width, s_.keys, own + keys_across_);
+    const Packed values = gemm_.Pack(head.value, s_.keys, s_.width, own + along_);
+    for (int64_t first = 0; first < s_.queries; first += block_) {
+      const int64_t rows = std::min(block_, s_.queries - first);
+      const int64_t count = Weigh(head, keys, first, rows, own);
+      gemm_.Multiply({own, row_, 1}, values, {rows, s_.width, count},
+                     {out + head.of_queries + first * dense_row(), dense_row()});
+    }
+  }
+
+  // `gradients` are of the result, the query, the key and the value.
+  void Backward(const Head& head, std::span<float* const> gradients, float* own) const {
+    const Packed keys_across =
+        gemm_.Pack(head.key.Transposed(), s_.width, s_.keys, own + keys_across_);
+    const Packed values_across =
+        gemm_.Pack(head.value.Transposed(), s_.width, s_.keys, own + values_across_);
+    const Packed keys = gemm_.Pack(head.key, s_.keys, s_.width, own + along_);
+    const Result of_key{gradients[2] + head.of_keys, dense_row(), true};
+    const Result of_value{gradients[3] + head.of_keys, dense_row(), true};
+    for (int64_t i = 0; i < s_.keys; ++i) {
+      std::fill_n(of_key.data + i * dense_row(), s_.width, 0.0F);
+      std::fill_n(of_value.data + i * dense_row(), s_.width, 0.0F);
+    }
+    float* slopes = own + slopes_;
+    for (int64_t first = 0; first < s_.queries; first += block_) {
+      const int64_t rows = std::min(block_, s_.queries - first);
+      const int64_t count = Weigh(head, keys_across, first, rows, own);
+      const int64_t place = head.of_queries + first * dense_row();
+      const Matrix given{gradients[0] + place, dense_row(), 1};
+      gemm_.Multiply(given, values_across, {rows, RoundUp(count, routines_.lanes), s_.width},
+                     {slopes, row_});
+      for (int64_t i = 0; i < rows; ++i)
+        routines_.softmax_gradient(own + i * row_, slopes + i * row_, s_.scale, count);
+      gemm_.Multiply({slopes, row_, 1}, keys, {rows, s_.width, count},
+                     {gradients[1] + place, dense_row()});
+      gemm_.Multiply({slopes, 1, row_}, head.query.From(first, 0), {count, s_.width, rows}, of_key,
+                     own + scratch_);
+      gemm_.Multiply({own, 1, row_}, given, {count, s_.width, rows}, of_value, own + scratch_);
+    }
+  }
+
+  void Compute(std::span<float* const> tensors, float* workspace) const override {
+    ParallelFor(threads_, s_.batch * s_.heads, [&](int thread, int64_t begin, int64_t end) {
+      for (int64_t item = begin; item < end; ++item) {
+        if (s_.gradient) {
+          Backward(HeadOf(tensors, item), tensors.last(4), workspace + thread * each_);
+        } else {
+          Forward(HeadOf(tensors, item), tensors[tensors.size() - 2], workspace + thread * each_);
+        }
+      }
+    });
+  }
+
+  const Routines& routines_;
+  const Gemm gemm_;
+  const AttentionShape s_;
+  const int threads_;
+  const int64_t block_;
+  const int64_t row_;  // of scores: an odd number of lines, so that rows do not evict each other
+  // Places in a thread's workspace, and its size.
+  int64_t keys_across_ = 0, along_ = 0, values_across_ = 0, slopes_ = 0, scratch_ = 0, each_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<LibraryCall> PrepareAttention(const Team& team, const AttentionShape& shape) {
+  return std::make_shared<Attention>(team, shape);
+}
+
+}  // namespace lockstep::runtime::dense

@@ -1,0 +1,14 @@
+#include "runtime/cpu/dense/vector_routines.h"
+
+namespace lockstep::runtime::dense {
+namespace {
+struct Set {
+  static constexpr int kLanes = 16;
+  static constexpr int kVectors = 4;
+};
+
+}  // namespace
+
+constinit const Routines kAvx512 = VectorRoutines<Set>::Table("avx512");
+
+}  // namespace lockstep::runtime::dense

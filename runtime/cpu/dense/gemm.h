@@ -1,0 +1,64 @@
+// Products of two float32 matrices on one thread.
+//
+// A block of B is packed to stay in the second-level cache, and each sliver of A, in the first, is
+// swept across it. Nothing is generated or prepared for a shape, so new sizes cost nothing.
+
+#ifndef RUNTIME_CPU_DENSE_GEMM_H_
+#define RUNTIME_CPU_DENSE_GEMM_H_
+
+#include <algorithm>
+#include "runtime/cpu/dense/routines.h"
+
+namespace lockstep::runtime::dense {
+
+inline int64_t CeilDiv(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
+inline int64_t RoundUp(int64_t value, int64_t unit) { return CeilDiv(value, unit) * unit; }
+
+// One of the two strides is 1, unless its axis has a single element.
+struct Matrix {
+  [[nodiscard]] Matrix From(int64_t i, int64_t j) const {
+    return {data + i * row + j * column, row, column};
+  }
+  [[nodiscard]] Matrix Transposed() const { return {data, column, row}; }
+
+  const float* data;
+  int64_t row, column;
+};
+
+struct Extents {
+  int64_t m, n, k;
+};
+
+// B as Routines::multiply reads it, with `depth` rows.
+struct Packed {
+  const float* data;
+  int64_t depth;
+};
+
+class Gemm {
+ public:
+  explicit Gemm(const Routines& routines) : routines_(routines) {}
+
+  [[nodiscard]] int64_t PackedFloats(int64_t k, int64_t n) const {
+    return RoundUp(k * RoundUp(n, routines_.panel), kLine);
+  }
+  Packed Pack(const Matrix& b, int64_t k, int64_t n, float* to) const;
+  // May use just the first rows and columns of `b`.
+  void Multiply(const Matrix& a, const Packed& b, const Extents& size, const Result& c) const;
+
+  [[nodiscard]] int64_t ScratchFloats(const Extents& size) const;
+  void Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
+                float* scratch) const;
+
+ private:
+  template <typename Visit>
+  void ForEachBlock(const Extents& size, const Result& c, const Visit& visit) const;
+  [[nodiscard]] Extents BlockOf(const Extents& size) const;
+  void MultiplyBlock(const Matrix& a, const Packed& b, const Extents& size, Result c) const;
+
+  const Routines& routines_;
+};
+
+}  // namespace lockstep::runtime::dense
+
+#endif  // RUNTIME_CPU_DENSE_GEMM_H_

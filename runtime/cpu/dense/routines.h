@@ -1,0 +1,78 @@
+// The innermost loops of products, convolutions and attention, compiled once for each instruction
+// set.
+//
+// These files use nothing that is inline in the standard library, since the linker could then pick
+// a copy with instructions that this processor lacks.
+
+#ifndef RUNTIME_CPU_DENSE_ROUTINES_H_
+#define RUNTIME_CPU_DENSE_ROUTINES_H_
+
+#include <cstdint>
+
+namespace lockstep::runtime::dense {
+
+// A product is made in tiles of a sliver's rows and a panel's columns, held in registers.
+inline constexpr int64_t kSliver = 6;
+// Every set's vectors divide this many floats.
+inline constexpr int64_t kLine = 16;
+
+struct Result {
+  float* data;
+  int64_t row;  // the stride of rows
+  bool accumulate = false;
+  const float* bias = nullptr;  // is added to each row
+  bool relu = false;
+};
+
+// [m, k] times [k, n].
+struct Block {
+  const float* a;
+  int64_t a_row, a_step, a_sliver;  // strides
+  const float* b;                   // [panels, k, panel], padded to whole vectors
+  int64_t b_panel;                  // a stride
+  Result c;
+  int64_t m, n, k;
+};
+
+struct Routines {
+  const char* name;
+  int64_t lanes;
+  int64_t panel;
+
+  void (*multiply)(const Block& block);
+  // From [k, n], with rows `step` apart, to Block::b.
+  void (*pack_panels)(const float* from, int64_t step, int64_t k, int64_t n, float* to);
+  // From [k, m], likewise, to [slivers, k + 1, kSliver].
+  void (*pack_slivers)(const float* from, int64_t step, int64_t k, int64_t m, float* to);
+  void (*transpose)(const float* from, int64_t from_row, int64_t rows, int64_t columns, float* to,
+                    int64_t to_row);
+
+  // Both may touch the rest of the last vector of `scores` and `gradient`. The first turns scores
+  // into weights, and returns the logarithm of their denominator. A row of -inf becomes zeros.
+  float (*softmax)(float* scores, const float* bias, float scale, int64_t count);
+  void (*softmax_gradient)(const float* weights, float* gradient, float scale, int64_t count);
+
+  // The transforms of winograd.cc, on channels in whole lines. A tile's 16 terms lie `term` apart.
+  // The first two leave each run of `run` channels `jump` after the one before.
+  using Spread = void (*)(const float* const* pixels, int64_t count, float* to, int64_t term,
+                          int64_t run, int64_t jump);
+  Spread spread_input, spread_gradient;
+  void (*spread_filter)(const float* taps, int64_t tap, int64_t count, float* to, int64_t term);
+  void (*gather_output)(const float* from, int64_t term, int64_t count, float* const* pixels);
+  void (*gather_filter)(const float* from, int64_t term, int64_t count, float* taps, int64_t tap);
+
+  // For each channel: out = the sum of x[i] * y[i], and out[i] += x[i] * y.
+  void (*sum_products)(const float* const* x, const float* const* y, int64_t terms, int64_t count,
+                       float* out);
+  void (*add_products)(const float* const* x, const float* y, int64_t terms, int64_t count,
+                       float* const* out);
+};
+
+extern const Routines kPortable, kAvx2, kAvx512;
+
+// The best that this processor runs.
+const Routines& HostRoutines();
+
+}  // namespace lockstep::runtime::dense
+
+#endif  // RUNTIME_CPU_DENSE_ROUTINES_H_

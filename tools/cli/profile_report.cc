@@ -1,0 +1,121 @@
+#include "tools/cli/profile_report.h"
+#include <algorithm>
+#include <map>
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "runtime/base/text.h"
+#include "tools/cli/table.h"
+
+namespace lockstep::cli {
+namespace {
+
+using runtime::JsonString;
+using runtime::Profile;
+using runtime::TextOf;
+using Cells = std::vector<std::string>;
+
+std::string KindOf(const plan::Command& command) {
+  if (const plan::Convolution* convolution = command.action_as_Convolution()) {
+    constexpr std::array kNames = {"convolution", "convolution's input gradient",
+                                   "convolution's filter gradient"};
+    return kNames[static_cast<size_t>(convolution->kind())];
+  }
+  if (const plan::Attention* attention = command.action_as_Attention()) {
+    return runtime::SpanOf(attention->gradients()).empty() ? "attention" : "attention's gradient";
+  }
+  if (command.action_as_Launch()) return "generated kernel";
+  if (command.action_as_MatMul()) return "matmul";
+  return runtime::IsCollective(command) ? "collective" : "other";
+}
+
+std::string NameOf(const plan::Program& program, const plan::Command& command) {
+  if (const plan::Launch* launch = command.action_as_Launch()) {
+    const plan::Kernel& kernel = *program.kernels()->Get(launch->kernel());
+    return absl::StrCat(TextOf(kernel.name()), ": ", TextOf(kernel.summary()));
+  }
+  const std::string kind = KindOf(command);
+  return kind == "other" || kind == "collective" ? plan::EnumNameAction(command.action_type())
+                                                 : kind;
+}
+
+std::string ModuleOf(const plan::Command& command) {
+  return command.source() == nullptr ? "" : std::string(TextOf(command.source()->module_()));
+}
+
+std::string Rate(double amount, double seconds) {
+  return amount > 0 && seconds > 0 ? absl::StrFormat("%.1f", amount / seconds / 1e9) : "";
+}
+
+// Commands with the same `cells` share a row. The slowest come first.
+template <typename Describe>
+std::string Grouped(const plan::Program& program, const Profile& profile, const Cells& headings,
+                    const Describe& cells) {
+  std::map<Cells, Profile::Cost> groups;
+  double seconds = 0;
+  for (uint32_t i = 0; i < profile.totals.size(); ++i) {
+    if (profile.totals[i].calls > 0)
+      groups[cells(*program.commands()->Get(i))] += profile.totals[i];
+    seconds += profile.totals[i].seconds;
+  }
+  std::vector<std::pair<Cells, Profile::Cost>> rows(groups.begin(), groups.end());
+  std::ranges::stable_sort(rows, std::greater(),
+                           [](const auto& row) { return row.second.seconds; });
+  Cells all = {">ms", ">share", ">calls", ">GFLOP/s", ">GB/s"};
+  all.insert(all.end(), headings.begin(), headings.end());
+  Table table(all);
+  const auto steps = static_cast<double>(profile.steps_counted());
+  for (const auto& [own, cost] : rows) {
+    Cells row = {absl::StrFormat("%.3f", 1e3 * cost.seconds / steps),
+                 absl::StrFormat("%.1f%%", 100 * cost.seconds / seconds),
+                 absl::StrFormat("%g", static_cast<double>(cost.calls) / steps),
+                 Rate(cost.operations, cost.seconds), Rate(cost.bytes, cost.seconds)};
+    row.insert(row.end(), own.begin(), own.end());
+    table.Add(std::move(row));
+  }
+  return table.Format();
+}
+
+}  // namespace
+
+std::string ProfileTables(const runtime::Session& session) {
+  const plan::Program& program = session.program();
+  const Profile& profile = session.profile(0);
+  return absl::StrCat(
+      "A step on ", session.layout().DeviceName(0), ", the mean of ", profile.steps_counted(),
+      "\n\nBy kind\n",
+      Grouped(program, profile, {"kind"},
+              [](const plan::Command& command) { return Cells{KindOf(command)}; }),
+      "\nBy module\n",
+      Grouped(program, profile, {"module"},
+              [](const plan::Command& command) { return Cells{ModuleOf(command)}; }),
+      "\nBy kernel\n",
+      Grouped(program, profile, {"line", "module", "kernel"}, [&](const plan::Command& command) {
+        return Cells{runtime::FormatLine(command.source()), ModuleOf(command),
+                     NameOf(program, command)};
+      }));
+}
+
+std::string ProfileTrace(const runtime::Session& session) {
+  const plan::Program& program = session.program();
+  Cells events;
+  for (int rank = 0; rank < session.layout().ranks(); ++rank) {
+    events.push_back(absl::StrFormat(
+        R"({"ph": "M", "pid": 0, "tid": %d, "name": "thread_name", "args": {"name": %s}})", rank,
+        JsonString(session.layout().DeviceName(rank))));
+    for (const std::vector<Profile::Event>& step : session.profile(rank).recent) {
+      for (const auto& [index, start, cost] : step) {
+        const plan::Command& command = *program.commands()->Get(index);
+        events.push_back(absl::StrFormat(
+            R"({"ph": "X", "pid": 0, "tid": %d, "ts": %.3f, "dur": %.3f, "name": %s, "cat": %s, )"
+            R"("args": {"module": %s, "line": %s, "operations": %.0f, "bytes": %.0f}})",
+            rank, std::chrono::duration<double, std::micro>(start.time_since_epoch()).count(),
+            1e6 * cost.seconds, JsonString(NameOf(program, command)), JsonString(KindOf(command)),
+            JsonString(ModuleOf(command)), JsonString(runtime::FormatLine(command.source())),
+            cost.operations, cost.bytes));
+      }
+    }
+  }
+  return absl::StrCat("{\"traceEvents\": [\n", absl::StrJoin(events, ",\n"), "\n]}\n");
+}
+
+}  // namespace lockstep::cli
