@@ -34,22 +34,41 @@ using mlir::Value;
 // Elements in a work item of a kernel without loops.
 constexpr int64_t kStretch = 2048;
 
+// Reductions take several registers at a time where their extent allows. A column then uses whole
+// cache lines, and a row's running totals do not wait for each other.
+constexpr int64_t kWidest = 32;
+// A column's rows are too many streams for the processor to foresee, so it asks this far ahead.
+constexpr int64_t kItemsAhead = 2;
+constexpr int64_t kLineBytes = 64;
+
 enum class Lanes : uint8_t { None, Grid, Reduction };
 
 struct Schedule {
   Lanes lanes = Lanes::None;
+  int64_t width = 1;  // how many lanes
+  bool columns = false;
   int64_t stretch = 1;  // how much of the grid's last axis one work item takes
   Shape items;          // the grid, in work items
 };
 
 Schedule chooseSchedule(kernel::FuncOp kernel, const Target& target) {
-  Schedule schedule{.items = kernel.getExtents()};
+  Schedule schedule{.width = target.lanes, .items = kernel.getExtents()};
   const AccessSurvey survey(kernel);
   if (survey.hasRows && (survey.alongRow >= survey.alongGrid || !survey.gridFits)) {
     schedule.lanes = Lanes::Reduction;
+    const auto isLong = [&](kernel::ReduceOp op) {
+      const Shape extents = op.getExtents();
+      return extents.empty() || (exactDiv(extents.back(), 2 * target.lanes) &&
+                                 extents.back().typical() >= 8 * target.lanes);
+    };
+    if (llvm::all_of(kernel.getBody()->getOps<kernel::ReduceOp>(), isLong)) schedule.width *= 2;
   } else if (survey.gridFits && (!survey.ordered || survey.alongGrid > 0)) {
     schedule.lanes = Lanes::Grid;
-    schedule.stretch = survey.hasLoops ? target.lanes : kStretch;
+    schedule.columns = survey.hasRows && !survey.ordered;
+    while (schedule.columns && schedule.width < std::min(kWidest, 4 * target.lanes) &&
+           exactDiv(schedule.items.back(), 2 * schedule.width))
+      schedule.width *= 2;
+    schedule.stretch = survey.hasLoops ? schedule.width : kStretch;
     schedule.items.back() = ceilDiv(schedule.items.back(), schedule.stretch);
   }
   return schedule;
@@ -59,7 +78,7 @@ class Vectorizer final : BodyEmitter {
  public:
   Vectorizer(kernel::FuncOp kernel, const Target& target, const Schedule& schedule,
              mlir::Block* entry)
-      : BodyEmitter(kernel, entry, target.lanes, schedule.lanes != Lanes::None),
+      : BodyEmitter(kernel, entry, schedule.width, schedule.lanes != Lanes::None),
         target_(target),
         schedule_(schedule),
         entry_(entry) {}
@@ -112,21 +131,21 @@ class Vectorizer final : BodyEmitter {
                     mlir::ValueRange initial, llvm::function_ref<Values(mlir::ValueRange)> body) {
     auto emit = [&](const Placed& from, const Placed& to, bool masked, mlir::ValueRange start) {
       return nest_.loop(
-          from, to, target_.lanes, start, [&](const Placed& first, mlir::ValueRange carried) {
+          from, to, schedule_.width, start, [&](const Placed& first, mlir::ValueRange carried) {
             nest_.defineLanes(index, first);
             const llvm::SaveAndRestore outer(active_, masked ? lanesBefore(end, first) : Placed());
             return body(carried);
           });
     };
-    if (exactDiv(extent, target_.lanes)) return emit(begin, end, false, initial);
+    if (exactDiv(extent, schedule_.width)) return emit(begin, end, false, initial);
     if (target_.cheapMasks) return emit(begin, end, true, initial);
-    const Placed whole = nest_.make<arith::AndIOp>({end, nest_.integer(-target_.lanes)});
+    const Placed whole = nest_.make<arith::AndIOp>({end, nest_.integer(-schedule_.width)});
     return emit(whole, end, true, emit(begin, whole, false, initial));
   }
 
   Placed lanesBefore(const Placed& end, const Placed& first) {
     Placed left = nest_.make<arith::MinSIOp>(
-        {nest_.make<arith::SubIOp>({end, first}), nest_.integer(target_.lanes)});
+        {nest_.make<arith::SubIOp>({end, first}), nest_.integer(schedule_.width)});
     const mlir::Type narrow = nest_.here().getI32Type();
     left.value = nest_.at(left.depth).create<arith::TruncIOp>(location_, narrow, left.value);
     return nest_.make<arith::CmpIOp>({nest_.laneNumbers(narrow), left}, arith::CmpIPredicate::slt);
@@ -166,7 +185,23 @@ class Vectorizer final : BodyEmitter {
                   bool(first), validity(op)};
     if (access.consecutive || access.index.isVector())
       access.active = nest_.both(access.active, active_);
+    if (schedule_.columns && access.consecutive && !op.getValid() &&
+        access.index.depth == nest_.depth())
+      prefetch(access);
     return access;
+  }
+
+  void prefetch(const Access& access) {
+    mlir::OpBuilder b = nest_.here();
+    const int64_t step = kLineBytes / byteWidth(access.element);
+    const mlir::Type element = b.getIntegerType(8 * byteWidth(access.element));
+    for (int64_t lane = 0; lane < schedule_.width; lane += step) {
+      const Placed index = nest_.make<arith::AddIOp>(
+          {access.index, nest_.integer(kItemsAhead * schedule_.width + lane)});
+      const Value address = nest_.here().create<LLVM::GEPOp>(
+          location_, access.buffer.value.getType(), element, access.buffer.value, index.value);
+      nest_.here().create<LLVM::Prefetch>(location_, address, /*rw=*/0, /*hint=*/2, /*cache=*/1);
+    }
   }
 
   // Of several faults, any one is kept.

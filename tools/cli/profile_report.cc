@@ -1,5 +1,6 @@
 #include "tools/cli/profile_report.h"
 #include <algorithm>
+#include <filesystem>
 #include <map>
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -90,8 +91,8 @@ std::string ProfileTables(const runtime::Session& session) {
               [](const plan::Command& command) { return Cells{ModuleOf(command)}; }),
       "\nBy kernel\n",
       Grouped(program, profile, {"line", "module", "kernel"}, [&](const plan::Command& command) {
-        return Cells{runtime::FormatLine(command.source()), ModuleOf(command),
-                     NameOf(program, command)};
+        return Cells{std::filesystem::path(runtime::FormatLine(command.source())).filename(),
+                     ModuleOf(command), NameOf(program, command)};
       }));
 }
 
