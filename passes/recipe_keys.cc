@@ -225,7 +225,8 @@ const std::vector<Key>& Recipe::keys() {
       toggle("tf32", &Recipe::tf32,
              "On a GPU, let float32 products and convolutions use TensorFloat-32"),
       choice("attention", &Recipe::attention, "fused|generated",
-             "On a GPU in half precision, whether cuDNN computes attention (default fused)"),
+             "Whether attention is one call that stores no scores, where that is possible (default "
+             "fused)"),
   };
   return table;
 }

@@ -2,8 +2,12 @@
 
 #include <unistd.h>
 
+#include <link.h>
+#include <sys/mman.h>
+#include <bit>
 #include <filesystem>
 #include <memory>
+#include <span>
 
 #include "CLI/CLI.hpp"
 #include "passes/recipe.h"
@@ -62,6 +66,19 @@ Command AddCompileCommand(CLI::App& app) {
   return {command, [options] { return Compile(*options); }};
 }
 
+// Loading LLVM and MLIR touches some 40 MiB of their files, which a run never reads again.
+int DropCompilerPages(dl_phdr_info* library, size_t, void*) {
+  const std::string name = std::filesystem::path(library->dlpi_name).filename();
+  if (!name.starts_with("libLLVM") && !name.starts_with("libMLIR")) return 0;
+  for (const Elf64_Phdr& segment : std::span(library->dlpi_phdr, library->dlpi_phnum)) {
+    if (segment.p_type != PT_LOAD || (segment.p_flags & PF_W) != 0) continue;
+    const uintptr_t start = library->dlpi_addr + segment.p_vaddr;
+    const uintptr_t lead = start % getpagesize();
+    madvise(std::bit_cast<void*>(start - lead), lead + segment.p_memsz, MADV_DONTNEED);
+  }
+  return 0;
+}
+
 // A dump is compiled the rest of the way first.
 absl::StatusOr<runtime::Plan> LoadPlanOrDump(const std::filesystem::path& path) {
   if (path.extension() != ".mlir") return runtime::Plan::Load(path);
@@ -80,6 +97,7 @@ absl::StatusOr<runtime::Plan> LoadPlanOrDump(const std::filesystem::path& path) 
 
 int main(int argc, char** argv) {
   using namespace lockstep::cli;  // NOLINT(google-build-using-namespace)
+  if (argc > 1 && std::string_view(argv[1]) == "run") dl_iterate_phdr(DropCompilerPages, nullptr);
   return Main(argc, argv, [](CLI::App& app) {
     return std::vector{AddCompileCommand(app), AddRunCommand(app),
                        AddInspectCommand(app, LoadPlanOrDump), AddDevicesCommand(app)};

@@ -169,7 +169,7 @@ TEST_F(SessionTest, AssignsEachRanksRows) {
 
 TEST_F(SessionTest, RefusesABatchThatOneRankCannotHold) {
   ASSERT_OK(Open(Regression(true), kThree, "0,0,1", /*limit=*/2600));
-  EXPECT_ERROR(session_->Step(RegressionRows(0, 100).tensors), "needs 3.9 KiB on cpu:2");
+  EXPECT_ERROR(session_->Step(RegressionRows(0, 100).tensors), "on cpu:2, above the limit");
   EXPECT_THAT(Weight(), ElementsAre(1, 0, -1));
 }
 

@@ -77,6 +77,7 @@ pytest(
 
 pytest(
     name = "gpu_training_test",
+    size = "large",
     srcs = SAVING + [
         "test_shapes.py",
         "test_splits.py",

@@ -46,12 +46,13 @@ kernel.func {buffers = [f32, f32], inputs = 1, parameters = <[n0]>, extents = <[
 
 // -----
 
-// Each lane sums a column. Whole vectors need no mask.
+// Each lane sums a column, two registers at a time. Whole vectors need no mask.
 // CHECK-LABEL: llvm.func @columns
 // CHECK-NOT: masked
-// CHECK: llvm.load {{.*}} -> vector<4xf32>
+// CHECK: llvm.intr.prefetch
+// CHECK: llvm.load {{.*}} -> vector<8xf32>
 // CHECK-NOT: {{masked|vector.shuffle}}
-// CHECK: llvm.store {{.*}} : vector<4xf32>
+// CHECK: llvm.store {{.*}} : vector<8xf32>
 // CHECK-NOT: masked
 // CHECK: llvm.return
 ls.program {recipe = "cpu = 'portable'"} do {
