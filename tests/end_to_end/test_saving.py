@@ -87,6 +87,10 @@ def test_contrastive_loss_in_micro_batches_is_exact(export):
     export(program(forward, tower=nn.Linear(4, 5)), batches[0]).check_training(batches, micro_batch=2)
 
 
+def test_one_batch_norm_in_micro_batches_is_exact(convnet, pictures):
+    convnet.check_training(pictures, micro_batch=2)
+
+
 def test_picked_rows_in_micro_batches(export):
     model = program(lambda self, x: self.f(x[x[..., 0] > 0]).square().mean(), f=nn.Linear(3, 2))
     batches = [{"x": torch.randn(rows, 4, 3)} for rows in (7, 2)]

@@ -40,3 +40,13 @@ def test_evaluation_outputs_reach_the_first_process(classifier):
     expected = c.exported.run(plan, c.data).outputs
     assert {len(tensor) for tensor in expected.values()} == {4, 35}
     torch.testing.assert_close(run(c.exported, 4, plan, c.data).outputs, expected)
+
+
+def test_sharded_checkpoint_resumes_on_other_processes(classifier):
+    exported, out = classifier.exported, classifier.exported.new_path("out")
+    plan = exported.compile(zero=3, **classifier.recipe)
+    for processes, steps in ((3, 2), (2, 4)):
+        with Job(processes, plan, out, data=classifier.data, steps=steps, resume=True) as job:
+            results = job.results()
+    expected = train(exported.model, classifier.batches, **classifier.recipe)
+    assert_trained_alike(results, expected, exported.model.state_dict())

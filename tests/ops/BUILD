@@ -11,3 +11,21 @@ pytest(
         "//ops/core:interfaces.td",
     ],
 )
+
+pytest(
+    name = "gpu_test",
+    srcs = [
+        "__init__.py",
+        "compare.py",
+        "table.py",
+        "test_dynamic.py",
+        "test_primitives.py",
+        "test_random.py",
+    ],
+    data = [
+        "//ops:definitions",
+        "//ops/core:base.td",
+        "//ops/core:interfaces.td",
+    ],
+    on_doubles = True,
+)

@@ -11,7 +11,7 @@ namespace lockstep::runtime::dense {
 template <typename Set>
 class VectorRoutines {
  public:
-  static constexpr Routines Table(const char* name) {
+  static constexpr Routines Table(const char* name) noexcept {
     return {name,
             kLanes,
             kPanel,
