@@ -6,12 +6,11 @@ tools/python -m benchmarks.memory
 import functools
 import random
 import re
-import statistics
 import tempfile
 from pathlib import Path
 
 from benchmarks.models import LanguageModel, text
-from benchmarks.workload import Recipe, Workload, call, flags, save_batches, steps_in
+from benchmarks.workload import Recipe, Workload, call, flags, ratio, save_batches, steps_in
 
 LOCKSTEP = "bazel-bin/tools/lockstep"
 RECIPE: Recipe = {"optimizer": "adamw", "lr": 0.0003, "clip-norm": 1.0}
@@ -31,22 +30,21 @@ class Bench:
         call(LOCKSTEP, "compile", self.folder / "model.pt2", "-o", plan, *flags(RECIPE), *options)
         return plan
 
-    def run(self, lengths: list[int], *options: object) -> tuple[float, str]:
-        """The median seconds a step, and the line about memory."""
-        plan = self.compile(*options)
-        data = save_batches([text(1, length) for length in lengths], plan.with_name("data"))
-        report = call(LOCKSTEP, "run", plan, "--data", data, "--out", plan.with_name("out"))
-        return statistics.median(step[1] for step in steps_in(plan.with_name("out"))[1:]), re.findall(
-            "peak memory.*iB", report
-        )[0]
+
+def run(plan: Path, lengths: list[int]) -> tuple[float, str]:
+    """The last step's seconds, and the line about memory."""
+    with tempfile.TemporaryDirectory() as scratch:
+        data, out = save_batches([text(1, length) for length in lengths], Path(scratch, "data")), Path(scratch, "out")
+        report = call(LOCKSTEP, "run", plan, "--data", data, "--out", out)
+        return steps_in(out)[-1][1], re.findall("peak memory.*iB", report)[0]
 
 
-def forecast(plan: Path, length: int, ranks: int = 1) -> dict[str, float]:
-    """For the first rank, with a row on each."""
-    report = call(LOCKSTEP, "inspect", plan, "--ranks", ranks, "--batch-size", ranks, "--size", f"tokens_dim1={length}")
+def forecast(plan: Path, length: int, ranks: int = 1, rows: int = 1) -> dict[str, float]:
+    """For the first rank, with that many rows on each."""
+    sizes = {"ranks": ranks, "batch-size": ranks * rows, "size": f"tokens_dim1={length}"}
+    report = call(LOCKSTEP, "inspect", plan, *flags(sizes))
     totals, kinds = (line.replace(",", "").split() for line in re.findall(r"^  cpu:0 .*", report, re.MULTILINE))
-    reserved = float(totals[-2]) * {"MiB": MIB, "GiB": 1024 * MIB}[totals[-1]]
-    return {"peak": int(totals[-3]), "reserved": reserved, **dict(zip(KINDS, map(int, kinds[1:]), strict=True))}
+    return {"peak": int(totals[-4]), "reserved": int(totals[-1]), **dict(zip(KINDS, map(int, kinds[1:]), strict=True))}
 
 
 def sharding(bench: Bench) -> None:
@@ -58,18 +56,19 @@ def sharding(bench: Bench) -> None:
             print(
                 f"stage {stage}, {ranks} ranks:",
                 f"{state / bench.parameters:.2f} bytes a parameter, ideally {ideal:.2f};",
-                f"{(state - ideal * bench.parameters) / MIB:.0f} MiB over; peak {held['peak'] / MIB:.0f} MiB",
+                f"{(held['peak'] - state) / MIB:.0f} MiB in flight",
             )
 
 
 def recomputation(bench: Bench, half: Bench) -> None:
     for options in ([], ["--recompute", "blocks.*"]):
         deep, shallow = (
-            forecast(each.compile("--no-weights", *options), 1024, 1)["activations"] for each in (bench, half)
+            forecast(each.compile("--no-weights", *options), 1024, rows=8)["activations"] for each in (bench, half)
         )
-        seconds, memory = bench.run([1024] * 5, *options)
-        block = (deep - shallow) / 6 / MIB
-        print(f"{' '.join(options) or 'plain'}: {block:.1f} MiB a block, {seconds:.2f} s a step, {memory}")
+        print(f"{' '.join(options) or 'plain'}: {(deep - shallow) / 6 / MIB:.1f} MiB a block")
+    plain, saving = bench.compile(), bench.compile("--recompute", "blocks.*")
+    cost = ratio(lambda: run(saving, [1024] * 2)[0], lambda: run(plain, [1024] * 2)[0])
+    print(f"recomputing takes {cost - 1:.0%} more time")
 
 
 def fragmentation(bench: Bench) -> None:
@@ -78,7 +77,7 @@ def fragmentation(bench: Bench) -> None:
     for steps in (1000, 10):
         peak, reserved = (max(forecasts[length][key] for length in lengths[:steps]) for key in ("peak", "reserved"))
         print(f"{steps} steps, replayed: peak {peak / MIB:.0f} MiB, reserved {reserved / peak:.3f} times that")
-    print("10 steps, run:", bench.run(lengths[:10])[1])
+    print("10 steps, run:", run(bench.compile(), lengths[:10])[1])
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.models import LanguageModel, LlamaBlock, ResNet, pictures, text
-from benchmarks.workload import Recipe, Workload, call, flags, save_batches, steps_in
+from benchmarks.workload import Recipe, Workload, call, flags, ratio, save_batches, steps_in
 
 LOCKSTEP = "bazel-bin/tools/lockstep"
 ADAMW: Recipe = {"optimizer": "adamw", "lr": 0.0001, "weight-decay": 0.01}
@@ -103,20 +103,16 @@ def ranks(name: str, scratch: Path) -> None:
     """Each rank has the workload's batch."""
     workload = WORKLOADS[name]
     doubled = [{key: torch.cat([x, x]) for key, x in batch.items()} for batch in workload.build()[1]]
-    one = median(Compiled(workload, scratch).run(cores=1)[0])
-    for label, each, ideal in (
-        ("twice the batch", dataclasses.replace(workload, batches=lambda: doubled), one),
-        ("the same batch", workload, one / 2),
-    ):
-        two = median(Compiled(each, scratch).run("--devices", "cpu:0,cpu:1", cores=2)[0])
-        print(f"{name:10} two ranks on {label}: {ideal / two:.0%} of twice one core's throughput")
+    one, two = (Compiled(each, scratch) for each in (workload, dataclasses.replace(workload, batches=lambda: doubled)))
+    share = ratio(lambda: median(one.run(cores=1)[0]), lambda: median(two.run("--devices", "cpu:0,cpu:1", cores=2)[0]))
+    print(f"{name:10} two ranks have {share:.0%} of twice one core's throughput")
 
 
 def symbols(name: str, scratch: Path) -> None:
     free, fixed = (
         Compiled(each, scratch) for each in (WORKLOADS[name], dataclasses.replace(WORKLOADS[name], free_axes=()))
     )
-    cost = statistics.median(median(free.run()[0]) / median(fixed.run()[0]) for _ in range(3)) - 1
+    cost = ratio(lambda: median(free.run()[0]), lambda: median(fixed.run()[0])) - 1
     print(f"{name:10} symbolic sizes cost {cost:+.1%}")
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import statistics
 import struct
 import subprocess
 import time
@@ -105,3 +106,8 @@ def steps_in(out: Path) -> list[tuple[float, float]]:
     """Each step's loss and seconds, from a run's folder."""
     rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
     return [(float(row["loss"]), row["seconds"]) for row in rows]
+
+
+def ratio(first: Callable[[], float], second: Callable[[], float]) -> float:
+    """The median of five, taken in turn, since a shared machine's speed drifts."""
+    return statistics.median(first() / second() for _ in range(5))

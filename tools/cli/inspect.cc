@@ -140,14 +140,16 @@ std::string DescribeMemory(const plan::Program& program, const Forecast& forecas
     return "\nPeak memory depends on these sizes; give them to see it\n" +
            AskForSizes(program, forecast);
   const runtime::Layout& layout = forecast.layout;
-  Table totals({"device", ">threads", ">rows", ">peak", ">in bytes", ">reserved"});
+  Table totals(
+      {"device", ">threads", ">rows", ">peak", ">in bytes", ">reserved", ">reserved bytes"});
   Table kinds({"device", ">weights", ">gradients", ">optimiser", ">activations", ">workspace"});
   for (int rank = 0; rank < layout.ranks(); ++rank) {
     const runtime::MemoryStats& memory = forecast.ranks[rank].stats;
     totals.Add({layout.DeviceName(rank),
                 layout.backend() == plan::Backend::Cpu ? absl::StrCat(layout.ThreadsARank()) : "",
                 FormatCount(forecast.rows[rank].count), FormatBytes(memory.peak_in_use),
-                FormatCount(memory.peak_in_use), FormatBytes(memory.peak_reserved)});
+                FormatCount(memory.peak_in_use), FormatBytes(memory.peak_reserved),
+                FormatCount(memory.peak_reserved)});
     std::vector<std::string> row = {layout.DeviceName(rank)};
     for (const int64_t bytes : forecast.ranks[rank].by_kind) row.push_back(FormatCount(bytes));
     kinds.Add(std::move(row));
