@@ -168,7 +168,7 @@ class Propagator {
     if (llvm::isa<ReshardOp>(producer) && placementOf(producer->getOperand(0)) == wanted) {
       return producer->getOperand(0);
     }
-    exclusive &= llvm::all_of(whole.getUsers(), [&](Operation* user) {
+    exclusive &= llvm::all_of(producer->getUsers(), [&](Operation* user) {
       return user == &*b_.getInsertionPoint() || repeated_.contains(user);
     });
     auto shardable = llvm::dyn_cast<Shardable>(producer);
@@ -180,7 +180,9 @@ class Propagator {
     Operation* part = b_.clone(*producer);
     if (exclusive) repeated_.insert(producer);
     adopt(part, *choice, exclusive);
-    return resharded_[key] = part->getResult(0);
+    for (auto [all, own] : llvm::zip(producer->getResults(), part->getResults()))
+      resharded_[{all, typeOf(all).with(wanted)}] = own;
+    return resharded_.at(key);
   }
 
   Pass& pass_;

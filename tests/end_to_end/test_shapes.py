@@ -92,3 +92,13 @@ def test_batch_on_another_axis(export):
 def test_any_subset_of_the_devices(convnet, convnet_plan, pictures):
     results = convnet.run(convnet_plan, pictures, devices="cpu:3,cpu:0,cpu:2", split="5,0,2")
     assert_trained_alike(results, train(convnet.model, pictures, lr=0.05, momentum=0.9), convnet.model.state_dict())
+
+
+def test_attention_among_queries_that_every_row_shares(export):
+    def forward(self, x):
+        queries = self.queries.expand(x.shape[0], -1, -1, -1)
+        mixed = torch.nn.functional.scaled_dot_product_attention(queries, queries, queries)
+        return (mixed.sin() * x).mean() + mixed.square().mean()
+
+    batches = [{"x": torch.randn(rows, 2, 5, 8)} for rows in (4, 1, 7)]
+    export(program(forward, queries=nn.Parameter(torch.randn(1, 2, 5, 8))), batches[0]).check_training(batches)
