@@ -113,8 +113,8 @@ class Convolution final : public LibraryCall {
     const std::byte* second = tensors[1];
     std::byte* result = tensors[2];
     return CatchExceptions([&] {
-      SetLibraryThreads(library_.threads());
-      const dnnl::stream& stream = library_.streams[0];
+      SetLibraryThreads(library_.threads);
+      const dnnl::stream& stream = library_.stream;
       std::byte* scratchpad = workspace + filter_bytes_;
       if (!reorder_) {
         primitive_.Run(stream, {first, second, result}, scratchpad);
@@ -144,7 +144,7 @@ class Convolution final : public LibraryCall {
 absl::StatusOr<std::shared_ptr<LibraryCall>> PrepareConvolution(const OneDnn& library,
                                                                 const ConvolutionShape& shape) {
   return CatchExceptions([&]() -> absl::StatusOr<std::shared_ptr<LibraryCall>> {
-    SetLibraryThreads(library.threads());
+    SetLibraryThreads(library.threads);
     return std::make_shared<Convolution>(library, shape, ChoosePrimitive(library.engine, shape));
   });
 }

@@ -4,10 +4,6 @@
 
 namespace lockstep::runtime {
 
-OneDnn::OneDnn(int threads) : engine(dnnl::engine::kind::cpu, 0) {
-  for (int thread = 0; thread < threads; ++thread) streams.emplace_back(engine);
-}
-
 dnnl::primitive_attr StrictAttributes() {
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);

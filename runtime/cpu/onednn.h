@@ -1,4 +1,4 @@
-// What the matrix product and the convolution share in their use of oneDNN.
+// How the convolutions use oneDNN.
 //
 // Every primitive computes in strict float32 and takes its scratchpad from the caller. oneDNN's C++
 // interface throws; its callers turn that into a status.
@@ -18,12 +18,11 @@ namespace lockstep::runtime {
 
 // One for each device.
 struct OneDnn {
-  explicit OneDnn(int threads);
+  explicit OneDnn(int threads) : threads(threads) {}
 
-  [[nodiscard]] int threads() const { return static_cast<int>(streams.size()); }
-
-  dnnl::engine engine;
-  std::vector<dnnl::stream> streams;  // one for each thread
+  int threads;
+  dnnl::engine engine{dnnl::engine::kind::cpu, 0};
+  dnnl::stream stream{engine};
 };
 
 dnnl::primitive_attr StrictAttributes();
