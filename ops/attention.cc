@@ -22,16 +22,6 @@ constexpr double kExcluded = -60000;
 constexpr int64_t kAlignment = 8;
 constexpr int64_t kMostWidth = 128;
 
-bool suitsLibrary(const Tensor& query, const Tensor& key, const Tensor& value) {
-  if (query.rank() != 4 || key.rank() != 4 || value.rank() != 4 || !query.element().isF32())
-    return false;
-  const int64_t width = query.dim(3).constant().value_or(0);
-  return width > 0 && width <= kMostWidth && width % kAlignment == 0 && value.dim(3) == width &&
-         llvm::all_of(std::array{key, value}, [&](const Tensor& x) {
-           return (x.dim(0) == 1) == (query.dim(0) == 1) && x.dim(1) == query.dim(1);
-         });
-}
-
 // The first three operands are query, key and value, whose places lie along `axis`. Returns the
 // query's shape.
 Shape inferOperands(ShapeInference& s, int64_t axis) {
@@ -117,6 +107,16 @@ Tensor attentionWeights(const Tensor& query, const Tensor& key, const Operand& s
                                     : scores + cast(mask, scores.element());
   }
   return maskedSoftmax(scores, -1);
+}
+
+bool suitsLibrary(const Tensor& query, const Tensor& key, const Tensor& value) {
+  if (query.rank() != 4 || key.rank() != 4 || value.rank() != 4 || !query.element().isF32())
+    return false;
+  const int64_t width = query.dim(3).constant().value_or(0);
+  return width > 0 && width <= kMostWidth && width % kAlignment == 0 && value.dim(3) == width &&
+         llvm::all_of(std::array{key, value}, [&](const Tensor& x) {
+           return (x.dim(0) == 1) == (query.dim(0) == 1) && x.dim(1) == query.dim(1);
+         });
 }
 
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, double scale,

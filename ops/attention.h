@@ -17,7 +17,10 @@ void addAttentionOps(GraphDialect& dialect);
 Tensor attentionWeights(const Tensor& query, const Tensor& key, const Operand& scale, bool causal,
                         const Tensor& mask);
 
-// An ls.attention if the shapes are such as a library takes, and otherwise its parts.
+// Whether the shapes and types are such as a library takes.
+bool suitsLibrary(const Tensor& query, const Tensor& key, const Tensor& value);
+
+// An ls.attention if they are, and otherwise its parts.
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, double scale,
                  bool causal, const Tensor& mask);
 

@@ -4,11 +4,10 @@
 
 #include "ops/core/interfaces.h"
 #include "ops/generators.h"
+#include "ops/normalization_ops.h"
 #include "ops/pointwise.h"
 #include "ops/reductions.h"
 
-#define GET_OP_CLASSES
-#include "ops/normalization.h.inc"
 #define GET_OP_CLASSES
 #include "ops/normalization.cc.inc"
 

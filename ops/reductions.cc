@@ -4,8 +4,10 @@
 #include "ops/core/scalars.h"
 #include "ops/generators.h"
 #include "ops/indexing.h"
+#include "ops/matching.h"
 #include "ops/pointwise.h"
 #include "ops/reduction_ops.h"
+#include "ops/view_ops.h"
 #include "ops/views.h"
 
 #define GET_OP_CLASSES
@@ -92,9 +94,42 @@ ShardingRule ReduceOp::shardingRule() {
   return rule;
 }
 
+// The gradient of a gather is `g` where an iota equals an index, and 0 elsewhere. Its sum along
+// that axis needs no loop. Null for anything else.
+static Tensor sumOfOneHot(const Tensor& x, int64_t axis) {
+  Builder& b = x.builder();
+  mlir::Operation* choice = madeBy(x.value(), "select");
+  mlir::Operation* test = choice ? madeBy(choice->getOperand(0), "equal") : nullptr;
+  if (!test || constantValue(b(choice->getOperand(2))) != 0) return {};
+  auto places = test->getOperand(0).getDefiningOp<BroadcastOp>();
+  auto spreadAlongAxis = [&](Value value) {
+    auto spread = value.getDefiningOp<BroadcastOp>();
+    return spread && llvm::is_contained(spread.getAxes(), axis) ? spread : nullptr;
+  };
+  BroadcastOp index = spreadAlongAxis(test->getOperand(1));
+  BroadcastOp g = spreadAlongAxis(choice->getOperand(1));
+  if (!index || !g || !places || spreadAlongAxis(places) || !madeBy(places.getOperand(), "iota"))
+    return {};
+
+  Shape shape(x.shape());
+  shape.erase(shape.begin() + axis);
+  auto withoutAxis = [&](BroadcastOp spread) {
+    Axes axes;
+    for (const int64_t other : spread.getAxes()) {
+      if (other != axis) axes.push_back(other < axis ? other : other - 1);
+    }
+    return broadcast(b(spread.getOperand()), shape, axes);
+  };
+  const Tensor place = withoutAxis(index);
+  return select(lessEqual(0, place) & less(place, sizeLike(place, x.dim(axis))), withoutAxis(g), 0);
+}
+
 Tensor ReduceOp::simplify(Builder& b) {
   const Tensor x = b(getOperand());
-  return extentOf(x, getAxes()) == 1 ? reshape(x, getType().getShape()) : Tensor();
+  if (extentOf(x, getAxes()) == 1) return reshape(x, getType().getShape());
+  return reduction() == Reduction::Sum && getAxes().size() == 1 && !getBlock()
+             ? sumOfOneHot(x, getAxes()[0])
+             : Tensor();
 }
 
 Axes sortedAxes(const Tensor& x, llvm::ArrayRef<int64_t> axes) {

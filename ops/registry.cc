@@ -4,6 +4,7 @@
 #include "ops/attention.h"
 #include "ops/collectives.h"
 #include "ops/contractions.h"
+#include "ops/custom_gradient.h"
 #include "ops/fusion.h"
 #include "ops/generators.h"
 #include "ops/indexing.h"
@@ -22,8 +23,8 @@ void registerGraphDialect(mlir::DialectRegistry& registry) {
   registry.addExtension(+[](mlir::MLIRContext*, GraphDialect* dialect) {
     for (auto* add :
          {addAssignmentOps, addAttentionOps, addRepetitionOps, addCollectiveOps, addContractionOps,
-          addFusionOps, addGeneratorOps, addIndexingOps, addNormalizationOps, addPaddingOps,
-          addPointwiseOps, addProgramOps, addReductionOps, addViewOps}) {
+          addCustomGradientOps, addFusionOps, addGeneratorOps, addIndexingOps, addNormalizationOps,
+          addPaddingOps, addPointwiseOps, addProgramOps, addReductionOps, addViewOps}) {
       add(*dialect);
     }
   });

@@ -164,9 +164,14 @@ void checkLoss(Pass& pass) {
 
 void addOptimizer(Pass& pass) {
   const auto ops = llvm::to_vector(pass.body().getOps<GradientOp>());
-  if (ops.empty()) return;
   Builder& b = pass.b;
   const Recipe& recipe = pass.recipe;
+  if (recipe.optimizer == "none" && !recipe.eval) {
+    b.setInsertionPointToEnd(&pass.body());
+    checkLoss(pass);
+    stepCounter(b);
+  }
+  if (ops.empty()) return;
   auto isDispersed = [&](GradientOp op) {
     return recipe.zero > 0 && op.getState().getType().elements().offset() > 1;
   };

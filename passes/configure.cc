@@ -65,10 +65,9 @@ void applyGroups(Pass& pass) {
 
 void chooseAttention(Pass& pass) {
   const Recipe& recipe = pass.recipe;
-  // cuDNN fuses only half precision, and a CPU only float32.
-  const bool fused = recipe.isCuda() == (recipe.precision != "f32") && recipe.attention == "fused";
+  const bool fused = recipe.fusesAttention();
   const auto trained = computedFrom(
-      pass.body(), [&](StateOp state) { return state.getTrainable() && !recipe.eval; });
+      pass.body(), [&](StateOp state) { return state.getTrainable() && recipe.trains(); });
   Builder b(pass.b.getContext(), Builder::Broadcasts::Implicit);
   const auto ops = llvm::to_vector(pass.body().getOps<AttentionOp>());
   // Backwards, so that masks are still the values that `trained` knows.

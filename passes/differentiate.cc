@@ -3,6 +3,9 @@
 // ls.gradient for every trainable parameter that the loss reaches.
 
 #include "llvm/ADT/StringExtras.h"
+#include "mlir/IR/IRMapping.h"
+#include "ops/core/addressing.h"
+#include "ops/custom_gradient.h"
 #include "ops/generators.h"
 #include "ops/pointwise.h"
 #include "passes/passes.h"
@@ -21,17 +24,57 @@ llvm::DenseSet<Value> findActive(mlir::Block& body) {
         state ? state.getTrainable() : llvm::any_of(op.getOperands(), [&](Value operand) {
           return active.contains(operand);
         });
-    if (varies && op.getNumResults() > 0 && isFloat(typeOf(op.getResult(0)).getElement())) {
-      active.insert(op.getResult(0));
+    for (const Value result : op.getResults()) {
+      if (varies && isFloat(typeOf(result).getElement())) active.insert(result);
     }
   }
   return active;
 }
 
+using Gradients = llvm::DenseMap<Value, Tensor>;
+
+void accumulate(Gradients& gradients, Value value, const Tensor& part) {
+  Tensor& total = gradients[value];
+  total = total ? total + part : part;
+}
+
+// Repeats here the ops of the user's backward, on the gradients that have come in.
+void followCustom(Builder& b, CustomGradientOp op, Gradients& gradients) {
+  if (llvm::none_of(op.getOutputs(), [&](Value x) { return gradients.contains(x); })) return;
+  b.setLocation(op.getLoc());
+  mlir::IRMapping moved;
+  mlir::Operation* first = op;
+  for (auto [result, incoming] : llvm::zip(op.getOutputs(), op.incoming())) {
+    const Tensor g = gradients.lookup(result);
+    auto placeholder = baseOf(incoming).getDefiningOp<IncomingGradientOp>();
+    expect(placeholder != nullptr,
+           "a custom gradient needs an ls.incoming_gradient for each result");
+    moved.map(placeholder.getResult(), (g ? g : fullLike(b(result), 0)).value());
+    if (placeholder->isBeforeInBlock(first)) first = placeholder;
+  }
+  for (mlir::Operation* next = first; next != op; next = next->getNextNode()) {
+    if (mlir::isMemoryEffectFree(next) && !llvm::isa<IncomingGradientOp>(next))
+      b.clone(*next, moved);
+  }
+  for (auto [input, gradient] : llvm::zip(op.inputs(), op.gradients()))
+    accumulate(gradients, input, b(moved.lookupOrDefault(gradient)));
+}
+
+void dropCustomGradients(Pass& pass) {
+  for (CustomGradientOp op : pass.body().getOps<CustomGradientOp>())
+    op->replaceAllUsesWith(op.values());
+  removeDeadOps(pass.body());
+  for (IncomingGradientOp op : pass.body().getOps<IncomingGradientOp>()) {
+    pass.fail(
+        op, "this custom backward does more with its gradient than return others",
+        "it may not store the gradient in a buffer, or take a size or a Python number from it");
+  }
+}
+
 }  // namespace
 
 void differentiate(Pass& pass) {
-  if (pass.recipe.eval) return;
+  if (!pass.recipe.trains()) return dropCustomGradients(pass);
   Builder& b = pass.b;
   auto outputs = pass.body().getOps<OutputOp>();
   expect(!outputs.empty(), "the program has no loss");
@@ -44,8 +87,12 @@ void differentiate(Pass& pass) {
   const Tensor scale = pass.recipe.scalesLoss()
                            ? cast(lossScale(b, pass.recipe.lossScale), b(loss).element())
                            : fullLike(b(loss), 1);
-  llvm::DenseMap<Value, Tensor> gradients = {{loss, scale}};
+  Gradients gradients = {{loss, scale}};
   for (mlir::Operation* op : llvm::reverse(forward)) {
+    if (auto custom = llvm::dyn_cast<CustomGradientOp>(op)) {
+      followCustom(b, custom, gradients);
+      continue;
+    }
     const Tensor g = op->getNumResults() > 0 ? gradients.lookup(op->getResult(0)) : Tensor();
     if (!g) continue;
     b.setLocation(op->getLoc());
@@ -54,9 +101,7 @@ void differentiate(Pass& pass) {
       auto rule = llvm::dyn_cast<Differentiable>(op);
       if (!rule) pass.fail(op, op->getName().getStringRef() + " has no gradient");
       const Tensor part = rule.gradient(b, operand.getOperandNumber(), g);
-      if (!part) continue;
-      Tensor& total = gradients[operand.get()];
-      total = total ? total + part : part;
+      if (part) accumulate(gradients, operand.get(), part);
     }
   }
 
@@ -82,9 +127,9 @@ void differentiate(Pass& pass) {
                           llvm::join(unreached, ", "))
             .attachNote()
         << "unless they are unused, look for a custom autograd.Function or a reentrant checkpoint: "
-           "torch.export loses their backward pass";
+           "torch.export loses their backward pass, and lockstep.export keeps it";
   }
-  removeDeadOps(pass.body());
+  dropCustomGradients(pass);
 }
 
 }  // namespace lockstep

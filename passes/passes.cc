@@ -11,6 +11,7 @@ llvm::ArrayRef<Stage> sharedStages() {
       {"configure", "Apply the recipe's batch axes, and choose training or evaluation", configure},
       {"infer-shapes", "Unify sizes, and turn what stays unknown into checks", inferShapes},
       {"legalize-views", "Decide which views alias, and make writes pure", legalizeViews},
+      {"find-attention", "Give attention that was written out to the library", findAttention},
       {"resolve-broadcasts", "Spell out each broadcast with its axes", resolveBroadcasts},
       {"differentiate", "Append the backward pass", differentiate},
       {"decompose", "Replace composite ops by their parts", decompose},

@@ -12,6 +12,7 @@ namespace lockstep {
 void configure(Pass& pass);
 void inferShapes(Pass& pass);
 void legalizeViews(Pass& pass);
+void findAttention(Pass& pass);
 void resolveBroadcasts(Pass& pass);
 void differentiate(Pass& pass);
 void decompose(Pass& pass);

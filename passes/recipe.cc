@@ -128,7 +128,11 @@ void Recipe::readToml(StringRef text, StringRef fileName) {
 
 void Recipe::validate() const {
   const Recipe plain;
-  if (optimizer == "sgd") {
+  if (optimizer == "none") {
+    expect(std::tie(momentum, beta1, beta2, eps) ==
+               std::tie(plain.momentum, plain.beta1, plain.beta2, plain.eps),
+           "momentum, beta1, beta2 and eps need an optimizer, but it is none");
+  } else if (optimizer == "sgd") {
     expect(beta1 == plain.beta1 && beta2 == plain.beta2 && eps == plain.eps,
            "beta1, beta2 and eps belong to adam and adamw, but the optimizer is sgd");
   } else {

@@ -89,7 +89,10 @@ struct Recipe {
   std::string toToml() const;
 
   bool isCuda() const { return target == "cuda"; }
-  bool scalesLoss() const { return precision == "f16" && !eval; }
+  bool trains() const { return !eval && optimizer != "none"; }
+  bool scalesLoss() const { return precision == "f16" && trains(); }
+  // cuDNN fuses only half precision, and a CPU only float32.
+  bool fusesAttention() const { return isCuda() == (precision != "f32") && attention == "fused"; }
   bool separatesMicroBatches() const { return microBatch > 0 && inexactMicroBatch && !eval; }
   // Whether the update itself depends on the checks, so that the host need not wait for them.
   bool guardsUpdates() const { return isCuda() && ragged.empty() && !separatesMicroBatches(); }

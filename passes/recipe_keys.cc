@@ -166,7 +166,8 @@ Words getGroups(const Recipe& recipe) {
 
 const std::vector<Key>& Recipe::keys() {
   static const std::vector<Key> table = {
-      choice("optimizer", &Recipe::optimizer, "sgd|adam|adamw", "The update rule (default sgd)"),
+      choice("optimizer", &Recipe::optimizer, "sgd|adam|adamw|none",
+             "The update rule (default sgd); with none, only what forward writes changes"),
       numeric("lr", &Recipe::lr, number, "X", "Learning rate (default 0.001)"),
       numeric("momentum", &Recipe::momentum, number, "X", "Momentum of sgd (default 0)"),
       toggle("nesterov", &Recipe::nesterov, "Use Nesterov's momentum"),

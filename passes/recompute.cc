@@ -1,7 +1,7 @@
-// Lets the backward pass compute the activations of the recipe's modules again, in place of keeping
-// them. What such a module hands on, and its small reductions, are kept: so no statistic is taken
-// twice and no collective is repeated. Updates belong to the forward pass, and random numbers
-// depend only on their place, so neither needs care.
+// Lets the backward pass compute the activations of the recipe's modules and of the model's own
+// checkpoints again, in place of keeping them. What such a region hands on, and its small
+// reductions, are kept: so no statistic is taken twice and no collective is repeated. Updates
+// belong to the forward pass, and random numbers depend only on their place, so neither needs care.
 //
 // A value is computed again just before the first backward op that needs it.
 
@@ -55,12 +55,14 @@ class Recomputer {
  private:
   void findRegions(llvm::ArrayRef<Operation*> forward) {
     for (Operation* op : forward) {
-      const std::string path = sourceOf(op->getLoc()).module;
+      const SourceLine source = sourceOf(op->getLoc());
       std::string& region = regions_[op];
       for (const std::string& glob : pass_.recipe.recompute) {
-        const std::optional<llvm::StringRef> match = matchPath(glob, path);
+        const std::optional<llvm::StringRef> match = matchPath(glob, source.module);
         if (match && (region.empty() || match->size() < region.size())) region = match->str();
       }
+      if (region.empty() && source.checkpoint != 0)
+        region = "checkpoint " + std::to_string(source.checkpoint);
     }
   }
 
@@ -114,7 +116,9 @@ void expectMatches(Pass& pass) {
 }  // namespace
 
 void recompute(Pass& pass) {
-  if (pass.recipe.recompute.empty() || pass.recipe.eval) return;
+  const bool checkpoints = llvm::any_of(
+      pass.body(), [](Operation& op) { return sourceOf(op.getLoc()).checkpoint != 0; });
+  if ((pass.recipe.recompute.empty() && !checkpoints) || !pass.recipe.trains()) return;
   expectMatches(pass);
   simplify(pass);
   Recomputer(pass).run();

@@ -15,6 +15,10 @@ using mlir::Operation;
 using mlir::Value;
 
 constexpr int64_t kCheap = 14;
+// An activation function, which takes about as long as writing a tensor and reading it back.
+constexpr int64_t kAffordable = 28;
+// Within this many ops, two uses may well be in one kernel.
+constexpr int64_t kNearby = 24;
 // Bounds the size of one kernel's code, and the depth of every walk over it.
 constexpr int64_t kMostInlined = 400;
 // Each reshape in a chain of views may double the length of an address.
@@ -39,6 +43,8 @@ class StorageChooser {
         if (updated || !isFusible(op)) provide(operand);
       }
     }
+    for (auto [place, op] : llvm::enumerate(pass_.body()))
+      places_[&op] = static_cast<int64_t>(place);
     for (Operation& op : pass_.body()) {
       if (llvm::isa<View>(op)) continue;
       if (llvm::isa<Elemental>(op) && !op.hasTrait<ComputedOnce>()) {
@@ -127,6 +133,41 @@ class StorageChooser {
     });
   }
 
+  // Where the value is last read, itself or through views and such trifles as adding a bias.
+  int64_t lastUse(Value value, int depth = 0) const {
+    constexpr int kDeepest = 10;
+    int64_t last = 0;
+    for (Operation* user : value.getUsers()) {
+      last = std::max(last, places_.lookup(user));
+      const bool trifling =
+          user->hasTrait<Pointwise>() && llvm::cast<Elemental>(user).elementCost() <= 2 &&
+          llvm::all_of(user->getOperands(), [&](Value x) {
+            return x == value || typeOf(baseOf(x)).elements() != typeOf(x).elements() ||
+                   isGenerator(baseOf(x).getDefiningOp());
+          });
+      if (depth < kDeepest && (trifling || llvm::isa<View>(user)) &&
+          !stored_.contains(user->getResult(0)))
+        last = std::max(last, lastUse(user->getResult(0), depth + 1));
+    }
+    return last;
+  }
+
+  // Whether the backward pass had better compute the value again, from a tensor that it reads
+  // anyway.
+  bool isWorthRepeating(Value value, const Work& work) const {
+    constexpr int kMostUses = 3;
+    if (work.cost > kAffordable || work.fullReads.size() != 1 || work.readsGathered ||
+        !value.getDefiningOp()->hasTrait<Pointwise>())
+      return false;
+    const llvm::SmallPtrSet<Operation*, 4> users(llvm::from_range, value.getUsers());
+    if (users.size() > kMostUses ||
+        !llvm::all_of(users, [](Operation* user) { return user->hasTrait<Pointwise>(); }))
+      return false;
+    const int64_t last = lastUse(value);
+    return last - places_.at(value.getDefiningOp()) > kNearby &&
+           last - lastUse(work.fullReads[0]) <= kNearby / 2;
+  }
+
   void consider(Elemental op) {
     const Value result = op->getResult(0);
     if (stored_.contains(result)) return;
@@ -147,7 +188,8 @@ class StorageChooser {
     }
     Operation* onlyUser = nullptr;
     const bool cheap = work.cost <= kCheap && work.fullReads.size() <= 1 && !work.readsGathered;
-    if (work.cost > kMostInlined || (!cheap && isReused(result, onlyUser))) {
+    if (work.cost > kMostInlined ||
+        (!cheap && isReused(result, onlyUser) && !isWorthRepeating(result, work))) {
       stored_.insert(result);
     } else {
       work_[result] = std::move(work);
@@ -157,6 +199,7 @@ class StorageChooser {
   Pass& pass_;
   llvm::DenseSet<Value> stored_;
   llvm::DenseMap<Value, Work> work_;
+  llvm::DenseMap<Operation*, int64_t> places_;
   llvm::DenseMap<Value, Value> copies_;
 };
 

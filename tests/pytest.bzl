@@ -22,6 +22,7 @@ def pytest(name, srcs, data = [], size = "medium", on_doubles = False, assemble 
         args = ["$(location %s)" % src for src in srcs if src.startswith("test_")],
         data = srcs + data + [
             "//:pyproject.toml",
+            "//python",
             "//tests:support",
             "//tools:lockstep",
             "//tools:lockstep-opt",

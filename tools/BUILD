@@ -21,10 +21,16 @@ mlir_library(
     name = "compile",
     srcs = [
         "compile.cc",
+        "explain.cc",
         "fit_memory.cc",
         "fit_memory.h",
+        "with_compiler.cc",
+        "with_compiler.h",
     ],
-    hdrs = ["compile.h"],
+    hdrs = [
+        "compile.h",
+        "explain.h",
+    ],
     visibility = ["//visibility:private"],
     deps = [
         ":load_model",
@@ -33,8 +39,10 @@ mlir_library(
         "//runtime/base:text",
         "//runtime/io:files",
         "//runtime/io:safetensors",
+        "//runtime/plan:access",
         "//runtime/plan:plan_file",
         "//runtime/plan:version",
+        "//tools/cli:errors",
         "//tools/cli:inspect",
     ],
 )

@@ -1,14 +1,13 @@
 #include "tools/compile.h"
 
-#include "compiler/diagnostics.h"
 #include "compiler/pipeline.h"
-#include "llvm/Support/thread.h"
 #include "runtime/io/files.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/version.h"
 #include "tools/fit_memory.h"
 #include "tools/load_model.h"
+#include "tools/with_compiler.h"
 
 namespace lockstep::cli {
 namespace {
@@ -16,8 +15,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kDumpedWeights = "weights.safetensors";
-// Passes recurse along chains of ops, and MLIR's parser along nested text.
-constexpr unsigned kStackBytes = 1U << 30;
 
 Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
   Recipe recipe;
@@ -34,7 +31,8 @@ Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
   const std::string inherited = recipe.optimizer;
   applyTo(recipe);
   // What was stored for a choice that has now changed does not carry over.
-  if ((inherited == "sgd") != (recipe.optimizer == "sgd")) {
+  if (inherited.starts_with("adam") != recipe.optimizer.starts_with("adam") ||
+      recipe.optimizer == "none") {
     std::tie(recipe.momentum, recipe.nesterov, recipe.beta1, recipe.beta2, recipe.eps) =
         std::tie(given.momentum, given.nesterov, given.beta1, given.beta2, given.eps);
   }
@@ -96,22 +94,9 @@ bool compileOrReport(const CompileOptions& options, mlir::MLIRContext& context) 
 }  // namespace
 
 absl::Status Compile(const CompileOptions& options) {
-  absl::Status status;
-  llvm::thread(std::optional(kStackBytes), [&] {
-    mlir::DialectRegistry registry;
-    registerDialects(registry);
-    mlir::MLIRContext context(registry);
-    context.loadDialect<GraphDialect>();
-    const DiagnosticPrinter printer(&context, llvm::errs(), options.model.string());
-    try {
-      if (!compileOrReport(options, context)) status = absl::InvalidArgumentError("");
-    } catch (const std::bad_alloc&) {
-      status = absl::ResourceExhaustedError("out of memory while compiling");
-    } catch (const std::exception& error) {
-      status = absl::InvalidArgumentError(error.what());
-    }
-  }).join();
-  return status;
+  return withCompiler(llvm::errs(), options.model.string(), [&](mlir::MLIRContext& context) {
+    return compileOrReport(options, context);
+  });
 }
 
 }  // namespace lockstep::cli

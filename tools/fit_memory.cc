@@ -127,7 +127,7 @@ bool fitMemory(const Model& model, Recipe& recipe, int64_t limit, const Forecast
   std::optional<Trial> best = plain->need <= limit ? plain : std::nullopt;
   int64_t least = plain->need;
   std::vector<std::string> previous;
-  for (size_t depth = 1; plain->need > limit && !recipe.eval; ++depth) {
+  for (size_t depth = 1; plain->need > limit && recipe.trains(); ++depth) {
     const std::vector<std::string> paths = candidatesAt(*plain, depth);
     if (paths == std::exchange(previous, paths)) break;
     // All of them first, since if that does not fit, no start of the list will.

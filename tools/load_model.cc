@@ -48,14 +48,8 @@ std::optional<Model> loadDump(const fs::path& path, mlir::MLIRContext& context) 
 
 std::optional<Model> loadPlan(const fs::path& path, mlir::MLIRContext& context) {
   const auto plan = take(runtime::Plan::Load(path));
-  std::optional<Model> model = parseModel(plan->program().graph()->string_view(), path, context);
-  if (!model) return model;
-  model->storage.push_back(plan);
-  model->lacksWeights = plan->program().lacks_weights();
-  for (const plan::State* state : *plan->program().states()) {
-    if (model->lacksWeights && runtime::IsWeight(*state)) continue;
-    model->weights[state->names()->Get(0)->str()] = plan->InitialValue(*state);
-  }
+  std::optional<Model> model = modelOf(*plan, path, context);
+  if (model) model->storage.push_back(plan);
   return model;
 }
 
@@ -65,6 +59,18 @@ runtime::TensorView describe(StateOp state, std::span<const std::byte> bytes) {
   runtime::TensorView view{.dtype = dtypeOf(state.getType().getElement()), .bytes = bytes};
   for (const Size& extent : state.wholeType().getShape()) view.shape.push_back(extent.offset());
   return view;
+}
+
+std::optional<Model> modelOf(const runtime::Plan& plan, const fs::path& path,
+                             mlir::MLIRContext& context) {
+  std::optional<Model> model = parseModel(plan.program().graph()->string_view(), path, context);
+  if (!model) return model;
+  model->lacksWeights = plan.program().lacks_weights();
+  for (const plan::State* state : *plan.program().states()) {
+    if (model->lacksWeights && runtime::IsWeight(*state)) continue;
+    model->weights[state->names()->Get(0)->str()] = plan.InitialValue(*state);
+  }
+  return model;
 }
 
 std::optional<Model> loadModel(const fs::path& path, mlir::MLIRContext& context) {

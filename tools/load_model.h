@@ -8,6 +8,7 @@
 #include "compiler/model.h"
 #include "ops/program.h"
 #include "runtime/io/tensor.h"
+#include "runtime/plan/plan_file.h"
 
 namespace lockstep::cli {
 
@@ -26,6 +27,10 @@ std::shared_ptr<T> take(absl::StatusOr<T> value) {
 std::optional<Model> loadModel(const std::filesystem::path& path, mlir::MLIRContext& context);
 
 runtime::TensorView describe(StateOp state, std::span<const std::byte> bytes);
+
+// The graph that a plan was compiled from, with weights that point into it. `path` is for errors.
+std::optional<Model> modelOf(const runtime::Plan& plan, const std::filesystem::path& path,
+                             mlir::MLIRContext& context);
 
 }  // namespace lockstep::cli
 

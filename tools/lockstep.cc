@@ -14,6 +14,7 @@
 #include "runtime/io/files.h"
 #include "tools/cli/commands.h"
 #include "tools/compile.h"
+#include "tools/explain.h"
 
 namespace lockstep::cli {
 namespace {
@@ -100,6 +101,6 @@ int main(int argc, char** argv) {
   if (argc > 1 && std::string_view(argv[1]) == "run") dl_iterate_phdr(DropCompilerPages, nullptr);
   return Main(argc, argv, [](CLI::App& app) {
     return std::vector{AddCompileCommand(app), AddRunCommand(app),
-                       AddInspectCommand(app, LoadPlanOrDump), AddDevicesCommand(app)};
+                       AddInspectCommand(app, {LoadPlanOrDump, Explain}), AddDevicesCommand(app)};
   });
 }

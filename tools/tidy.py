@@ -15,9 +15,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-CUDA = Path("bazel-out").resolve().parents[2] / "external/cuda/include"
+EXTERNAL = Path("bazel-out").resolve().parents[2] / "external"
+CUDA = EXTERNAL / "cuda/include"
 FLAGS = ["-std=c++20", "-DNDEBUG", "-I.", "-isystem", "bazel-bin", "-isystem", str(CUDA)]
 FLAGS += ["-DNV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING", "-DCUDNN_FRONTEND_SKIP_JSON_LIB"]
+FLAGS += ["-isystem", str(EXTERNAL / "environments/include")]
 NEED_CUDA = ("runtime/cuda/", "tests/cuda/doubles/")
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 

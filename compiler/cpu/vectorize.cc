@@ -19,6 +19,8 @@
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/ImplicitLocOpBuilder.h"
+#include "mlir/IR/Matchers.h"
 #include "ops/core/scalars.h"
 #include "ops/fusion.h"
 #include "ops/kernel/kernel.h"
@@ -39,6 +41,7 @@ constexpr int64_t kStretch = 2048;
 constexpr int64_t kWidest = 32;
 // A column's rows are too many streams for the processor to foresee, so it asks this far ahead.
 constexpr int64_t kItemsAhead = 2;
+constexpr int64_t kShortBlock = 16 * 1024;  // elements
 constexpr int64_t kLineBytes = 64;
 
 enum class Lanes : uint8_t { None, Grid, Reduction };
@@ -187,17 +190,34 @@ class Vectorizer final : BodyEmitter {
       access.active = nest_.both(access.active, active_);
     if (schedule_.columns && access.consecutive && !op.getValid() &&
         access.index.depth == nest_.depth())
-      prefetch(access);
+      prefetch(access, op.getAt(), op->getParentOp());
     return access;
   }
 
-  void prefetch(const Access& access) {
+  // Where a block of rows is one short stretch of memory, its items between them ask for the whole
+  // of the next block, in order. Otherwise each asks further along its own rows.
+  Placed placeAhead(const Access& access, const Size& at, mlir::Operation* loop) {
+    const Shape rows = llvm::isa<kernel::ReduceOp>(loop) ? kernel::indicesOf(loop) : Shape();
+    const int64_t length = kernel_.getExtents().back().constant().value_or(0);
+    const auto along = rows.size() == 1 ? at.linearIn(rows[0].asAtom()) : std::nullopt;
+    const int64_t count = along ? kernel::extentsOf(loop)[0].typical() : 0;
+    Placed distance = nest_.integer(kItemsAhead * schedule_.width);
+    if (along && along->first == length && count * length <= kShortBlock) {
+      const Placed column = nest_.consecutiveFrom(kernel_.getIndices().back(), facts_);
+      distance = nest_.make<arith::AddIOp>(
+          {nest_.make<arith::MulIOp>({column, nest_.integer(count - 1)}),
+           evaluate(rows[0] * (schedule_.width - length) + count * length)});
+    }
+    return nest_.make<arith::AddIOp>({access.index, distance});
+  }
+
+  void prefetch(const Access& access, const Size& at, mlir::Operation* loop) {
+    const Placed ahead = placeAhead(access, at, loop);
     mlir::OpBuilder b = nest_.here();
     const int64_t step = kLineBytes / byteWidth(access.element);
     const mlir::Type element = b.getIntegerType(8 * byteWidth(access.element));
     for (int64_t lane = 0; lane < schedule_.width; lane += step) {
-      const Placed index = nest_.make<arith::AddIOp>(
-          {access.index, nest_.integer(kItemsAhead * schedule_.width + lane)});
+      const Placed index = nest_.make<arith::AddIOp>({ahead, nest_.integer(lane)});
       const Value address = nest_.here().create<LLVM::GEPOp>(
           location_, access.buffer.value.getType(), element, access.buffer.value, index.value);
       nest_.here().create<LLVM::Prefetch>(location_, address, /*rw=*/0, /*hint=*/2, /*cache=*/1);
@@ -243,6 +263,29 @@ class Vectorizer final : BodyEmitter {
   Placed active_;  // the lanes that are within the vector loop's bounds; null if all are
 };
 
+// Comparing the lanes' numbers with an index, as a loss does with its label, would take 64 bits a
+// lane. The index's distance from the first lane takes 32.
+void narrowComparison(arith::CmpIOp op) {
+  auto lanes = op.getLhs().getDefiningOp<arith::AddIOp>();
+  auto index = op.getRhs().getDefiningOp<mlir::vector::BroadcastOp>();
+  if (op.getPredicate() != arith::CmpIPredicate::eq || !lanes || !index ||
+      !index.getSourceType().isInteger(64))
+    return;
+  auto first = lanes.getLhs().getDefiningOp<mlir::vector::BroadcastOp>();
+  mlir::DenseIntElementsAttr numbers;
+  if (!first || !mlir::matchPattern(lanes.getRhs(), mlir::m_Constant(&numbers)) ||
+      llvm::any_of(numbers, [](const llvm::APInt& x) { return x.uge(INT32_MAX); }))
+    return;
+  mlir::ImplicitLocOpBuilder b(op.getLoc(), op);
+  const Value distance = b.create<arith::SubIOp>(index.getSource(), first.getSource());
+  const Value bounded =
+      b.create<arith::MinUIOp>(distance, b.create<arith::ConstantIntOp>(INT32_MAX, 64));
+  const auto narrow = index.getType().clone(b.getI32Type());
+  const Value wanted = b.create<mlir::vector::BroadcastOp>(
+      narrow, b.create<arith::TruncIOp>(b.getI32Type(), bounded));
+  op->setOperands({b.createOrFold<arith::TruncIOp>(narrow, lanes.getRhs()), wanted});
+}
+
 }  // namespace
 
 void vectorize(Pass& pass) {
@@ -264,6 +307,7 @@ void vectorize(Pass& pass) {
     work[kernel.getSymName()] = {kernel.getParameters(), product(schedule.items)};
     auto function = b.create<LLVM::LLVMFuncOp>(kernel.getLoc(), kernel.getSymName(), signature);
     Vectorizer(kernel, target, schedule, function.addEntryBlock(b)).run();
+    function.walk(narrowComparison);
     kernel.erase();
   }
 

@@ -5,7 +5,7 @@
 #include "compiler/import/arithmetic.h"
 #include "compiler/import/axes.h"
 #include "compiler/import/op_table.h"
-#include "ops/assignment.h"
+
 #include "ops/generators.h"
 #include "ops/indexing.h"
 #include "ops/normalization.h"
@@ -179,9 +179,6 @@ void addLossRules(OpTable& table) {
   addLoss(table, "hinge_embedding_loss", hingeEmbedding);
   addLoss(table, "cosine_embedding_loss", cosineEmbedding);
   addLoss(table, "triplet_margin_loss", tripletMargin);
-
-  table.addExactly("lockstep.assign.default",
-                   [](Call& c) { return assign(detach(c.tensor("cost")), c.tensor("count")); });
 }
 
 }  // namespace lockstep::pt2

@@ -188,9 +188,23 @@ Tensor difference(Call& c) {
   return x;
 }
 
+// Undoes a broadcast.
+Tensor sumToSize(Call& c) {
+  const Tensor x = c.self();
+  const Shape shape = c.sizes("size");
+  const int64_t added = x.rank() - std::ssize(shape);
+  expect(added >= 0, "the size has more axes than the tensor");
+  Axes axes;
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    if (axis < added || (shape[axis - added] == 1 && x.dim(axis) != 1)) axes.push_back(axis);
+  }
+  return axes.empty() ? x : reshape(sum(cast(x, c.element()), axes), shape);
+}
+
 }  // namespace
 
 void addReductionRules(OpTable& table) {
+  table.add("sum_to_size", sumToSize, Memory::SelfOrFresh);
   using enum Reduction;
   addReduction(table, "sum sum.dim_IntList", sum);
   addReduction(table, "mean mean.dim", mean);

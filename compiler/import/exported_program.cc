@@ -16,6 +16,8 @@ constexpr int64_t kSchemaVersion = 8;
 constexpr int64_t kStridedLayout = 7;
 constexpr int kMaxNesting = 200;
 constexpr size_t kMaxRank = 64;
+// What lockstep.export notes on the nodes inside a checkpoint.
+constexpr llvm::StringLiteral kCheckpointKey = "lockstep.checkpoint";
 
 // ----------------------------------------------------------------------------------------- JSON
 
@@ -211,6 +213,12 @@ Node readNode(const Json& json) {
   const Json modules = json["metadata"]["nn_module_stack"];
   if (!trace.isNull()) readFrame(trace.text(), node.source);
   if (!modules.isNull()) node.source.module = innermostModule(modules.text());
+  if (const Json custom = json["metadata"]["custom"];
+      custom.isText() && custom.text().contains(kCheckpointKey)) {
+    const json::Value notes = parse(custom.text(), custom.name());
+    node.source.checkpoint =
+        Json(&notes, custom.name())[kCheckpointKey].optionalInteger().value_or(0);
+  }
   return node;
 }
 

@@ -22,6 +22,7 @@ OpTable::OpTable() {
   addImageRules(*this);
   addIndexingRules(*this);
   addLayerRules(*this);
+  addLockstepRules(*this);
   addLossRules(*this);
   addNumberRules(*this);
   addPointwiseRules(*this);

@@ -68,6 +68,8 @@ void addProductRules(OpTable& table);
 void addQuantizationRules(OpTable& table);
 void addReductionRules(OpTable& table);
 void addShapeRules(OpTable& table);
+// In lockstep_ops.cc.
+void addLockstepRules(OpTable& table);
 
 }  // namespace lockstep::pt2
 

@@ -7,12 +7,18 @@ namespace lockstep {
 mlir::Location makeLocation(mlir::MLIRContext* context, const SourceLine& source) {
   mlir::Location place = mlir::UnknownLoc::get(context);
   if (!source.file.empty()) place = mlir::FileLineColLoc::get(context, source.file, source.line, 0);
-  if (source.module.empty()) return place;
-  return mlir::NameLoc::get(mlir::StringAttr::get(context, source.module), place);
+  if (!source.module.empty())
+    place = mlir::NameLoc::get(mlir::StringAttr::get(context, source.module), place);
+  if (source.checkpoint == 0) return place;
+  return mlir::FusedLoc::get(
+      context, place,
+      mlir::IntegerAttr::get(mlir::IntegerType::get(context, 64), source.checkpoint));
 }
 
 SourceLine sourceOf(mlir::Location location) {
   SourceLine source;
+  if (auto region = llvm::dyn_cast<mlir::FusedLocWith<mlir::IntegerAttr>>(location))
+    source.checkpoint = region.getMetadata().getValue().trySExtValue().value_or(0);
   if (auto name = location->findInstanceOf<mlir::NameLoc>()) source.module = name.getName().str();
   if (auto place = location->findInstanceOf<mlir::FileLineColLoc>()) {
     source.file = place.getFilename().str();

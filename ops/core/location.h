@@ -1,4 +1,5 @@
-// Where an op came from in the user's program: loc("encoder.2"("model.py":41:0)).
+// Where an op came from in the user's program: loc("encoder.2"("model.py":41:0)). Inside
+// a checkpoint it is loc(fused<N>[...]).
 
 #ifndef OPS_CORE_LOCATION_H_
 #define OPS_CORE_LOCATION_H_
@@ -15,7 +16,8 @@ inline constexpr llvm::StringLiteral kOptimizerModule = "optimizer";
 struct SourceLine {
   std::string file;  // empty if unknown
   unsigned line = 0;
-  std::string module;  // such as "encoder.2"; empty for the top module
+  std::string module;      // such as "encoder.2"; empty for the top module
+  int64_t checkpoint = 0;  // numbers the calls of torch.utils.checkpoint, from 1
 };
 
 mlir::Location makeLocation(mlir::MLIRContext* context, const SourceLine& source);

@@ -26,3 +26,8 @@ cc_library(
     hdrs = ["hash.h"],
     deps = ["//third_party:xxhash"],
 )
+
+cc_library(
+    name = "rounding",
+    hdrs = ["rounding.h"],
+)

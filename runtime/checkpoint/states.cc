@@ -5,6 +5,7 @@
 #include <set>
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "runtime/job/facts.h"
 #include "runtime/plan/dtype.h"
 #include "runtime/session/weights.h"
 
@@ -42,15 +43,28 @@ bool NeedsAllProcesses(const plan::Program& program) {
                      [](const plan::State* state) { return state->sharded(); });
 }
 
-int CountParts(const Session& session) {
-  return NeedsAllProcesses(session.program()) ? session.layout().PlaceOf(0).ranks
-                                              : session.layout().ranks();
+absl::StatusOr<Checkpoint> OpenVerified(Job& job, const std::filesystem::path& path) {
+  absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(path);
+  absl::Status status = checkpoint.status();
+  if (std::error_code ignored; !std::filesystem::exists(path, ignored) && job.processes() > 1) {
+    status = Invalid("process ", job.process(), " cannot see ", path.string(),
+                     "; it must be on a file system that all share");
+  }
+  for (int part = job.process(); status.ok() && part < checkpoint->parts(); part += job.processes())
+    status = checkpoint->Verify(part);
+  LOCKSTEP_RETURN_IF_ERROR(Agree(job, status));
+  return checkpoint;
 }
 
-absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder,
-                           Manifest manifest) {
+int CountParts(const Session& session, PlanId id) {
+  return NeedsAllProcesses(session.program(id)) ? session.layout().PlaceOf(0).ranks
+                                                : session.layout().ranks();
+}
+
+absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder, Manifest manifest,
+                           PlanId id) {
   std::vector<const plan::State*> states;
-  for (const plan::State* state : *session.program().states()) {
+  for (const plan::State* state : *session.program(id).states()) {
     if (!IsSaved(*state)) continue;
     states.push_back(state);
     manifest.states.push_back({TextsOf(state->names()),
@@ -60,7 +74,7 @@ absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder
   }
   for (int rank = 0; rank < session.layout().ranks(); ++rank) {
     LOCKSTEP_RETURN_IF_ERROR(
-        WritePart(folder, session.layout().PlaceOf(rank).rank, CountParts(session), manifest,
+        WritePart(folder, session.layout().PlaceOf(rank).rank, CountParts(session, id), manifest,
                   [&](size_t state, int64_t offset, std::span<std::byte> bytes) {
                     return session.ReadState(*states[state], offset, bytes);
                   }));
@@ -68,12 +82,13 @@ absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::string>> Restore(Session& session, const Checkpoint& checkpoint) {
+absl::StatusOr<std::vector<std::string>> Restore(Session& session, const Checkpoint& checkpoint,
+                                                 PlanId id) {
   const std::vector<SavedState>& saved = checkpoint.manifest().states;
   const Index index(checkpoint.manifest());
   std::map<size_t, const plan::State*> matches;
   std::vector<std::string> fresh;
-  for (const plan::State* state : *session.program().states()) {
+  for (const plan::State* state : *session.program(id).states()) {
     if (!IsSaved(*state)) continue;
     const std::string name = state->names()->Get(0)->str();
     const std::optional<size_t> place = index.Find(*state);

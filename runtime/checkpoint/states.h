@@ -12,12 +12,16 @@ namespace lockstep::runtime {
 bool NeedsAllProcesses(const plan::Program& program);
 
 // How many parts the session's checkpoints have, and writing those that fall to this process.
-int CountParts(const Session& session);
-absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder,
-                           Manifest manifest);
+int CountParts(const Session& session, PlanId id = kMainPlan);
+absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder, Manifest manifest,
+                           PlanId id = kMainPlan);
+
+// Every process of the job calls this, and checks a share of the parts.
+absl::StatusOr<Checkpoint> OpenVerified(Job& job, const std::filesystem::path& path);
 
 // Sets the states, or on an error in the checkpoint's list of them none. Returns warnings.
-absl::StatusOr<std::vector<std::string>> Restore(Session& session, const Checkpoint& checkpoint);
+absl::StatusOr<std::vector<std::string>> Restore(Session& session, const Checkpoint& checkpoint,
+                                                 PlanId id = kMainPlan);
 
 // Writes the checkpoint's weights as the program's state_dict.
 absl::Status ExportWeights(const plan::Program& program, const Checkpoint& checkpoint,

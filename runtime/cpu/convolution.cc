@@ -113,7 +113,7 @@ class Convolution final : public LibraryCall {
     const std::byte* second = tensors[1];
     std::byte* result = tensors[2];
     return CatchExceptions([&] {
-      SetLibraryThreads(library_.threads);
+      const LibraryThreads threads(library_.threads);
       const dnnl::stream& stream = library_.stream;
       std::byte* scratchpad = workspace + filter_bytes_;
       if (!reorder_) {
@@ -144,7 +144,7 @@ class Convolution final : public LibraryCall {
 absl::StatusOr<std::shared_ptr<LibraryCall>> PrepareConvolution(const OneDnn& library,
                                                                 const ConvolutionShape& shape) {
   return CatchExceptions([&]() -> absl::StatusOr<std::shared_ptr<LibraryCall>> {
-    SetLibraryThreads(library.threads);
+    const LibraryThreads threads(library.threads);
     return std::make_shared<Convolution>(library, shape, ChoosePrimitive(library.engine, shape));
   });
 }

@@ -19,6 +19,8 @@ namespace {
 // Below these, starting the other threads costs more than it saves.
 constexpr int64_t kParallelCost = 30'000;
 constexpr int64_t kParallelBytes = int64_t{256} << 10;
+// Below this, a thread's data is likely to be in its own cache.
+constexpr int64_t kBalancedCost = 2'000'000;
 
 constexpr size_t kCallsAGeneration = 1024;
 
@@ -85,10 +87,11 @@ class CpuDevice final : public Device {
 
   absl::Status Launch(const KernelCall& call) override {
     const KernelLibrary::Function kernel = kernels_[call.kernel];
-    ParallelFor(call.cost < kParallelCost ? 1 : threads_, call.work_items,
-                [&](int, int64_t begin, int64_t end) {
-                  kernel(call.buffers.data(), call.sizes.data(), call.faults, begin, end);
-                });
+    (call.cost < kBalancedCost ? ParallelFor : BalancedFor)(
+        call.cost < kParallelCost ? 1 : threads_, call.work_items,
+        [&](int, int64_t begin, int64_t end) {
+          kernel(call.buffers.data(), call.sizes.data(), call.faults, begin, end);
+        });
     return absl::OkStatus();
   }
 

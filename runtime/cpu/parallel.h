@@ -10,12 +10,27 @@
 
 namespace lockstep::runtime {
 
-// Sets how many threads oneDNN plans for and uses when this thread calls it.
-void SetLibraryThreads(int threads);
+// While it lives, oneDNN plans for and uses this many threads when this thread calls it. The
+// setting is OpenMP's, which PyTorch in the same process reads too.
+class LibraryThreads {
+ public:
+  explicit LibraryThreads(int threads);
+  LibraryThreads(const LibraryThreads&) = delete;
+  LibraryThreads& operator=(const LibraryThreads&) = delete;
+  ~LibraryThreads();
+
+ private:
+  const int before_;
+};
 
 // Gives each of up to `threads` threads, the caller among them, one even share of [0, items), and
 // waits for all. Empty shares are skipped. `body` must not throw.
 void ParallelFor(int threads, int64_t items,
+                 absl::FunctionRef<void(int thread, int64_t begin, int64_t end)> body);
+
+// The same in several pieces a thread, and one that finishes its own takes those of a slower one.
+// So no result may depend on which thread does an item.
+void BalancedFor(int threads, int64_t items,
                  absl::FunctionRef<void(int thread, int64_t begin, int64_t end)> body);
 
 }  // namespace lockstep::runtime

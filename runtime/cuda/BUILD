@@ -10,6 +10,7 @@ cc_library(
     ],
     hdrs = ["workspace.h"],
     deps = [
+        "//runtime/base:rounding",
         "//runtime/collectives:communicator",
         "//runtime/device",
         "//runtime/plan:dtype",
@@ -43,6 +44,7 @@ cc_library(
     ],
     deps = [
         ":workspace",
+        "//runtime/base:rounding",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/collectives:communicator",

@@ -1,15 +1,11 @@
 #include "runtime/cuda/device_regions.h"
+#include "runtime/base/rounding.h"
 
 #include <bit>
 #include <numeric>
 #include <utility>
 
 namespace lockstep::runtime::cuda {
-namespace {
-
-size_t RoundUp(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
-
-}  // namespace
 
 DeviceRegions::DeviceRegions(const Gpu& gpu, std::function<void()> drain)
     : gpu_(gpu), driver_(gpu.driver()), drain_(std::move(drain)) {

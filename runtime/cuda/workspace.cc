@@ -1,6 +1,7 @@
 #include "runtime/cuda/workspace.h"
 
 #include <algorithm>
+#include "runtime/base/rounding.h"
 #include "runtime/cuda/backend.h"
 #include "runtime/plan/dtype.h"
 
@@ -8,8 +9,6 @@ namespace lockstep::runtime {
 namespace {
 
 constexpr int64_t kMebibyte = int64_t{1} << 20;
-
-int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
 // Computed in floating point, so that absurd shapes ask for absurd amounts and do not overflow.
 int64_t Whole(double bytes) {

@@ -46,6 +46,7 @@ cc_library(
     deps = [
         ":batch",
         ":sizes",
+        "//runtime/base:rounding",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/collectives:communicator",

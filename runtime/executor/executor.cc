@@ -13,40 +13,21 @@ absl::Status WrongSize(std::string_view what) {
   return absl::InternalError(absl::StrCat("the plan's buffer for ", what, " has the wrong size"));
 }
 
-absl::StatusOr<const plan::State*> FindSameWeight(const plan::Program& program,
-                                                  const plan::State& wanted) {
-  const std::string name = wanted.names()->Get(0)->str();
-  for (const plan::State* state : *program.states()) {
-    if (!IsWeight(*state) || std::ranges::count(TextsOf(state->names()), name) == 0) continue;
-    if (state->dtype() != wanted.dtype() ||
-        !std::ranges::equal(SpanOf(state->shape()), SpanOf(wanted.shape()))) {
-      return Invalid("its weight ", Quoted(name),
-                     " has another shape or type than in the training plan");
-    }
-    if (state->sharded() == wanted.sharded()) return state;
-    return Invalid(
-        "the two plans must shard their weights alike; compile both with --zero 3, or neither");
-  }
-  return Invalid("its weight ", Quoted(name), " is not in the training plan");
-}
-
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(const plan::Program& program,
-                                                           Device& device, BinAllocator& allocator,
-                                                           Communicator& communicator,
-                                                           RankPlace place,
-                                                           const Executor* lender) {
+absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(
+    const plan::Program& program, Device& device, BinAllocator& allocator,
+    Communicator& communicator, RankPlace place, const std::map<uint32_t, Allocation>& loans,
+    bool stages) {
   std::unique_ptr<Executor> executor(new Executor(program, device, allocator, communicator, place));
   LOCKSTEP_ASSIGN_OR_RETURN(executor->first_kernel_, device.LoadKernels(program));
-  executor->stages_ = device.asynchronous() && lender == nullptr;
+  executor->stages_ = device.asynchronous() && stages;
   for (const plan::State* state : *program.states()) {
     Allocation& buffer = executor->buffers_[state->buffer()];
-    const bool lent = lender != nullptr && IsWeight(*state);
+    const bool lent = loans.contains(state->buffer());
     executor->holders_[state->buffer()] = lent ? Holder::kLender : Holder::kExecutor;
     if (lent) {
-      LOCKSTEP_ASSIGN_OR_RETURN(const plan::State* same, FindSameWeight(lender->program_, *state));
-      buffer = lender->buffers_[same->buffer()];
+      buffer = loans.at(state->buffer());
     } else {
       LOCKSTEP_ASSIGN_OR_RETURN(buffer, allocator.Allocate(ShardOf(*state, place).bytes));
     }
@@ -145,12 +126,13 @@ Executor::Instruction Executor::Decode(const plan::Command& command, int64_t& fa
   return command.action_as_Commit();
 }
 
-absl::Status Executor::Step(const RankBatch& now, const RankBatch* next) {
+absl::Status Executor::Step(const RankBatch& now, const RankBatch* next,
+                            const std::atomic<bool>* interrupt) {
   committed_ = false;
   rows_ = now.rows;
   absl::Status status = CatchExceptions([&] {
     LOCKSTEP_RETURN_IF_ERROR(Start(now));
-    LOCKSTEP_RETURN_IF_ERROR(RunCommands());
+    LOCKSTEP_RETURN_IF_ERROR(RunCommands(interrupt));
     return Finish(next);
   });
   if (!status.ok()) communicator_.Abort();
@@ -198,9 +180,11 @@ absl::Status Executor::RunTimed(uint32_t index) {
   return absl::OkStatus();
 }
 
-absl::Status Executor::RunCommands() {
+absl::Status Executor::RunCommands(const std::atomic<bool>* interrupt) {
   if (profile_) profile_->BeginStep(instructions_.size());
   for (next_ = 0; next_ < instructions_.size();) {
+    if (interrupt != nullptr && !committed_ && *interrupt)
+      return absl::CancelledError("stopped by Ctrl-C");
     const uint32_t i = next_++;
     if (waits_[i]) LOCKSTEP_RETURN_IF_ERROR(communicator_.Await(*waits_[i]));
     absl::Status status = profile_ ? RunTimed(i) : RunCommand(i);

@@ -11,7 +11,9 @@
 #ifndef RUNTIME_EXECUTOR_EXECUTOR_H_
 #define RUNTIME_EXECUTOR_EXECUTOR_H_
 
+#include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <variant>
@@ -34,12 +36,13 @@ namespace lockstep::runtime {
 class Executor {
  public:
   // Loads the kernels and allocates the states, for the caller to fill. All arguments must outlive
-  // the executor. With a `lender`, the weights of the same names are that one's own.
-  static absl::StatusOr<std::unique_ptr<Executor>> Create(const plan::Program& program,
-                                                          Device& device, BinAllocator& allocator,
-                                                          Communicator& communicator,
-                                                          RankPlace place,
-                                                          const Executor* lender = nullptr);
+  // the executor, and so must the memory that `loans` gives some of its buffers. Only one executor
+  // of a
+  // device `stages` its inputs.
+  static absl::StatusOr<std::unique_ptr<Executor>> Create(
+      const plan::Program& program, Device& device, BinAllocator& allocator,
+      Communicator& communicator, RankPlace place, const std::map<uint32_t, Allocation>& loans,
+      bool stages);
 
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
@@ -47,7 +50,9 @@ class Executor {
 
   // Every rank calls this for the same batch. If it fails, it makes the others fail too.
   // The tensors of `next` must stay as they are until the step after this one has returned.
-  absl::Status Step(const RankBatch& now, const RankBatch* next = nullptr);
+  // Once `interrupt` is set, a step that has not reached its Commit fails.
+  absl::Status Step(const RankBatch& now, const RankBatch* next,
+                    const std::atomic<bool>* interrupt);
 
   // From now on, times each command. An asynchronous device then waits after each.
   void StartProfile() { profile_.emplace(); }
@@ -92,7 +97,7 @@ class Executor {
   Instruction Decode(const plan::Command& command, int64_t& fault_words) const;
   void FindWaits();
   absl::Status Start(const RankBatch& now);
-  absl::Status RunCommands();
+  absl::Status RunCommands(const std::atomic<bool>* interrupt);
   absl::Status RunCommand(uint32_t index);
   absl::Status RunTimed(uint32_t index);
   absl::Status Finish(const RankBatch* next);

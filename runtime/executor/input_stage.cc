@@ -1,15 +1,11 @@
 #include "runtime/executor/input_stage.h"
 
 #include <utility>
+#include "runtime/base/rounding.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 
 namespace lockstep::runtime {
-namespace {
-
-int64_t RoundUp(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
-
-}  // namespace
 
 int64_t StagingBytes(const plan::Program& program, const Sizes& sizes, int64_t alignment) {
   int64_t bytes = 0;

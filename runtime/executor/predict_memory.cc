@@ -61,6 +61,7 @@ class Rehearsal {
       forecast_.by_kind = now_;
       forecast_.peak_command = at_;
     }
+    forecast_.timeline.push_back({at_, now_});
     return Held{block, kind};
   }
 

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <span>
+#include <vector>
 #include "runtime/device/device.h"
 #include "runtime/executor/sizes.h"
 #include "runtime/memory/bin_allocator.h"
@@ -14,10 +15,17 @@ namespace lockstep::runtime {
 
 enum class MemoryKind : uint8_t { kWeights, kGradients, kOptimizer, kActivations, kWorkspace };
 
+// What is in use, by kind, once a command has allocated.
+struct MemoryMoment {
+  uint32_t command;
+  std::array<int64_t, 5> by_kind;
+};
+
 struct MemoryForecast {
   MemoryStats stats;
   std::array<int64_t, 5> by_kind{};  // at the peak, so they add up to it
   uint32_t peak_command = 0;
+  std::vector<MemoryMoment> timeline;
   bool bounded = false;  // a size was taken at its bound, so the peak may be lower
 };
 

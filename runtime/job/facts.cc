@@ -7,6 +7,16 @@
 
 namespace lockstep::runtime {
 
+absl::Status Agree(Job& job, const absl::Status& own) {
+  LOCKSTEP_ASSIGN_OR_RETURN(
+      const auto all,
+      job.Share(absl::StrCat(std::string(1, static_cast<char>(own.code())), own.message())));
+  for (const std::string& word : all) {
+    if (word[0] != 0) return {static_cast<absl::StatusCode>(word[0]), word.substr(1)};
+  }
+  return absl::OkStatus();
+}
+
 absl::Status RequireSame(Job& job, const std::vector<Fact>& facts) {
   std::string own;
   for (const Fact& fact : facts) absl::StrAppend(&own, Printable(fact.value), "\n");

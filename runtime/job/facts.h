@@ -20,6 +20,9 @@ struct Fact {
 // error, which lists them.
 absl::Status RequireSame(Job& job, const std::vector<Fact>& facts);
 
+// Gives all processes the error of the first that brings one.
+absl::Status Agree(Job& job, const absl::Status& own);
+
 }  // namespace lockstep::runtime
 
 #endif  // RUNTIME_JOB_FACTS_H_

@@ -18,6 +18,7 @@ cc_library(
     hdrs = ["bin_allocator.h"],
     deps = [
         ":region_source",
+        "//runtime/base:rounding",
         "//runtime/base:status",
         "//runtime/base:text",
         "//third_party:abseil",

@@ -4,6 +4,7 @@
 #include <bit>
 #include <tuple>
 
+#include "runtime/base/rounding.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 
@@ -15,8 +16,6 @@ constexpr int64_t kMaxBytes = int64_t{1} << 60;
 
 constexpr int64_t kSmallGranule = int64_t{64} << 10;
 constexpr int64_t kLargeGranule = int64_t{2} << 20;  // a huge page
-
-int64_t RoundUp(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 // Four bins for each power of two.
 int BinOf(int64_t bytes) {

@@ -15,6 +15,15 @@ std::vector<std::string> TextsOf(const Strings* texts) {
   return result;
 }
 
+const plan::State* FindState(const plan::Program& program, std::string_view name) {
+  for (const plan::State* state : *program.states()) {
+    if (std::ranges::any_of(*state->names(),
+                            [&](const flatbuffers::String* own) { return TextOf(own) == name; }))
+      return state;
+  }
+  return nullptr;
+}
+
 int64_t BytesOf(const plan::State& state) {
   return DenseBytes(ByteWidth(state.dtype()), SpanOf(state.shape())).value_or(0);
 }

@@ -33,6 +33,9 @@ std::vector<std::string> TextsOf(const Strings* texts);
 
 int64_t BytesOf(const plan::State& state);
 
+// By any of its names; null if there is none.
+const plan::State* FindState(const plan::Program& program, std::string_view name);
+
 // A rank's place among all the ranks of a job.
 struct RankPlace {
   int rank = 0;

@@ -35,6 +35,19 @@ absl::StatusOr<Tensor> JoinParts(const plan::Output& output, std::vector<Tensor>
   return whole;
 }
 
+absl::StatusOr<std::vector<Tensor>> ExchangeParts(Job& job, const Tensor& own, bool to_all) {
+  LOCKSTEP_ASSIGN_OR_RETURN(auto shapes, job.ShareWords(own.shape));
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto contents, to_all ? job.Share(AsText(own.bytes))
+                                                        : job.GatherAtFirst(AsText(own.bytes)));
+  std::vector<Tensor> parts;
+  if (!to_all && job.process() != 0) return parts;
+  for (int process = 0; process < job.processes(); ++process) {
+    const std::span<const std::byte> bytes = AsBytes(contents[process]);
+    parts.push_back({own.dtype, std::move(shapes[process]), {bytes.begin(), bytes.end()}});
+  }
+  return parts;
+}
+
 absl::StatusOr<std::vector<Tensor>> GatherOutput(Job& job, const plan::Program& program,
                                                  const plan::Output& output, Tensor own,
                                                  bool own_data) {
@@ -47,14 +60,8 @@ absl::StatusOr<std::vector<Tensor>> GatherOutput(Job& job, const plan::Program& 
     if (job.process() == 0) parts.push_back(std::move(own));
     return parts;
   }
-  LOCKSTEP_ASSIGN_OR_RETURN(auto shapes, job.ShareWords(own.shape));
-  LOCKSTEP_ASSIGN_OR_RETURN(const auto contents, job.GatherAtFirst(AsText(own.bytes)));
-  if (job.process() != 0) return parts;
-  for (int process = 0; process < job.processes(); ++process) {
-    const std::span<const std::byte> bytes = AsBytes(contents[process]);
-    parts.push_back({own.dtype, std::move(shapes[process]), {bytes.begin(), bytes.end()}});
-  }
-  if (own_data) return parts;
+  LOCKSTEP_ASSIGN_OR_RETURN(parts, ExchangeParts(job, own, /*to_all=*/false));
+  if (own_data || job.process() != 0) return parts;
   std::vector<Tensor> whole;
   LOCKSTEP_ASSIGN_OR_RETURN(whole.emplace_back(), JoinParts(output, std::move(parts)));
   return whole;

@@ -15,6 +15,9 @@ namespace lockstep::runtime {
 // Concatenates parts along the output's batch axis. They must agree on the other axes.
 absl::StatusOr<Tensor> JoinParts(const plan::Output& output, std::vector<Tensor> parts);
 
+// Each process brings a part, and the first or all get them, by process.
+absl::StatusOr<std::vector<Tensor>> ExchangeParts(Job& job, const Tensor& own, bool to_all);
+
 // Every process calls this with what it holds of the output. Process 0 gets the whole output; the
 // others get nothing. If the processes brought their own data, and hold different parts or ragged
 // extents, it instead gets one tensor for each.

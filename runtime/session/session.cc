@@ -21,20 +21,41 @@ absl::Status CheckPart(const plan::State& state, int64_t offset, int64_t bytes) 
   return Invalid(bytes, " bytes at offset ", offset, " do not lie inside the state");
 }
 
+absl::Status CheckLoan(const plan::State& wanted, const plan::State& lent) {
+  const std::string name = Quoted(TextOf(wanted.names()->Get(0)));
+  if (lent.dtype() != wanted.dtype() ||
+      !std::ranges::equal(SpanOf(lent.shape()), SpanOf(wanted.shape())))
+    return Invalid("its weight ", name, " has another shape or type than in the training plan");
+  if (lent.sharded() == wanted.sharded()) return absl::OkStatus();
+  return Invalid(
+      "the two plans must shard their weights alike; compile both with --zero 3, or neither");
+}
+
 }  // namespace
 
-struct Session::Rank {
-  [[nodiscard]] Executor& executor(Role role) const {
-    return *executors[static_cast<size_t>(role)];
+absl::StatusOr<Loans> LoansByName(const plan::Program& borrower, const plan::Program& lender) {
+  Loans loans;
+  for (const plan::State* state : *borrower.states()) {
+    if (!IsWeight(*state)) continue;
+    const std::string_view name = TextOf(state->names()->Get(0));
+    const plan::State* same = FindState(lender, name);
+    if (same == nullptr || !IsWeight(*same))
+      return Invalid("its weight ", Quoted(name), " is not in the training plan");
+    loans[state] = same;
   }
+  return loans;
+}
+
+struct Session::Rank {
+  [[nodiscard]] Executor& executor(PlanId id) const { return *executors[id]; }
 
   // What this rank holds of an output.
-  [[nodiscard]] absl::StatusOr<Tensor> ReadPart(Role role, const plan::Output& output) const {
+  [[nodiscard]] absl::StatusOr<Tensor> ReadPart(PlanId id, const plan::Output& output) const {
     Tensor part{output.dtype(), {}, {}};
-    const Sizes& sizes = executor(role).sizes();
+    const Sizes& sizes = executor(id).sizes();
     for (const plan::Extent* extent : *output.shape()) part.shape.push_back(sizes[extent->size()]);
     if (output.local_extent() >= 0) part.shape[output.batch_axis()] = sizes[output.local_extent()];
-    const Allocation& buffer = executor(role).buffer(output.buffer());
+    const Allocation& buffer = executor(id).buffer(output.buffer());
     const int64_t bytes = DenseBytes(ByteWidth(part.dtype), part.shape).value_or(INT64_MAX);
     if (bytes > buffer.bytes) {
       return absl::InternalError(absl::StrCat("output ", Quoted(TextOf(output.name())),
@@ -47,32 +68,25 @@ struct Session::Rank {
 
   std::unique_ptr<Device> device;
   std::unique_ptr<BinAllocator> allocator;
-  std::vector<std::unique_ptr<Executor>> executors;  // by role
+  std::vector<std::unique_ptr<Executor>> executors;  // by plan
 };
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Plan& plan, SessionOptions options) {
   return CatchExceptions([&]() -> absl::StatusOr<std::unique_ptr<Session>> {
-    std::unique_ptr<Session> session(new Session(plan, options));
+    std::unique_ptr<Session> session(new Session(options));
     LOCKSTEP_RETURN_IF_ERROR(session->OpenRanks(options));
-    LOCKSTEP_RETURN_IF_ERROR(session->SetInitialValues(plan, Role::kMain, options.seed));
-    if (options.evaluation != nullptr)
-      LOCKSTEP_RETURN_IF_ERROR(
-          session->SetInitialValues(*options.evaluation, Role::kEvaluation, options.seed));
-    for (const Rank& rank : session->ranks_) LOCKSTEP_RETURN_IF_ERROR(rank.device->Synchronize());
+    LOCKSTEP_RETURN_IF_ERROR(session->Load(plan, {}, options.seed));
+    for (const Rank& rank : session->ranks_) {
+      if (options.profile) rank.executor(kMainPlan).StartProfile();
+    }
     return session;
   });
 }
 
-Session::Session(const Plan& plan, const SessionOptions& options)
+Session::Session(const SessionOptions& options)
     : layout_(options.layout),
       ranks_(layout_.ranks()),
       threads_(std::make_unique<RankThreads>(layout_.ranks(), layout_.ranks_have_own_cores())) {
-  for (const Plan* each : {&plan, options.evaluation}) {
-    if (each == nullptr) continue;
-    const plan::Program& program = each->program();
-    plans_.push_back(
-        {&program, std::make_unique<BoundBatch>(program), std::make_unique<BoundBatch>(program)});
-  }
   if (options.memory_limit) guard_.emplace(*options.memory_limit);
 }
 
@@ -88,34 +102,58 @@ absl::Status Session::OpenRanks(const SessionOptions& options) {
   for (int index = 0; index < layout_.ranks(); ++index) {
     Rank& rank = ranks_[index];
     rank.allocator = std::make_unique<BinAllocator>(rank.device->regions(), options.memory_limit);
-    for (const Loaded& loaded : plans_) {
-      const Executor* lender = rank.executors.empty() ? nullptr : rank.executors.front().get();
-      auto executor = Executor::Create(*loaded.program, *rank.device, *rank.allocator,
-                                       group_->communicator(index), layout_.PlaceOf(index), lender);
-      if (absl::IsResourceExhausted(executor.status())) {
-        return WithContext(
-            "the weights and the optimiser's state do not fit on " + layout_.DeviceName(index),
-            executor.status());
-      }
-      if (!executor.ok())
-        return lender == nullptr ? executor.status()
-                                 : WithContext("the evaluation plan", executor.status());
-      rank.executors.push_back(*std::move(executor));
-    }
-    if (options.profile) rank.executors.front()->StartProfile();
   }
   return absl::OkStatus();
 }
 
-absl::Status Session::SetInitialValues(const Plan& plan, Role role, int64_t seed) {
+absl::StatusOr<PlanId> Session::Add(const Plan& plan, const Loans& loans, int64_t seed) {
+  if (plan.program().target()->backend() != layout_.backend())
+    return Invalid("it was compiled for another target");
+  for (const auto& [wanted, lent] : loans) LOCKSTEP_RETURN_IF_ERROR(CheckLoan(*wanted, *lent));
+  const PlanId id = plans_.size();
+  absl::Status status = CatchExceptions([&] { return Load(plan, loans, seed); });
+  if (status.ok()) return id;
+  for (Rank& rank : ranks_) rank.executors.resize(id);
+  plans_.resize(id);
+  return status;
+}
+
+absl::Status Session::Load(const Plan& plan, const Loans& loans, int64_t seed) {
+  const plan::Program& program = plan.program();
+  for (int index = 0; index < layout_.ranks(); ++index) {
+    Rank& rank = ranks_[index];
+    std::map<uint32_t, Allocation> lent;
+    for (const auto& [wanted, state] : loans) lent[wanted->buffer()] = BufferOf(index, *state);
+    auto executor =
+        Executor::Create(program, *rank.device, *rank.allocator, group_->communicator(index),
+                         layout_.PlaceOf(index), lent, plans_.empty());
+    if (absl::IsResourceExhausted(executor.status()))
+      return WithContext(
+          "the weights and the optimiser's state do not fit on " + layout_.DeviceName(index),
+          executor.status());
+    LOCKSTEP_RETURN_IF_ERROR(executor.status());
+    rank.executors.push_back(*std::move(executor));
+  }
+  for (const plan::State* state : *program.states()) owners_[state] = plans_.size();
+  plans_.push_back(
+      {&program, std::make_unique<BoundBatch>(program), std::make_unique<BoundBatch>(program)});
+  LOCKSTEP_RETURN_IF_ERROR(SetInitialValues(plan, loans, seed));
+  for (const Rank& rank : ranks_) LOCKSTEP_RETURN_IF_ERROR(rank.device->Synchronize());
+  return absl::OkStatus();
+}
+
+const Allocation& Session::BufferOf(int rank, const plan::State& state) const {
+  return ranks_[rank].executor(owners_.at(&state)).buffer(state.buffer());
+}
+
+absl::Status Session::SetInitialValues(const Plan& plan, const Loans& loans, int64_t seed) {
   std::vector<const plan::State*> states(plan.program().states()->begin(),
                                          plan.program().states()->end());
-  if (role != Role::kMain)
-    std::erase_if(states, [](const plan::State* state) { return IsWeight(*state); });
+  std::erase_if(states, [&](const plan::State* state) { return loans.contains(state); });
   // Each rank touches its own memory first, so the pages lie near its cores.
   LOCKSTEP_RETURN_IF_ERROR(threads_->Run([&](int index) {
     for (const plan::State* state : states) {
-      const Allocation& buffer = ranks_[index].executor(role).buffer(state->buffer());
+      const Allocation& buffer = BufferOf(index, *state);
       LOCKSTEP_RETURN_IF_ERROR(ranks_[index].device->Zero(buffer.data, buffer.bytes));
     }
     return absl::OkStatus();
@@ -126,7 +164,7 @@ absl::Status Session::SetInitialValues(const Plan& plan, Role role, int64_t seed
                                                  : plan.InitialValue(*state);
     for (size_t offset = 0; offset < value.size(); offset += kLoadChunkBytes) {
       const auto chunk = value.subspan(offset, std::min(kLoadChunkBytes, value.size() - offset));
-      LOCKSTEP_RETURN_IF_ERROR(Write(role, *state, static_cast<int64_t>(offset), chunk));
+      LOCKSTEP_RETURN_IF_ERROR(WriteState(*state, static_cast<int64_t>(offset), chunk));
       plan.mapping().Evict(chunk);
     }
   }
@@ -140,27 +178,27 @@ absl::StatusOr<std::vector<RowRange>> Session::Divide(int64_t rows,
 }
 
 absl::Status Session::CheckFits(const StepOptions& options) {
-  const BoundBatch& batch = *plans_[static_cast<size_t>(options.role)].batch;
+  const BoundBatch& batch = *plans_[options.plan].batch;
   std::vector<MemoryGuard::Rank> ranks;
   for (int index = 0; index < layout_.ranks(); ++index) {
     const Rank& rank = ranks_[index];
-    const bool main = options.role == Role::kMain;
-    const int64_t staging = rank.executor(Role::kMain).staging_bytes();
+    const bool main = options.plan == kMainPlan;
+    const int64_t staging = rank.executor(kMainPlan).staging_bytes();
     ranks.push_back({rank.device.get(), rank.allocator->stats().in_use - (main ? staging : 0),
                      main ? std::optional(staging) : std::nullopt});
   }
-  return guard_->Check(program(options.role), batch, options.part, layout_, ranks);
+  return guard_->Check(program(options.plan), batch, options.part, layout_, ranks);
 }
 
 absl::Status Session::Step(const TensorMap& batch, const StepOptions& options) {
   if (!states_intact_)
     return absl::FailedPreconditionError("an earlier step failed in the middle of its update");
   has_outputs_ = false;
-  if (guard_ || options.role != last_) {
+  if (guard_ || options.plan != last_) {
     for (const Rank& rank : ranks_) rank.executor(last_).Release();
   }
-  last_ = options.role;
-  const Loaded& loaded = plans_.at(static_cast<size_t>(last_));
+  last_ = options.plan;
+  const Loaded& loaded = plans_.at(last_);
   LOCKSTEP_RETURN_IF_ERROR(
       CatchExceptions([&] { return loaded.batch->Bind(batch, options.part); }));
   LOCKSTEP_ASSIGN_OR_RETURN(const std::vector<RowRange> ranges, Divide(rows(), options.part));
@@ -172,24 +210,25 @@ absl::Status Session::Step(const TensorMap& batch, const StepOptions& options) {
 
   absl::Status status = threads_->Run([&](int rank) {
     const RankBatch next{*loaded.next, next_ranges[rank]};
-    return ranks_[rank].executor(last_).Step({*loaded.batch, ranges[rank]},
-                                             ahead ? &next : nullptr);
+    return ranks_[rank].executor(last_).Step({*loaded.batch, ranges[rank]}, ahead ? &next : nullptr,
+                                             options.interrupt);
   });
   has_outputs_ = status.ok();
   if (!status.ok()) {
     group_->Reset();
-    states_intact_ = last_ != Role::kMain || std::ranges::none_of(ranks_, [&](const Rank& rank) {
-                       return rank.executor(last_).committed();
-                     });
+    states_intact_ =
+        !loaded.program->training() || std::ranges::none_of(ranks_, [&](const Rank& rank) {
+          return rank.executor(last_).committed();
+        });
   }
   return status;
 }
 
-int64_t Session::rows() const { return plans_[static_cast<size_t>(last_)].batch->rows(); }
+int64_t Session::rows() const { return plans_[last_].batch->rows(); }
 
-absl::StatusOr<int64_t> Session::CountSteps() {
+absl::StatusOr<int64_t> Session::CountSteps(PlanId id) {
   int64_t steps = 0;
-  for (const plan::State* state : *program().states()) {
+  for (const plan::State* state : *program(id).states()) {
     if (state->kind() != plan::StateKind::Step) continue;
     LOCKSTEP_RETURN_IF_ERROR(ReadState(*state, 0, std::as_writable_bytes(std::span(&steps, 1))));
     return steps;
@@ -225,8 +264,7 @@ absl::Status Session::ReadState(const plan::State& state, int64_t offset,
     if (part.bytes == 0 || part.offset != offset) continue;
     const Rank& rank = ranks_[index];
     LOCKSTEP_RETURN_IF_ERROR(rank.device->Download(
-        rank.executor(Role::kMain).buffer(state.buffer()).data + (offset - shard.offset),
-        bytes.first(part.bytes)));
+        BufferOf(index, state).data + (offset - shard.offset), bytes.first(part.bytes)));
     offset += part.bytes;
     bytes = bytes.subspan(part.bytes);
   }
@@ -237,25 +275,19 @@ absl::Status Session::ReadState(const plan::State& state, int64_t offset,
 
 absl::Status Session::WriteState(const plan::State& state, int64_t offset,
                                  std::span<const std::byte> bytes) {
-  return Write(Role::kMain, state, offset, bytes);
-}
-
-absl::Status Session::Write(Role role, const plan::State& state, int64_t offset,
-                            std::span<const std::byte> bytes) {
   LOCKSTEP_RETURN_IF_ERROR(CheckPart(state, offset, std::ssize(bytes)));
   return threads_->Run([&](int index) {
     const Shard shard = ShardOf(state, layout_.PlaceOf(index));
     const Shard part = Overlap(shard, {offset, std::ssize(bytes)});
     if (part.bytes == 0) return absl::OkStatus();
     const Rank& rank = ranks_[index];
-    return rank.device->Upload(
-        {bytes.data() + (part.offset - offset), part.bytes},
-        rank.executor(role).buffer(state.buffer()).data + (part.offset - shard.offset));
+    return rank.device->Upload({bytes.data() + (part.offset - offset), part.bytes},
+                               BufferOf(index, state).data + (part.offset - shard.offset));
   });
 }
 
 const Profile& Session::profile(int rank) const {
-  return ranks_[rank].executor(Role::kMain).profile();
+  return ranks_[rank].executor(kMainPlan).profile();
 }
 
 const MemoryStats& Session::memory(int rank) const { return ranks_[rank].allocator->stats(); }

@@ -1,4 +1,5 @@
-// A plan loaded on its devices: what a command or a language binding drives, one step at a time.
+// Plans loaded on their devices: what a command or a language binding drives, one step at a time.
+// Plans after the first share its allocators, and may borrow the states of earlier ones.
 //
 // Every rank holds the same states, or its run of those that are sharded. A step that fails before
 // its Commit leaves them as they were, and the session can take another batch. One thread at a time
@@ -10,12 +11,15 @@
 #ifndef RUNTIME_SESSION_SESSION_H_
 #define RUNTIME_SESSION_SESSION_H_
 
+#include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "runtime/executor/batch.h"
@@ -38,20 +42,29 @@ struct SessionOptions {
   std::optional<int64_t> memory_limit;  // bytes on each device
   Job* job = nullptr;                   // the one that made the layout, if any
   Seconds timeout{600};                 // for a collective among GPUs
-  // An evaluation plan that shares the weights and the allocators. It must outlive the session.
-  const Plan* evaluation = nullptr;
+
   bool profile = false;  // of the main plan
 };
 
-enum class Role : uint8_t { kMain, kEvaluation };
+// A session's plans are numbered in the order in which they came.
+using PlanId = size_t;
+inline constexpr PlanId kMainPlan = 0;
+
+// For states of a new plan, the states of earlier ones whose memory they use.
+using Loans = std::map<const plan::State*, const plan::State*>;
+
+// Each weight of `borrower` from the one of its name.
+absl::StatusOr<Loans> LoansByName(const plan::Program& borrower, const plan::Program& lender);
 
 struct StepOptions {
   // The tensors are only these rows, which this process's ranks divide.
   std::optional<BatchPart> part;
-  // The batch of the next step in the same role, if it is known; a GPU receives it during this one.
+  // The batch of the next step of the same plan, if it is known; a GPU receives it during this one.
   // It must stay as it is until that step has returned.
   const TensorMap* next = nullptr;
-  Role role = Role::kMain;
+  PlanId plan = kMainPlan;
+  // Once it is set, a step that has changed nothing yet fails with kCancelled.
+  const std::atomic<bool>* interrupt = nullptr;
 };
 
 class Session {
@@ -60,8 +73,11 @@ class Session {
   static absl::StatusOr<std::unique_ptr<Session>> Create(const Plan& plan, SessionOptions options);
   ~Session();
 
-  [[nodiscard]] const plan::Program& program(Role role = Role::kMain) const {
-    return *plans_[static_cast<size_t>(role)].program;
+  // The plan must outlive the session, even if this fails. The session then stays as it was.
+  absl::StatusOr<PlanId> Add(const Plan& plan, const Loans& loans, int64_t seed);
+
+  [[nodiscard]] const plan::Program& program(PlanId id = kMainPlan) const {
+    return *plans_[id].program;
   }
   [[nodiscard]] const Layout& layout() const { return layout_; }
 
@@ -76,7 +92,7 @@ class Session {
   absl::StatusOr<Tensor> ReadOutput(const plan::Output& output);
 
   // How many steps the states have been trained for, as they themselves count.
-  absl::StatusOr<int64_t> CountSteps();
+  absl::StatusOr<int64_t> CountSteps(PlanId id = kMainPlan);
 
   // False for good once a step has failed part of the way through its update.
   [[nodiscard]] bool states_intact() const { return states_intact_; }
@@ -101,22 +117,23 @@ class Session {
     std::unique_ptr<BoundBatch> batch, next;
   };
 
-  Session(const Plan& plan, const SessionOptions& options);
+  explicit Session(const SessionOptions& options);
   absl::Status OpenRanks(const SessionOptions& options);
-  absl::Status SetInitialValues(const Plan& plan, Role role, int64_t seed);
-  absl::Status Write(Role role, const plan::State& state, int64_t offset,
-                     std::span<const std::byte> bytes);
+  absl::Status Load(const Plan& plan, const Loans& loans, int64_t seed);
+  absl::Status SetInitialValues(const Plan& plan, const Loans& loans, int64_t seed);
+  [[nodiscard]] const Allocation& BufferOf(int rank, const plan::State& state) const;
   absl::StatusOr<std::vector<RowRange>> Divide(int64_t rows,
                                                const std::optional<BatchPart>& part) const;
   absl::Status CheckFits(const StepOptions& options);
 
   const Layout layout_;
-  std::vector<Loaded> plans_;  // by role
+  std::vector<Loaded> plans_;
+  absl::flat_hash_map<const plan::State*, PlanId> owners_;
   std::vector<Rank> ranks_;
   std::unique_ptr<CommunicatorGroup> group_;  // ends before the ranks' devices and memory do
   std::unique_ptr<RankThreads> threads_;
   std::optional<MemoryGuard> guard_;
-  Role last_ = Role::kMain;
+  PlanId last_ = kMainPlan;
   bool has_outputs_ = false;
   bool states_intact_ = true;
 };

@@ -89,12 +89,21 @@ absl::Status GatherChunk(Session& session, Job& job, const plan::State& state, i
 }  // namespace
 
 absl::StatusOr<std::vector<std::string>> LoadWeights(Session& session, const TensorMap& tensors) {
+  std::vector<const plan::State*> weights;
+  for (const plan::State* state : *session.program().states()) {
+    if (IsWeight(*state)) weights.push_back(state);
+  }
+  return LoadStates(session, weights, tensors);
+}
+
+absl::StatusOr<std::vector<std::string>> LoadStates(Session& session,
+                                                    std::span<const plan::State* const> states,
+                                                    const TensorMap& tensors) {
   std::vector<std::pair<const plan::State*, std::span<const std::byte>>> values;
   std::vector<Tensor> converted;
   std::vector<std::string> missing;
   std::set<std::string_view> known;
-  for (const plan::State* state : *session.program().states()) {
-    if (!IsWeight(*state)) continue;
+  for (const plan::State* state : states) {
     for (const flatbuffers::String* name : *state->names()) known.insert(TextOf(name));
     LOCKSTEP_ASSIGN_OR_RETURN(const auto* entry, FindWeight(*state, tensors));
     if (entry == nullptr) {
@@ -118,6 +127,20 @@ absl::StatusOr<std::vector<std::string>> LoadWeights(Session& session, const Ten
     LOCKSTEP_RETURN_IF_ERROR(session.WriteState(*state, 0, bytes));
   }
   return unknown;
+}
+
+absl::StatusOr<Tensor> GatherState(Session& session, Job& job, const plan::State& state) {
+  Tensor whole{state.dtype(),
+               {state.shape()->begin(), state.shape()->end()},
+               std::vector<std::byte>(BytesOf(state))};
+  const Shard own = session.HeldBy(job.process(), state);
+  const auto part = std::span(whole.bytes).subspan(std::min(own.offset, BytesOf(state)), own.bytes);
+  if (!part.empty()) LOCKSTEP_RETURN_IF_ERROR(session.ReadState(state, own.offset, part));
+  if (!state.sharded() || job.processes() == 1) return whole;
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto parts, job.Share(AsText(part)));
+  auto to = whole.bytes.begin();
+  for (const std::string& each : parts) to = std::ranges::copy(AsBytes(each), to).out;
+  return whole;
 }
 
 absl::Status WriteWeights(const plan::Program& program, StateReader read,

@@ -20,6 +20,14 @@ namespace lockstep::runtime {
 // element types are converted where that is safe. Returns the names that the plan has no use for.
 absl::StatusOr<std::vector<std::string>> LoadWeights(Session& session, const TensorMap& tensors);
 
+// The same for any states of the session.
+absl::StatusOr<std::vector<std::string>> LoadStates(Session& session,
+                                                    std::span<const plan::State* const> states,
+                                                    const TensorMap& tensors);
+
+// Every process of the job calls this, and gets all of the state.
+absl::StatusOr<Tensor> GatherState(Session& session, Job& job, const plan::State& state);
+
 // Fills `bytes` from a state, starting `offset` bytes in.
 using StateReader = absl::FunctionRef<absl::Status(const plan::State& state, int64_t offset,
                                                    std::span<std::byte> bytes)>;

@@ -1,5 +1,25 @@
 package(default_visibility = ["//tools:__subpackages__"])
 
+# The parts of the report's page. Each becomes a string literal.
+PAGE = {
+    "script": [
+        "elements.js",
+        "graph.js",
+        "passes.js",
+        "memory.js",
+        "main.js",
+    ],
+    "skeleton": ["skeleton.html"],
+    "style": ["style.css"],
+}
+
+[genrule(
+    name = name + "_literal",
+    srcs = ["page/" + file for file in files],
+    outs = [name + ".inc"],
+    cmd = """{ printf 'R"page('; cat $(SRCS); echo ')page"'; } >$@""",
+) for name, files in PAGE.items()]
+
 cc_library(
     name = "errors",
     srcs = ["errors.cc"],
@@ -18,12 +38,8 @@ cc_library(
         "checkpointer.h",
         "feed.cc",
         "feed.h",
-        "launch.cc",
-        "launch.h",
         "metrics.cc",
         "metrics.h",
-        "profile_report.cc",
-        "profile_report.h",
         "progress.cc",
         "results_folder.cc",
         "results_folder.h",
@@ -32,6 +48,8 @@ cc_library(
         "runner.h",
         "stop_signals.cc",
         "stop_signals.h",
+        "tensorboard.cc",
+        "tensorboard.h",
     ],
     hdrs = [
         "progress.h",
@@ -39,6 +57,8 @@ cc_library(
     ],
     deps = [
         ":errors",
+        ":launch",
+        ":profile_report",
         ":table",
         "//runtime/base:hash",
         "//runtime/base:status",
@@ -56,6 +76,7 @@ cc_library(
         "//runtime/plan:schema",
         "//runtime/plan:version",
         "//runtime/session",
+        "//third_party:crc32c",
     ],
 )
 
@@ -67,22 +88,34 @@ cc_library(
         "inspect.cc",
         "inspect_commands.cc",
         "inspect_commands.h",
+        "inspector.cc",
+        "report.h",
+        "report_json.cc",
+        "report_page.cc",
     ],
     hdrs = [
         "devices.h",
+        "explanation.h",
         "forecast.h",
         "inspect.h",
+        "inspector.h",
     ],
+    textual_hdrs = [name + ".inc" for name in PAGE],
     deps = [
+        ":errors",
+        ":profile_report",
         ":table",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/cuda:backend",
         "//runtime/executor",
+        "//runtime/io:files",
         "//runtime/plan:access",
         "//runtime/plan:dtype",
+        "//runtime/plan:plan_file",
         "//runtime/plan:schema",
         "//runtime/session:layout",
+        "//third_party:json",
     ],
 )
 
@@ -128,4 +161,29 @@ cc_library(
     srcs = ["table.cc"],
     hdrs = ["table.h"],
     deps = ["//runtime/base:text"],
+)
+
+cc_library(
+    name = "launch",
+    srcs = ["launch.cc"],
+    hdrs = ["launch.h"],
+    deps = [
+        ":errors",
+        "//runtime/job",
+        "//runtime/job:mpi",
+    ],
+)
+
+cc_library(
+    name = "profile_report",
+    srcs = ["profile_report.cc"],
+    hdrs = ["profile_report.h"],
+    deps = [
+        ":table",
+        "//runtime/base:status",
+        "//runtime/base:text",
+        "//runtime/io:files",
+        "//runtime/session",
+        "//third_party:json",
+    ],
 )

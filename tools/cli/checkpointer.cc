@@ -4,6 +4,7 @@
 #include "absl/strings/str_format.h"
 #include "runtime/base/status.h"
 #include "runtime/checkpoint/states.h"
+#include "runtime/job/facts.h"
 #include "tools/cli/errors.h"
 
 namespace lockstep::cli {
@@ -11,31 +12,6 @@ namespace {
 
 using runtime::Checkpoint;
 using runtime::WithContext;
-
-// Gives all processes the error of the first that brings one.
-absl::Status Agree(runtime::Job& job, const absl::Status& own) {
-  LOCKSTEP_ASSIGN_OR_RETURN(
-      const auto all,
-      job.Share(absl::StrCat(std::string(1, static_cast<char>(own.code())), own.message())));
-  for (const std::string& word : all) {
-    if (word[0] != 0) return {static_cast<absl::StatusCode>(word[0]), word.substr(1)};
-  }
-  return absl::OkStatus();
-}
-
-// Each process checks a share of the parts.
-absl::StatusOr<Checkpoint> OpenVerified(runtime::Job& job, const std::filesystem::path& path) {
-  absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(path);
-  absl::Status status = checkpoint.status();
-  if (std::error_code ignored; !std::filesystem::exists(path, ignored)) {
-    status = runtime::Invalid("process ", job.process(), " cannot see ", path.string(),
-                              "; --out must be on a file system that all share");
-  }
-  for (int part = job.process(); status.ok() && part < checkpoint->parts(); part += job.processes())
-    status = checkpoint->Verify(part);
-  LOCKSTEP_RETURN_IF_ERROR(Agree(job, status));
-  return checkpoint;
-}
 
 }  // namespace
 
@@ -59,7 +35,7 @@ absl::StatusOr<int64_t> Checkpointer::Resume(runtime::Cursor& cursor) {
     LOCKSTEP_ASSIGN_OR_RETURN(const auto chosen, job_.ShareWords({&own, 1}));
     const int64_t step = chosen[0][0];
     if (step == 0) break;
-    const absl::StatusOr<Checkpoint> checkpoint = OpenVerified(job_, PathOf(step));
+    const absl::StatusOr<Checkpoint> checkpoint = runtime::OpenVerified(job_, PathOf(step));
     if (absl::IsDataLoss(checkpoint.status())) {
       damaged.emplace_back(step, checkpoint.status());
       continue;
@@ -115,7 +91,7 @@ absl::Status Checkpointer::Publish(int64_t step, absl::Status written) {
 
 absl::Status Checkpointer::Save(int64_t step, const runtime::DataPosition& data) {
   if (step == saved_) return absl::OkStatus();
-  return Publish(step, Agree(job_, WriteParts(step, data)));
+  return Publish(step, runtime::Agree(job_, WriteParts(step, data)));
 }
 
 absl::Status Checkpointer::SaveAfterLeaving(int64_t step, const runtime::DataPosition& data) {

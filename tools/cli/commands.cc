@@ -12,7 +12,6 @@
 #include "runtime/plan/version.h"
 #include "tools/cli/devices.h"
 #include "tools/cli/errors.h"
-#include "tools/cli/inspect.h"
 #include "tools/cli/run.h"
 
 namespace lockstep::cli {
@@ -44,11 +43,6 @@ void AddLayoutOptions(CLI::App& app, std::string& devices, std::string& split) {
   app.add_option("--split", split,
                  "Each device's share of every batch, such as 0,1,3 (default: equal)")
       ->type_name("SHARES");
-}
-
-absl::Status Print(const std::string& text) {
-  if (std::cout << text << std::flush) return absl::OkStatus();
-  return absl::UnavailableError("cannot write to the standard output");
 }
 
 // Examples are printed as they are written, not as a wrapped paragraph.
@@ -188,21 +182,33 @@ Examples:
   return {&run, [options] { return Run(*options); }};
 }
 
-Command AddInspectCommand(CLI::App& app, PlanLoader load) {
-  auto options = std::make_shared<ForecastOptions>();
-  auto file = std::make_shared<std::string>();
+Command AddInspectCommand(CLI::App& app, Inspector inspector) {
+  auto options = std::make_shared<InspectOptions>();
   CLI::App& inspect = *app.add_subcommand(
       "inspect", "Show a plan's inputs, weights, kernels, collectives and peak memory");
-  inspect.add_option("file", *file, "The plan")->type_name("FILE")->required();
-  AddForecastOptions(inspect, *options);
+  inspect.add_option("file", options->file, "The plan")->type_name("FILE")->required();
+  AddForecastOptions(inspect, options->forecast);
+  const auto add_form = [&](const std::string& flag, std::optional<std::string>& path,
+                            const std::string& help) {
+    return inspect
+        .add_option_function<std::string>(
+            flag, [&path](const std::string& given) { path = given; },
+            help + ", in FILE or else on the standard output")
+        ->type_name("FILE")
+        ->expected(0, 1);
+  };
+  add_form("--html", options->html, "One page with the graph, the passes, memory and collectives")
+      ->excludes(add_form("--json", options->json, "The same facts, but for the passes, as JSON"));
+  inspect
+      .add_option("--profile", options->profile,
+                  "Add the times from the results of `run --profile`")
+      ->type_name("DIR");
   SetExamples(inspect, R"(
-Example:
-  lockstep inspect train.plan --batch-size 64 --devices cpu:0,cpu:1)");
-  return {&inspect, [options, file, load = std::move(load)]() -> absl::Status {
-            LOCKSTEP_ASSIGN_OR_RETURN(const runtime::Plan plan, load(*file));
-            LOCKSTEP_ASSIGN_OR_RETURN(const std::string report, Inspect(plan.program(), *options));
-            return Print(report);
-          }};
+Examples:
+  lockstep inspect train.plan --batch-size 64 --devices cpu:0,cpu:1
+  lockstep inspect train.plan --batch-size 64 --profile trained --html report.html)");
+  return {&inspect,
+          [options, inspector = std::move(inspector)] { return RunInspect(*options, inspector); }};
 }
 
 int Main(int argc, char** argv,

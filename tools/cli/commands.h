@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "runtime/plan/plan_file.h"
 #include "tools/cli/forecast.h"
+#include "tools/cli/inspector.h"
 
 namespace CLI {
 class App;
@@ -24,10 +25,8 @@ struct Command {
   std::function<absl::Status()> action;
 };
 
-using PlanLoader = std::function<absl::StatusOr<runtime::Plan>(const std::filesystem::path&)>;
-
 Command AddRunCommand(CLI::App& app);
-Command AddInspectCommand(CLI::App& app, PlanLoader load);
+Command AddInspectCommand(CLI::App& app, Inspector inspector);
 Command AddDevicesCommand(CLI::App& app);
 
 // Options that `compile` has too.

@@ -20,6 +20,11 @@ void PrintError(std::string_view message) {
   std::cerr << text;
 }
 
+absl::Status Print(std::string_view text) {
+  if (std::cout << text << std::flush) return absl::OkStatus();
+  return absl::UnavailableError("cannot write to the standard output");
+}
+
 void PrintWarning(std::string_view message) {
   std::cerr << "warning: " + runtime::Printable(message) + "\n";
 }

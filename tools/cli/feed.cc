@@ -61,8 +61,8 @@ absl::StatusOr<runtime::Batch> Feed::Take() {
   return batches_->Next();
 }
 
-absl::Status Feed::Step(runtime::Session& session, runtime::Role role, std::string_view name) {
-  const plan::Program& program = session.program(role);
+absl::Status Feed::Step(runtime::Session& session, runtime::PlanId id, std::string_view name) {
+  const plan::Program& program = session.program(id);
   const bool has_data = cursor_.BatchesIn(1, source()) > 0;
   const absl::StatusOr<runtime::Batch> batch = has_data ? Take() : runtime::Batch{};
   if (!batch.ok()) return WithContext(name, batch.status());
@@ -77,12 +77,12 @@ absl::Status Feed::Step(runtime::Session& session, runtime::Role role, std::stri
     const auto own = runtime::JoinBatches(job_, program, has_data ? &tensors : nullptr);
     if (!own.ok()) return WithContext(name, own.status());
     LOCKSTEP_RETURN_IF_ERROR(
-        in_batch(session.Step(own->contents.tensors, {.part = own->part, .role = role})));
+        in_batch(session.Step(own->contents.tensors, {.part = own->part, .plan = id})));
   } else {
     LOCKSTEP_RETURN_IF_ERROR(WithContext(name, runtime::RequireSameBatch(job_, program, tensors)));
     if (session.layout().backend() == plan::Backend::Cuda && unread_ > 0) next_ = Take();
     const runtime::TensorMap* next = next_ && next_->ok() ? &(*next_)->contents.tensors : nullptr;
-    LOCKSTEP_RETURN_IF_ERROR(in_batch(session.Step(tensors, {.next = next, .role = role})));
+    LOCKSTEP_RETURN_IF_ERROR(in_batch(session.Step(tensors, {.next = next, .plan = id})));
   }
   cursor_.Advance();
   return absl::OkStatus();

@@ -35,7 +35,7 @@ class Feed {
 
   // Runs the session on the next batch. An error starts with `name`, and names the batch where
   // that may be at fault.
-  absl::Status Step(runtime::Session& session, runtime::Role role, std::string_view name);
+  absl::Status Step(runtime::Session& session, runtime::PlanId id, std::string_view name);
 
  private:
   Feed(runtime::Job& job, std::unique_ptr<runtime::Dataset> dataset, bool own_data,

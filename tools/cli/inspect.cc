@@ -165,13 +165,8 @@ std::string DescribeMemory(const plan::Program& program, const Forecast& forecas
 
 }  // namespace
 
-absl::StatusOr<std::string> Inspect(const plan::Program& program, const ForecastOptions& options) {
-  LOCKSTEP_ASSIGN_OR_RETURN(const Forecast forecast, ForecastMemory(program, options));
-  std::optional<runtime::Sizes> sizes;
-  if (forecast.missing.empty()) {
-    LOCKSTEP_ASSIGN_OR_RETURN(runtime::Sizes first, FirstSizes(program, forecast));
-    sizes.emplace(std::move(first));
-  }
+std::string Inspect(const plan::Program& program, const Forecast& forecast,
+                    const std::optional<runtime::Sizes>& sizes) {
   return absl::StrCat(
       DescribeTarget(program), DescribeTensors(program, "Inputs", *program.inputs()),
       DescribeSymbols(program), DescribeConditions(program),

@@ -14,7 +14,9 @@
 
 namespace lockstep::cli {
 
-absl::StatusOr<std::string> Inspect(const plan::Program& program, const ForecastOptions& options);
+// `sizes` are the first device's, if the forecast lacks none.
+std::string Inspect(const plan::Program& program, const Forecast& forecast,
+                    const std::optional<runtime::Sizes>& sizes);
 
 }  // namespace lockstep::cli
 

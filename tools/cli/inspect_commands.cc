@@ -62,6 +62,14 @@ std::string SpellShape(const plan::Program& program, std::span<const uint32_t> s
   return absl::StrCat("[", absl::StrJoin(extents, ", "), "]");
 }
 
+std::string Shortened(std::string text) {
+  constexpr size_t kMaxLength = 64;
+  if (text.size() > kMaxLength) text.replace(kMaxLength - 3, std::string::npos, "...");
+  return text;
+}
+
+}  // namespace
+
 std::string SpellBytes(const plan::Program& program, const std::vector<uint32_t>& buffers,
                        const std::optional<runtime::Sizes>& sizes) {
   int64_t fixed = 0;
@@ -80,13 +88,6 @@ std::string SpellBytes(const plan::Program& program, const std::vector<uint32_t>
   return absl::StrJoin(terms, " + ");
 }
 
-std::string Shortened(std::string text) {
-  constexpr size_t kMaxLength = 64;
-  if (text.size() > kMaxLength) text.replace(kMaxLength - 3, std::string::npos, "...");
-  return text;
-}
-
-// Its kind and its shapes, or nothing if the command is not a library call.
 std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
                                                  const plan::Command& command) {
   if (const plan::MatMul* matmul = command.action_as_MatMul()) {
@@ -119,8 +120,6 @@ std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
 std::string ModuleOf(const plan::Source* source) {
   return source == nullptr ? "" : std::string(TextOf(source->module_()));
 }
-
-}  // namespace
 
 std::string ShortLine(const plan::Source* source) {
   const std::string line = runtime::FormatLine(source);
@@ -197,11 +196,8 @@ std::string DescribeLibraryCalls(const plan::Program& program) {
   return absl::StrCat("\nLibrary calls: ", FormatCount(total), " a step\n", table.Format());
 }
 
-std::string DescribeCollectives(const plan::Program& program,
-                                const std::optional<runtime::Sizes>& sizes) {
-  Table table({"kind", ">tensors", ">size", "source", "module"});
-  bool gathers = false;
-  int64_t total = 0;
+std::vector<Collective> CollectivesOf(const plan::Program& program) {
+  std::vector<Collective> collectives;
   for (const plan::Command* command : *program.commands()) {
     std::string kind;
     std::vector<uint32_t> buffers;
@@ -214,7 +210,7 @@ std::string DescribeCollectives(const plan::Program& program,
       }
     } else if (const plan::AllGather* gather = command->action_as_AllGather()) {
       kind = "allgather";
-      gathers |= !gather->even();
+
       buffers.push_back(gather->to());
     } else if (const plan::ReduceScatter* scatter = command->action_as_ReduceScatter()) {
       kind = "reduce-scatter";
@@ -222,6 +218,18 @@ std::string DescribeCollectives(const plan::Program& program,
     } else {
       continue;
     }
+    collectives.push_back({std::move(kind), std::move(buffers), command});
+  }
+  return collectives;
+}
+
+std::string DescribeCollectives(const plan::Program& program,
+                                const std::optional<runtime::Sizes>& sizes) {
+  Table table({"kind", ">tensors", ">size", "source", "module"});
+  bool gathers = false;
+  int64_t total = 0;
+  for (const auto& [kind, buffers, command] : CollectivesOf(program)) {
+    gathers |= command->action_as_AllGather() != nullptr && !command->action_as_AllGather()->even();
     table.Add({kind, FormatCount(std::ssize(buffers)),
                Shortened(SpellBytes(program, buffers, sizes)), ShortLine(command->source()),
                ModuleOf(command->source())});

@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "runtime/executor/sizes.h"
 #include "runtime/plan/plan_generated.h"
@@ -16,6 +17,22 @@ std::string ShortLine(const plan::Source* source);
 
 // Such as "axis 0 of input 'x'".
 std::string MeaningOf(const plan::Program& program, const plan::Symbol& symbol);
+
+std::string ModuleOf(const plan::Source* source);
+
+// Its kind and its shapes, or nothing if the command is not a library call.
+std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
+                                                 const plan::Command& command);
+
+struct Collective {
+  std::string kind;
+  std::vector<uint32_t> buffers;
+  const plan::Command* command;
+};
+std::vector<Collective> CollectivesOf(const plan::Program& program);
+
+std::string SpellBytes(const plan::Program& program, const std::vector<uint32_t>& buffers,
+                       const std::optional<runtime::Sizes>& sizes);
 
 std::string DescribeKernels(const plan::Program& program);
 std::string DescribeLibraryCalls(const plan::Program& program);

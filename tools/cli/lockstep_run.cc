@@ -4,8 +4,7 @@
 
 int main(int argc, char** argv) {
   return lockstep::cli::Main(argc, argv, [](CLI::App& app) {
-    return std::vector{lockstep::cli::AddRunCommand(app),
-                       lockstep::cli::AddInspectCommand(app, lockstep::runtime::Plan::Load),
+    return std::vector{lockstep::cli::AddRunCommand(app), lockstep::cli::AddInspectCommand(app, {}),
                        lockstep::cli::AddDevicesCommand(app)};
   });
 }

@@ -39,6 +39,21 @@ std::string Metrics::JsonLine(const StepRecord& record) const {
   return line + "}";
 }
 
+std::vector<Scalar> Metrics::Scalars(const StepRecord& record) const {
+  std::vector<Scalar> scalars = {
+      {"speed/rows_a_second", static_cast<double>(record.rows) / record.seconds}};
+  for (size_t i = 0; i < series_.size(); ++i)
+    scalars.push_back({"train/" + series_[i].key, record.scalars[i]});
+  return scalars;
+}
+
+std::vector<Scalar> Metrics::MeanScalars() const {
+  std::vector<Scalar> scalars;
+  scalars.reserve(series_.size());
+  for (const Series& series : series_) scalars.push_back({"eval/" + series.key, MeanOf(series)});
+  return scalars;
+}
+
 void Metrics::Add(const StepRecord& record) {
   rows_ += record.rows;
   seconds_ += record.seconds;

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "runtime/plan/plan_generated.h"
+#include "tools/cli/tensorboard.h"
 
 namespace lockstep::cli {
 
@@ -29,6 +30,7 @@ class Metrics {
 
   [[nodiscard]] std::optional<double> LossOf(const StepRecord& record) const;
   [[nodiscard]] std::string JsonLine(const StepRecord& record) const;
+  [[nodiscard]] std::vector<Scalar> Scalars(const StepRecord& record) const;
 
   // Counts the step in everything below.
   void Add(const StepRecord& record);
@@ -36,6 +38,7 @@ class Metrics {
   [[nodiscard]] int64_t rows() const { return rows_; }
   [[nodiscard]] double seconds() const { return seconds_; }
   [[nodiscard]] std::string JsonSummary(std::optional<int64_t> step = std::nullopt) const;
+  [[nodiscard]] std::vector<Scalar> MeanScalars() const;
   [[nodiscard]] std::string Means() const;  // a line each, for people
 
  private:

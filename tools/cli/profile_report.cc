@@ -2,9 +2,13 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
+#include <ranges>
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "nlohmann/json.hpp"
+#include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "runtime/io/files.h"
 #include "tools/cli/table.h"
 
 namespace lockstep::cli {
@@ -108,15 +112,45 @@ std::string ProfileTrace(const runtime::Session& session) {
         const plan::Command& command = *program.commands()->Get(index);
         events.push_back(absl::StrFormat(
             R"({"ph": "X", "pid": 0, "tid": %d, "ts": %.3f, "dur": %.3f, "name": %s, "cat": %s, )"
-            R"("args": {"module": %s, "line": %s, "operations": %.0f, "bytes": %.0f}})",
+            R"("args": {"command": %d, "module": %s, "line": %s, "operations": %.0f, "bytes": %.0f}})",
             rank, std::chrono::duration<double, std::micro>(start.time_since_epoch()).count(),
             1e6 * cost.seconds, JsonString(NameOf(program, command)), JsonString(KindOf(command)),
-            JsonString(ModuleOf(command)), JsonString(runtime::FormatLine(command.source())),
+            index, JsonString(ModuleOf(command)), JsonString(runtime::FormatLine(command.source())),
             cost.operations, cost.bytes));
       }
     }
   }
-  return absl::StrCat("{\"traceEvents\": [\n", absl::StrJoin(events, ",\n"), "\n]}\n");
+  return absl::StrCat(R"({"otherData": {"steps": )", session.profile(0).recent.size(),
+                      "},\n\"traceEvents\": [\n", absl::StrJoin(events, ",\n"), "\n]}\n");
+}
+
+absl::StatusOr<std::vector<ProfileRow>> ReadTrace(const plan::Program& program,
+                                                  const std::filesystem::path& path) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const runtime::MappedFile file, runtime::MappedFile::Open(path));
+  std::map<uint32_t, ProfileRow> rows;
+  try {
+    const auto trace = nlohmann::json::parse(runtime::AsText(file.bytes()));
+    const double steps = std::max(1.0, trace.at("otherData").at("steps").get<double>());
+    for (const nlohmann::json& event : trace.at("traceEvents")) {
+      if (event.at("ph") != "X" || event.at("tid") != 0) continue;
+      const nlohmann::json& details = event.at("args");
+      const auto index = details.at("command").get<uint32_t>();
+      const plan::Command* command =
+          index < program.commands()->size() ? program.commands()->Get(index) : nullptr;
+      if (command == nullptr || event.at("name") != NameOf(program, *command))
+        return runtime::Invalid(path.string(), " is the profile of another plan");
+      ProfileRow& row =
+          rows.try_emplace(index, ProfileRow{command, NameOf(program, *command)}).first->second;
+      row.seconds += event.at("dur").get<double>() / 1e6 / steps;
+      row.operations += details.at("operations").get<double>() / steps;
+      row.bytes += details.at("bytes").get<double>() / steps;
+    }
+  } catch (const nlohmann::json::exception& error) {
+    return runtime::Invalid(path.string(),
+                            " is not a trace.json of `lockstep run --profile`: ", error.what());
+  }
+  const auto values = std::views::values(rows);
+  return std::vector(values.begin(), values.end());
 }
 
 }  // namespace lockstep::cli

@@ -66,6 +66,13 @@ absl::Status ResultsFolder::AppendEvaluation(std::string line) {
   return evaluations_->Append(std::move(line));
 }
 
+absl::Status ResultsFolder::AppendScalars(int64_t step, std::span<const Scalar> scalars) {
+  if (!events_) {
+    LOCKSTEP_ASSIGN_OR_RETURN(events_, EventFile::Create(PathOf(kEvents), step));
+  }
+  return events_->Add(step, scalars);
+}
+
 absl::Status ResultsFolder::RewindTo(int64_t step) {
   runtime::RemoveTemporaries(path_);
   if (std::error_code ignored; fs::exists(PathOf(kEvaluations), ignored)) {

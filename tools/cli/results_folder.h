@@ -13,6 +13,7 @@
 #include <string>
 #include <string_view>
 #include "runtime/io/line_file.h"
+#include "tools/cli/tensorboard.h"
 
 namespace lockstep::cli {
 
@@ -28,6 +29,7 @@ class ResultsFolder {
 
   static constexpr std::string_view kProfile = "profile.txt";
   static constexpr std::string_view kTrace = "trace.json";
+  static constexpr std::string_view kEvents = "tensorboard";
 
   // Creates the folder if need be. Fails if it holds the results of a run, unless to `resume`
   // training.
@@ -42,6 +44,7 @@ class ResultsFolder {
   // Each line begins with its step.
   absl::Status AppendMetrics(std::string line) { return metrics_.Append(std::move(line)); }
   absl::Status AppendEvaluation(std::string line);
+  absl::Status AppendScalars(int64_t step, std::span<const Scalar> scalars);
 
   // Drops the lines of later steps, and what a killed run left unfinished.
   absl::Status RewindTo(int64_t step);
@@ -56,6 +59,7 @@ class ResultsFolder {
   const bool created_;
   runtime::LineFile metrics_;
   std::optional<runtime::LineFile> evaluations_;
+  std::optional<EventFile> events_;
 };
 
 }  // namespace lockstep::cli

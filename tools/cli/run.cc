@@ -99,6 +99,12 @@ absl::StatusOr<std::unique_ptr<Feed>> OpenHeldOut(Job& job, const RunOptions& op
        .batch_size_flag = "--eval-batch-size"});
 }
 
+absl::Status AddEvaluation(runtime::Session& session, const Plan& plan, int64_t seed) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const runtime::Loans loans,
+                            runtime::LoansByName(plan.program(), session.program()));
+  return session.Add(plan, loans, seed).status();
+}
+
 absl::Status LoadGivenWeights(runtime::Session& session, const std::string& path,
                               const runtime::TensorFile& file, bool warn) {
   const auto unknown = runtime::LoadWeights(session, file.tensors());
@@ -130,14 +136,17 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
   }
   LOCKSTEP_ASSIGN_OR_RETURN(
       const auto session,
-      runtime::Session::Create(sources.plan,
-                               {.layout = std::move(layout),
-                                .seed = options.data_options.seed,
-                                .memory_limit = options.memory_limit,
-                                .job = &job,
-                                .timeout = runtime::Seconds(options.timeout_seconds),
-                                .evaluation = sources.evaluation ? &*sources.evaluation : nullptr,
-                                .profile = options.profile}));
+      runtime::Session::Create(sources.plan, {.layout = std::move(layout),
+                                              .seed = options.data_options.seed,
+                                              .memory_limit = options.memory_limit,
+                                              .job = &job,
+                                              .timeout = runtime::Seconds(options.timeout_seconds),
+
+                                              .profile = options.profile}));
+  if (sources.evaluation)
+    LOCKSTEP_RETURN_IF_ERROR(runtime::WithContext(
+        "the evaluation plan",
+        AddEvaluation(*session, *sources.evaluation, options.data_options.seed)));
   if (sources.weights && options.weights) {
     LOCKSTEP_RETURN_IF_ERROR(LoadGivenWeights(*session, *options.weights, *sources.weights, first));
     sources.weights.reset();

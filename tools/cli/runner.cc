@@ -19,7 +19,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using runtime::Invalid;
-using runtime::Role;
+using runtime::kMainPlan;
+using runtime::PlanId;
 
 }  // namespace
 
@@ -48,11 +49,10 @@ absl::Status Runner::TakeSteps(const StopSignals& signals) {
   while (finished_ < earlier_ + steps) {
     LOCKSTEP_RETURN_IF_ERROR(signals.Check());
     const int64_t epoch = feed_.cursor().position().epochs + 1;
-    LOCKSTEP_RETURN_IF_ERROR(
-        feed_.Step(session_, Role::kMain, absl::StrCat("step ", finished_ + 1)));
+    LOCKSTEP_RETURN_IF_ERROR(feed_.Step(session_, kMainPlan, absl::StrCat("step ", finished_ + 1)));
     ++finished_;
     recorded_ = false;
-    LOCKSTEP_ASSIGN_OR_RETURN(std::vector<double> scalars, ReadOutputs(Role::kMain));
+    LOCKSTEP_ASSIGN_OR_RETURN(std::vector<double> scalars, ReadOutputs(kMainPlan));
     if (folder_ != nullptr) {
       const Clock::time_point end = Clock::now();
       const StepRecord record{
@@ -63,6 +63,8 @@ absl::Status Runner::TakeSteps(const StopSignals& signals) {
           .scalars = std::move(scalars)};
       metrics_.Add(record);
       LOCKSTEP_RETURN_IF_ERROR(folder_->AppendMetrics(metrics_.JsonLine(record)));
+      if (program_.training())
+        LOCKSTEP_RETURN_IF_ERROR(folder_->AppendScalars(finished_, metrics_.Scalars(record)));
       progress.Update(record.rows, record.seconds, metrics_.LossOf(record));
     }
     recorded_ = true;
@@ -86,26 +88,27 @@ absl::Status Runner::TakeSteps(const StopSignals& signals) {
 
 // A signal waits for its end, so that a resumed run lacks none.
 absl::Status Runner::Evaluate(Progress& progress) {
-  Metrics metrics(session_.program(Role::kEvaluation));
+  Metrics metrics(session_.program(kHeldOutPlan));
   held_out_->cursor().Rewind();
   const int64_t batches = held_out_->cursor().StepsAnEpoch();
   held_out_->Start(batches);
   for (int64_t batch = 1; batch <= batches; ++batch) {
-    LOCKSTEP_RETURN_IF_ERROR(held_out_->Step(session_, Role::kEvaluation,
-                                             absl::StrCat("evaluation after step ", finished_)));
-    LOCKSTEP_ASSIGN_OR_RETURN(std::vector<double> scalars, ReadOutputs(Role::kEvaluation));
+    LOCKSTEP_RETURN_IF_ERROR(
+        held_out_->Step(session_, kHeldOutPlan, absl::StrCat("evaluation after step ", finished_)));
+    LOCKSTEP_ASSIGN_OR_RETURN(std::vector<double> scalars, ReadOutputs(kHeldOutPlan));
     metrics.Add({.rows = session_.rows(), .scalars = std::move(scalars)});
   }
   if (folder_ == nullptr) return absl::OkStatus();
   progress.Remark(absl::StrCat(
       "evaluation after step ", finished_, "  ",
       absl::StrReplaceAll(absl::StripTrailingAsciiWhitespace(metrics.Means()), {{"\n", "  "}})));
+  LOCKSTEP_RETURN_IF_ERROR(folder_->AppendScalars(finished_, metrics.MeanScalars()));
   return folder_->AppendEvaluation(metrics.JsonSummary(finished_));
 }
 
 // Returns the scalar outputs. In a run that only evaluates, it brings all of them to the collector.
-absl::StatusOr<std::vector<double>> Runner::ReadOutputs(Role role) {
-  const plan::Program& program = session_.program(role);
+absl::StatusOr<std::vector<double>> Runner::ReadOutputs(PlanId id) {
+  const plan::Program& program = session_.program(id);
   std::vector<double> scalars;
   for (uint32_t index = 0; index < program.outputs()->size(); ++index) {
     const plan::Output& output = *program.outputs()->Get(index);

@@ -17,7 +17,9 @@ namespace lockstep::cli {
 
 class Runner {
  public:
-  // `held_out` feeds the session's evaluation plan, if it has one.
+  static constexpr runtime::PlanId kHeldOutPlan = 1;
+
+  // `held_out` feeds that plan of the session, if it has one.
   Runner(const RunOptions& options, runtime::Job& job, runtime::Session& session, Feed& feed,
          Feed* held_out, ResultsFolder* folder, Checkpointer& checkpointer)
       : options_(options),
@@ -42,7 +44,7 @@ class Runner {
 
  private:
   [[nodiscard]] absl::StatusOr<int64_t> CountSteps() const;
-  absl::StatusOr<std::vector<double>> ReadOutputs(runtime::Role role);
+  absl::StatusOr<std::vector<double>> ReadOutputs(runtime::PlanId id);
   absl::Status Evaluate(Progress& progress);
   absl::Status WriteResults();
   absl::Status WriteStoppedWeights();

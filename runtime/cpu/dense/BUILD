@@ -56,6 +56,7 @@ cc_library(
         ":avx512",
         ":portable",
         ":vector_routines",
+        "//runtime/base:rounding",
         "//runtime/cpu:parallel",
         "//runtime/device",
     ],

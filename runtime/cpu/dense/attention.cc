@@ -9,7 +9,7 @@ namespace lockstep::runtime::dense {
 namespace {
 
 constexpr int64_t kQueries = 6 * kSliver;
-constexpr int64_t kManyQueries = 16 * kSliver;
+
 // A bias this low leaves its key no weight beside one with an ordinary bias.
 constexpr float kExcluded = -1e30F;
 
@@ -20,10 +20,10 @@ class Attention final : public Call {
         gemm_(routines_),
         s_(shape),
         threads_(team.ThreadsFor(4.0 * s_.batch * s_.heads * s_.queries * s_.keys * s_.width)),
-        block_(
-            std::min(s_.queries, (s_.causal || s_.bias_batch > 0) && s_.queries <= 2 * kManyQueries
-                                     ? kQueries
-                                     : kManyQueries)),
+        block_(std::min(s_.queries,
+                        (s_.causal || s_.bias_batch > 0) && s_.queries <= 2 * kMostScoreRows
+                            ? kQueries
+                            : kMostScoreRows)),
         row_(RoundUp(s_.keys, kLine) | kLine) {
     Reserve(block_ * row_);
     keys_across_ = Reserve(gemm_.PackedFloats(s_.width, s_.keys));
@@ -79,20 +79,14 @@ class Attention final : public Call {
   // Leaves the block's weights at the start of `own`, and returns how many keys have any.
   int64_t Weigh(const Head& head, const Packed& keys, int64_t first, int64_t rows,
                 float* own) const {
-    std::array<int64_t, kManyQueries> seen{};
+    std::array<int64_t, kMostScoreRows> seen{};
     for (int64_t i = 0; i < rows; ++i) seen[i] = KeysSeen(head, first + i);
     const int64_t count = *std::max_element(seen.begin(), seen.begin() + rows);
     gemm_.Multiply(head.query.From(first, 0), keys,
                    {rows, RoundUp(count, routines_.lanes), s_.width}, {own, row_});
-    for (int64_t i = 0; i < rows; ++i) {
-      float* scores = own + i * row_;
-      const float logarithm = routines_.softmax(
-          scores, head.bias == nullptr ? nullptr : head.bias + (first + i) * s_.keys, s_.scale,
-          seen[i]);
-      std::fill(scores + RoundUp(seen[i], routines_.lanes),
-                scores + RoundUp(count, routines_.lanes), 0.0F);
-      if (!s_.gradient) head.statistics[first + i] = logarithm;
-    }
+    routines_.softmax({own, rows, row_, seen.data(), count, s_.scale,
+                       head.bias == nullptr ? nullptr : head.bias + first * s_.keys, s_.keys},
+                      s_.gradient ? nullptr : head.statistics + first);
     return count;
   }
 
@@ -128,8 +122,8 @@ class Attention final : public Call {
       const Matrix given{gradients[0] + place, dense_row(), 1};
       gemm_.Multiply(given, values_across, {rows, RoundUp(count, routines_.lanes), s_.width},
                      {slopes, row_});
-      for (int64_t i = 0; i < rows; ++i)
-        routines_.softmax_gradient(own + i * row_, slopes + i * row_, s_.scale, count);
+      routines_.softmax_gradient(
+          {.data = own, .rows = rows, .row = row_, .keys = count, .scale = s_.scale}, slopes);
       gemm_.Multiply({slopes, row_, 1}, keys, {rows, s_.width, count},
                      {gradients[1] + place, dense_row()});
       gemm_.Multiply({slopes, 1, row_}, head.query.From(first, 0), {count, s_.width, rows}, of_key,
@@ -139,7 +133,7 @@ class Attention final : public Call {
   }
 
   void Compute(std::span<float* const> tensors, float* workspace) const override {
-    ParallelFor(threads_, s_.batch * s_.heads, [&](int thread, int64_t begin, int64_t end) {
+    BalancedFor(threads_, s_.batch * s_.heads, [&](int thread, int64_t begin, int64_t end) {
       for (int64_t item = begin; item < end; ++item) {
         if (s_.gradient) {
           Backward(HeadOf(tensors, item), tensors.last(4), workspace + thread * each_);

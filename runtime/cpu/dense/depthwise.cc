@@ -1,4 +1,5 @@
-// Two-dimensional convolutions in which each channel has a filter of its own, a pixel at a time.
+// Two-dimensional convolutions in which each channel has a filter of its own, a few pixels at a
+// time.
 
 #include "runtime/cpu/dense/calls.h"
 #include "runtime/cpu/dense/gemm.h"
@@ -44,7 +45,19 @@ class Depthwise final : public Call {
     return taps;
   }
 
-  // `visit` gets each pixel of a row of the walked tensor, and for each of its taps the pixel of
+  // How many pixels from each place along a row have its taps, each `stride_` further on.
+  [[nodiscard]] std::vector<int64_t> RunLengths() const {
+    std::vector<int64_t> lengths(across_.size(), 1);
+    const auto follows = [&](const Tap& a, const Tap& b) {
+      return b.tap == a.tap && b.place == a.place + stride_;
+    };
+    for (int64_t x = std::ssize(across_) - 2; x >= 0; --x) {
+      if (std::ranges::equal(across_[x], across_[x + 1], follows)) lengths[x] += lengths[x + 1];
+    }
+    return lengths;
+  }
+
+  // `visit` gets each run of a row of the walked tensor, and for each of its taps the pixel of
   // `other` and the row of `filter`.
   template <typename Visit>
   void WalkRow(int64_t row, const float* other, float* filter, const Visit& visit) const {
@@ -52,7 +65,7 @@ class Depthwise final : public Call {
     const float* image = other + row / std::ssize(down_) * extents[1] * extents[2] * channels_;
     std::array<const float*, kMostTaps> pixels;
     std::array<float*, kMostTaps> weights;
-    for (int64_t x = 0; x < std::ssize(across_); ++x) {
+    for (int64_t x = 0; x < std::ssize(across_); x += runs_[x]) {
       int64_t count = 0;
       for (const Tap& i : down_[row % std::ssize(down_)]) {
         for (const Tap& j : across_[x]) {
@@ -60,19 +73,19 @@ class Depthwise final : public Call {
           weights[count++] = filter + (i.tap * s_.filter[3] + j.tap) * row_;
         }
       }
-      visit((row * std::ssize(across_) + x) * channels_, pixels.data(), weights.data(), count);
+      visit((row * std::ssize(across_) + x) * channels_, pixels.data(), weights.data(),
+            PixelRun{runs_[x], count, channels_, stride_ * channels_});
     }
   }
 
   void Apply(const float* from, const float* filter, float* to, float* workspace) const {
     routines_.transpose(filter, taps_, channels_, taps_, workspace, row_);
-    ParallelFor(threads_, s_.input[0] * std::ssize(down_), [&](int, int64_t begin, int64_t end) {
+    BalancedFor(threads_, s_.input[0] * std::ssize(down_), [&](int, int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         WalkRow(
             row, from, workspace,
-            [&](int64_t place, const float* const* pixels, float* const* weights, int64_t count) {
-              routines_.sum_products(pixels, weights, count, channels_, to + place);
-            });
+            [&](int64_t place, const float* const* pixels, float* const* weights,
+                const PixelRun& run) { routines_.sum_products(pixels, weights, run, to + place); });
       }
     });
   }
@@ -85,18 +98,18 @@ class Depthwise final : public Call {
       for (int64_t i = 0; i < size; ++i) to[i] += std::exchange(from[i], 0.0F);
     };
     std::fill_n(workspace, 2 * threads_ * size, 0.0F);
-    ParallelFor(
-        threads_, s_.input[0] * std::ssize(down_), [&](int thread, int64_t begin, int64_t end) {
-          float* total = workspace + 2 * thread * size;
-          for (int64_t row = begin; row < end; ++row) {
-            WalkRow(
-                row, input, total + size,
-                [&](int64_t place, const float* const* pixels, float* const* sums, int64_t count) {
-                  routines_.add_products(pixels, gradient + place, count, channels_, sums);
+    ParallelFor(threads_, s_.input[0] * std::ssize(down_),
+                [&](int thread, int64_t begin, int64_t end) {
+                  float* total = workspace + 2 * thread * size;
+                  for (int64_t row = begin; row < end; ++row) {
+                    WalkRow(row, input, total + size,
+                            [&](int64_t place, const float* const* pixels, float* const* sums,
+                                const PixelRun& run) {
+                              routines_.add_products(pixels, gradient + place, run, sums);
+                            });
+                    add(total + size, total);
+                  }
                 });
-            add(total + size, total);
-          }
-        });
     for (int thread = 1; thread < threads_; ++thread) add(workspace + 2 * thread * size, workspace);
     routines_.transpose(workspace, row_, taps_, channels_, filter, taps_);
   }
@@ -113,6 +126,8 @@ class Depthwise final : public Call {
   const int64_t channels_, taps_, row_;
   const int threads_;
   const std::vector<std::vector<Tap>> down_ = TapsAlong(0), across_ = TapsAlong(1);
+  const int64_t stride_ = s_.kind == Kind::InputGradient ? 1 : s_.strides[1];
+  const std::vector<int64_t> runs_ = RunLengths();
 };
 
 }  // namespace

@@ -7,12 +7,10 @@
 #define RUNTIME_CPU_DENSE_GEMM_H_
 
 #include <algorithm>
+#include "runtime/base/rounding.h"
 #include "runtime/cpu/dense/routines.h"
 
 namespace lockstep::runtime::dense {
-
-inline int64_t CeilDiv(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
-inline int64_t RoundUp(int64_t value, int64_t unit) { return CeilDiv(value, unit) * unit; }
 
 // One of the two strides is 1, unless its axis has a single element.
 struct Matrix {

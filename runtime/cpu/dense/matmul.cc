@@ -44,6 +44,7 @@ class MatMul final : public Call {
         items_(ElementsOf(shape_.batch)),
         threads_(team.ThreadsFor(1.0 * items_ * shape_.m * shape_.n * shape_.k)) {
     Divide();
+    if (threads_ > 1) Subdivide();
     scratch_ = gemm_.ScratchFloats(piece_);
     Reserve(threads_ * scratch_);
     partials_ = Reserve((parts_.k - 1) * items_ * shape_.m * shape_.n);
@@ -71,6 +72,15 @@ class MatMul final : public Call {
     }
   }
 
+  // Smaller pieces, where they cost next to nothing, let a quick thread relieve a slow one.
+  void Subdivide() {
+    constexpr int64_t kHeight = 768;
+    const int64_t width = 32 * routines_.lanes;  // of a block of B
+    if (piece_.n % width == 0) piece_.n = width;
+    if (piece_.m >= 2 * kHeight) piece_.m = RoundUp(CeilDiv(piece_.m, piece_.m / kHeight), kSliver);
+    parts_ = {CeilDiv(shape_.m, piece_.m), CeilDiv(shape_.n, piece_.n), parts_.k};
+  }
+
   [[nodiscard]] Matrix ItemOf(const float* data, int64_t item, const Dims& strides) const {
     for (size_t axis = shape_.batch.size(); axis-- > 0; item /= shape_.batch[axis])
       data += item % shape_.batch[axis] * strides[axis];
@@ -81,7 +91,7 @@ class MatMul final : public Call {
     const int64_t all = items_ * shape_.m * shape_.n;
     const float* bias = shape_.bias ? tensors[2] : nullptr;
     const bool whole = parts_.k == 1;
-    ParallelFor(
+    BalancedFor(
         threads_, items_ * parts_.m * parts_.n * parts_.k,
         [&](int thread, int64_t begin, int64_t end) {
           for (int64_t task = begin; task < end; ++task) {

@@ -34,6 +34,25 @@ struct Block {
   int64_t m, n, k;
 };
 
+inline constexpr int64_t kMostScoreRows = 16 * kSliver;
+
+// Rows of attention's scores, each with room for whole vectors.
+struct Scores {
+  float* data;
+  int64_t rows, row;    // their count and their stride
+  const int64_t* seen;  // for each row, how many keys count; the others up to `keys` get no weight
+  int64_t keys;
+  float scale;
+  const float* bias;  // may be null
+  int64_t bias_row;
+};
+
+// Pixels of a depthwise convolution that follow each other, and have the same taps.
+struct PixelRun {
+  int64_t pixels, taps, channels;
+  int64_t step;  // from one pixel to the next, in the tensor that the taps reach
+};
+
 struct Routines {
   const char* name;
   int64_t lanes;
@@ -47,10 +66,12 @@ struct Routines {
   void (*transpose)(const float* from, int64_t from_row, int64_t rows, int64_t columns, float* to,
                     int64_t to_row);
 
-  // Both may touch the rest of the last vector of `scores` and `gradient`. The first turns scores
-  // into weights, and returns the logarithm of their denominator. A row of -inf becomes zeros.
-  float (*softmax)(float* scores, const float* bias, float scale, int64_t count);
-  void (*softmax_gradient)(const float* weights, float* gradient, float scale, int64_t count);
+  // The first turns scores into weights, and gives the logarithms of their denominators unless that
+  // is
+  // null. A row of -inf becomes zeros. The second takes weights, and a gradient that lies as they
+  // do.
+  void (*softmax)(const Scores& scores, float* logarithms);
+  void (*softmax_gradient)(const Scores& weights, float* gradient);
 
   // The transforms of winograd.cc, on channels in whole lines. A tile's 16 terms lie `term` apart.
   // The first two leave each run of `run` channels `jump` after the one before.
@@ -61,10 +82,11 @@ struct Routines {
   void (*gather_output)(const float* from, int64_t term, int64_t count, float* const* pixels);
   void (*gather_filter)(const float* from, int64_t term, int64_t count, float* taps, int64_t tap);
 
-  // For each channel: out = the sum of x[i] * y[i], and out[i] += x[i] * y.
-  void (*sum_products)(const float* const* x, const float* const* y, int64_t terms, int64_t count,
+  // For each channel, and each pixel p of a run: out[p] = the sum of x[i][p] * y[i], and
+  // out[i] += x[i][p] * y[p].
+  void (*sum_products)(const float* const* x, const float* const* y, const PixelRun& run,
                        float* out);
-  void (*add_products)(const float* const* x, const float* y, int64_t terms, int64_t count,
+  void (*add_products)(const float* const* x, const float* y, const PixelRun& run,
                        float* const* out);
 };
 

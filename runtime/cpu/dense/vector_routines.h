@@ -247,10 +247,22 @@ class VectorRoutines {
     return x < -87.0F ? V(0) : sum * power;
   }
 
-  static float Total(V x) {
-    float total = 0;
-    for (int64_t lane = 0; lane < kLanes; ++lane) total += x[lane];
-    return total;
+  [[gnu::always_inline]] static float Total(V x) {
+    Four sums = 0;
+#pragma unroll
+    for (int64_t lane = 0; lane < kLanes; lane += 4)
+      sums += Four{x[lane], x[lane + 1], x[lane + 2], x[lane + 3]};
+    return (sums[0] + sums[2]) + (sums[1] + sums[3]);
+  }
+
+  // Of lanes that hold no NaN.
+  [[gnu::always_inline]] static float Largest(V x) {
+    const auto larger = [](auto a, auto b) { return a > b ? a : b; };
+    Four most = {x[0], x[1], x[2], x[3]};
+#pragma unroll
+    for (int64_t lane = 4; lane < kLanes; lane += 4)
+      most = larger(most, Four{x[lane], x[lane + 1], x[lane + 2], x[lane + 3]});
+    return larger(larger(most[0], most[2]), larger(most[1], most[3]));
   }
 
   [[gnu::always_inline]] static V FirstLanes(V x, int64_t count, float rest) {
@@ -259,36 +271,66 @@ class VectorRoutines {
     return count >= kLanes ? x : numbers < static_cast<int32_t>(count) ? x : V(rest);
   }
 
-  static float Softmax(float* scores, const float* bias, float scale, int64_t count) {
-    V largest = -kInfinity;
-    for (int64_t i = 0; i < count; i += kLanes) {
-      const V score = FirstLanes(
-          Load(scores + i) * scale + (bias != nullptr ? LoadSome(bias + i, count - i) : V(0)),
-          count - i, -kInfinity);
-      Store(scores + i, score);
-      largest = score > largest ? score : largest;
+  // Each stage goes over all the rows, so that short ones do not wait for their own reductions.
+  static void Softmax(const Scores& s, float* logarithms) {
+    const auto [data, rows, row, seen, keys, scale, biases, bias_row] = s;
+    float tops[kMostScoreRows];
+    float totals[kMostScoreRows];
+    for (int64_t r = 0; r < rows; ++r) {
+      float* scores = data + r * row;
+      const float* bias = biases != nullptr ? biases + r * bias_row : nullptr;
+      const int64_t count = seen[r];
+      V largest = -kInfinity;
+      const auto take = [&](int64_t i, int64_t lanes) __attribute__((always_inline)) {
+        const V score = FirstLanes(
+            Load(scores + i) * scale +
+                (bias != nullptr ? LoadSome(bias + i, lanes < kLanes ? keys - i : lanes) : V(0)),
+            lanes, -kInfinity);
+        Store(scores + i, score);
+        largest = score > largest ? score : largest;
+      };
+      int64_t i = 0;
+      for (; i + kLanes <= count; i += kLanes) take(i, kLanes);
+      if (i < count) take(i, count - i);
+      const float top = Largest(largest);
+      tops[r] = top == -kInfinity ? 0 : top;
     }
-    float top = __builtin_reduce_max(largest);
-    if (top == -kInfinity) top = 0;
-    V sums = 0;
-    for (int64_t i = 0; i < count; i += kLanes) {
-      const V weight = Exp(Load(scores + i) - top);
-      Store(scores + i, weight);
-      sums += weight;
+    for (int64_t r = 0; r < rows; ++r) {
+      float* scores = data + r * row;
+      V sums = 0;
+      for (int64_t i = 0; i < seen[r]; i += kLanes) {
+        const V weight = Exp(Load(scores + i) - tops[r]);
+        Store(scores + i, weight);
+        sums += weight;
+      }
+      totals[r] = Total(sums);
     }
-    const float total = Total(sums);
-    const float share = total == 0 ? 0 : 1 / total;
-    for (int64_t i = 0; i < count; i += kLanes) Store(scores + i, Load(scores + i) * share);
-    return top + __builtin_logf(total);
+    for (int64_t r = 0; r < rows; ++r) {
+      float* scores = data + r * row;
+      const float share = totals[r] == 0 ? 0 : 1 / totals[r];
+      for (int64_t i = 0; i < keys; i += kLanes)
+        Store(scores + i, i < seen[r] ? Load(scores + i) * share : V(0));
+    }
+    for (int64_t r = 0; logarithms != nullptr && r < rows; ++r)
+      logarithms[r] = tops[r] + __builtin_logf(totals[r]);
   }
 
-  static void SoftmaxGradient(const float* weights, float* gradient, float scale, int64_t count) {
-    V sums = 0;
-    for (int64_t i = 0; i < count; i += kLanes)
-      sums += Load(weights + i) * FirstLanes(Load(gradient + i), count - i, 0);
-    const float mean = Total(sums);
-    for (int64_t i = 0; i < count; i += kLanes)
-      Store(gradient + i, Load(weights + i) * (Load(gradient + i) - mean) * scale);
+  static void SoftmaxGradient(const Scores& s, float* gradients) {
+    const auto [data, rows, row, seen, keys, scale, biases, bias_row] = s;
+    float means[kMostScoreRows];
+    for (int64_t r = 0; r < rows; ++r) {
+      const float* weights = data + r * row;
+      const float* gradient = gradients + r * row;
+      V sums = 0;
+      int64_t i = 0;
+      for (; i + kLanes <= keys; i += kLanes) sums += Load(weights + i) * Load(gradient + i);
+      if (i < keys) sums += Load(weights + i) * FirstLanes(Load(gradient + i), keys - i, 0);
+      means[r] = Total(sums);
+    }
+    for (int64_t r = 0; r < rows; ++r) {
+      for (int64_t i = r * row; i < r * row + keys; i += kLanes)
+        Store(gradients + i, Load(data + i) * (Load(gradients + i) - means[r]) * scale);
+    }
   }
 
   // ------------------------------------------------------------------------------------ Winograd
@@ -359,45 +401,78 @@ class VectorRoutines {
 
   // ----------------------------------------------------------------------------------- depthwise
 
-  // Calls `body` with the first channel and the number of vectors, as a constant, and the lanes of
-  // the last.
+  // Calls `body` for blocks of a run, with their pixels and vectors as constants, the first pixel,
+  // the
+  // first channel, and the lanes of a vector that count.
   template <typename Body>
-  [[gnu::always_inline]] static void ForChannels(int64_t count, const Body& body) {
-    int64_t c = 0;
-    for (; c + 4 * kLanes <= count; c += 4 * kLanes) body.template operator()<4>(c, kLanes);
-    for (; c < count; c += kLanes) body.template operator()<1>(c, count - c);
+  [[gnu::always_inline]] static void ForBlocks(const PixelRun& run, const Body& body) {
+    const auto across = [&]<int kPixels, int kVectors>(int64_t p) __attribute__((always_inline)) {
+      int64_t c = 0;
+      for (; c + kVectors * kLanes <= run.channels; c += kVectors * kLanes)
+        body.template operator()<kPixels, kVectors>(p, c, kLanes);
+      for (; c < run.channels; c += kLanes)
+        body.template operator()<kPixels, 1>(p, c, run.channels - c);
+    };
+    int64_t p = 0;
+    for (; p + 4 <= run.pixels; p += 4) across.template operator()<4, 2>(p);
+    for (; p < run.pixels; ++p) across.template operator()<1, 4>(p);
   }
 
-  static void SumProducts(const float* const* x, const float* const* y, int64_t terms,
-                          int64_t count, float* out) {
-    ForChannels(count, [&]<int kVectors>(int64_t c, int64_t lanes) __attribute__((always_inline)) {
-      V sums[kVectors] = {};
-      for (int64_t i = 0; i < terms; ++i) {
+  // Asks for what the next block of pixels will need.
+  template <int kPixels, int kVectors>
+  [[gnu::always_inline]] static void PrefetchNext(const float* block, int64_t step) {
 #pragma unroll
-        for (int j = 0; j < kVectors; ++j)
+    for (int p = kPixels; p < 2 * kPixels; ++p) {
+      for (int j = 0; j < kVectors * kLanes; j += kLine)
+        __builtin_prefetch(block + p * step + j, 0, 2);
+    }
+  }
+
+  static void SumProducts(const float* const* x, const float* const* y, const PixelRun& run,
+                          float* out) {
+    const auto [pixels, taps, channels, step] = run;
+    ForBlocks(run, [=]<int kPixels, int kVectors>(int64_t p, int64_t c,
+                                                  int64_t lanes) __attribute__((always_inline)) {
+      V sums[kPixels * kVectors] = {};
+      if (taps > 0) PrefetchNext<kPixels, kVectors>(x[taps - 1] + p * step + c, step);
+      PrefetchNext<kPixels, kVectors>(out + p * channels + c, channels);
+      for (int64_t i = 0; i < taps; ++i) {
+        const float* from = x[i] + p * step + c;
+#pragma unroll
+        for (int j = 0; j < kPixels * kVectors; ++j) {
+          const int64_t lane = j / kPixels * kLanes;
           sums[j] +=
-              LoadSome(x[i] + c + j * kLanes, lanes) * LoadSome(y[i] + c + j * kLanes, lanes);
+              LoadSome(from + j % kPixels * step + lane, lanes) * LoadSome(y[i] + c + lane, lanes);
+        }
       }
 #pragma unroll
-      for (int j = 0; j < kVectors; ++j) StoreSome(out + c + j * kLanes, sums[j], lanes);
+      for (int j = 0; j < kPixels * kVectors; ++j)
+        StoreSome(out + (p + j % kPixels) * channels + c + j / kPixels * kLanes, sums[j], lanes);
     });
   }
 
-  static void AddProducts(const float* const* x, const float* y, int64_t terms, int64_t count,
+  static void AddProducts(const float* const* x, const float* y, const PixelRun& run,
                           float* const* out) {
-    ForChannels(count, [&]<int kVectors>(int64_t c, int64_t lanes) __attribute__((always_inline)) {
-      V factors[kVectors];
+    const auto [pixels, taps, channels, step] = run;
+    ForBlocks(run, [=]<int kPixels, int kVectors>(int64_t p, int64_t c,
+                                                  int64_t lanes) __attribute__((always_inline)) {
+      V factors[kPixels * kVectors];
+      if (taps > 0) PrefetchNext<kPixels, kVectors>(x[taps - 1] + p * step + c, step);
+      PrefetchNext<kPixels, kVectors>(y + p * channels + c, channels);
 #pragma unroll
-      for (int j = 0; j < kVectors; ++j) factors[j] = LoadSome(y + c + j * kLanes, lanes);
-      for (int64_t i = 0; i < terms; ++i) {
-        const float* from = x[i] + c;
+      for (int j = 0; j < kPixels * kVectors; ++j)
+        factors[j] = LoadSome(y + (p + j % kPixels) * channels + c + j / kPixels * kLanes, lanes);
+      for (int64_t i = 0; i < taps; ++i) {
+        const float* from = x[i] + p * step + c;
         float* to = out[i] + c;
 #pragma unroll
-        for (int j = 0; j < kVectors; ++j)
-          StoreSome(
-              to + j * kLanes,
-              LoadSome(to + j * kLanes, lanes) + LoadSome(from + j * kLanes, lanes) * factors[j],
-              lanes);
+        for (int j = 0; j < kVectors; ++j) {
+          V sum = LoadSome(to + j * kLanes, lanes);
+#pragma unroll
+          for (int k = 0; k < kPixels; ++k)
+            sum += LoadSome(from + k * step + j * kLanes, lanes) * factors[j * kPixels + k];
+          StoreSome(to + j * kLanes, sum, lanes);
+        }
       }
     });
   }

@@ -153,11 +153,12 @@ class Convolution final : public Call {
     ParallelFor(threads_, parts, [&](int, int64_t begin, int64_t end) {
       for (int64_t part = begin; part < end; ++part) spread(shares_filter_, part, shared(part));
     });
-    ParallelFor(threads_, blocks_ * groups_, [&](int thread, int64_t begin, int64_t end) {
+    absl::InlinedVector<int64_t, 32> held(threads_, -1);  // what each thread has spread
+    BalancedFor(threads_, blocks_ * groups_, [&](int thread, int64_t begin, int64_t end) {
       float* own = workspace + thread * each_;
       for (int64_t task = begin; task < end; ++task) {
         const auto [outer, part] = std::div(task, parts);
-        if (task == begin || part == 0) spread(!shares_filter_, outer, own + own_);
+        if (std::exchange(held[thread], outer) != outer) spread(!shares_filter_, outer, own + own_);
         if (shares_filter_) {
           Finish(own + own_, shared(part), outer, part, own, tensors[2]);
         } else {
@@ -243,7 +244,7 @@ class FilterGradient final : public Call {
       for (int64_t first = 0; first < t_.tiles; first += chunk_) {
         const int64_t count = std::min(chunk_, t_.tiles - first);
         if (row == 0) Spread(tensors[0], tensors[1], first, count, workspace);
-        ParallelFor(threads_, kTerms, [&](int, int64_t begin, int64_t end) {
+        BalancedFor(threads_, kTerms, [&](int, int64_t begin, int64_t end) {
           for (int64_t term = begin; term < end; ++term) {
             gemm_.Multiply({workspace + gradients_ + term * gradient_term_ + row, 1, out_},
                            {workspace + term * input_term_, chunk_}, {rows, in_, count},

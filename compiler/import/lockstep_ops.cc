@@ -1,0 +1,21 @@
+// The ops that Lockstep's Python package adds to PyTorch.
+
+#include "compiler/import/op_table.h"
+#include "ops/assignment.h"
+#include "ops/custom_gradient.h"
+#include "ops/views.h"
+
+namespace lockstep::pt2 {
+
+void addLockstepRules(OpTable& table) {
+  table.addExactly("lockstep.assign.default",
+                   [](Call& c) { return assign(detach(c.tensor("cost")), c.tensor("count")); });
+  table.addExactly("lockstep.incoming_gradient.default",
+                   [](Call& c) { return incomingGradient(c.self()); });
+  table.addExactly("lockstep.custom_gradient.default", [](Call& c) {
+    return Tensors(customGradient(c.tensors("values"), c.tensors("incoming"), c.tensors("inputs"),
+                                  c.tensors("gradients")));
+  });
+}
+
+}  // namespace lockstep::pt2

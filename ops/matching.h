@@ -1,0 +1,18 @@
+// Recognising the ops whose classes stay inside their families, such as the pointwise ones.
+
+#ifndef OPS_MATCHING_H_
+#define OPS_MATCHING_H_
+
+#include "mlir/IR/Operation.h"
+
+namespace lockstep {
+
+// The op that makes `value`, if its name is ls.NAME. Otherwise null.
+inline mlir::Operation* madeBy(mlir::Value value, llvm::StringRef name) {
+  mlir::Operation* op = value.getDefiningOp();
+  return op && op->getName().stripDialect() == name ? op : nullptr;
+}
+
+}  // namespace lockstep
+
+#endif  // OPS_MATCHING_H_

@@ -1,0 +1,11 @@
+// The classes of normalization.td's ops, for passes that look for them.
+
+#ifndef OPS_NORMALIZATION_OPS_H_
+#define OPS_NORMALIZATION_OPS_H_
+
+#include "ops/core/interfaces.h"
+
+#define GET_OP_CLASSES
+#include "ops/normalization.h.inc"
+
+#endif  // OPS_NORMALIZATION_OPS_H_

@@ -1,0 +1,52 @@
+#include "tools/cli/inspector.h"
+#include "runtime/base/status.h"
+#include "runtime/io/files.h"
+#include "tools/cli/errors.h"
+#include "tools/cli/inspect.h"
+#include "tools/cli/report.h"
+
+namespace lockstep::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::Status Deliver(const std::string& text, const std::string& path,
+                     const InspectOptions& options) {
+  if (path.empty()) return Print(text);
+  if (std::error_code ignored;
+      fs::equivalent(path, options.file, ignored) || runtime::LooksLikePlan(path))
+    return runtime::Invalid("the report would overwrite ", path);
+  return runtime::WriteFileAtomically(path, text);
+}
+
+absl::StatusOr<std::vector<ProfileRow>> ReadProfile(const plan::Program& program, fs::path path) {
+  if (path.empty()) return std::vector<ProfileRow>();
+  if (std::error_code ignored; fs::is_directory(path, ignored)) path /= "trace.json";
+  return ReadTrace(program, path);
+}
+
+}  // namespace
+
+absl::Status RunInspect(const InspectOptions& options, const Inspector& inspector) {
+  const bool report = options.html || options.json;
+  if (!report && !options.profile.empty())
+    return runtime::Invalid("--profile needs --html or --json");
+  LOCKSTEP_ASSIGN_OR_RETURN(const runtime::Plan plan, inspector.load(options.file));
+  const plan::Program& program = plan.program();
+  LOCKSTEP_ASSIGN_OR_RETURN(const Forecast forecast, ForecastMemory(program, options.forecast));
+  std::optional<runtime::Sizes> sizes;
+  if (forecast.missing.empty()) {
+    LOCKSTEP_ASSIGN_OR_RETURN(runtime::Sizes first, FirstSizes(program, forecast));
+    sizes.emplace(std::move(first));
+  }
+  if (!report) return Print(Inspect(program, forecast, sizes));
+
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto profile, ReadProfile(program, options.profile));
+  const Explanation explanation = inspector.explain(plan, options.html.has_value());
+  const ReportSources sources{program, forecast, sizes, explanation, profile};
+  if (options.json) return Deliver(ReportJson(sources), *options.json, options);
+  return Deliver(ReportPage(sources, fs::path(options.file).filename().string()), *options.html,
+                 options);
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,41 @@
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "runtime/base/text.h"
+#include "tools/cli/report.h"
+
+namespace lockstep::cli {
+namespace {
+
+constexpr std::string_view kSkeleton =
+#include "tools/cli/skeleton.inc"
+    ;
+constexpr std::string_view kStyle =
+#include "tools/cli/style.inc"
+    ;
+constexpr std::string_view kScript =
+#include "tools/cli/script.inc"
+    ;
+
+// Users' names reach the page only in these blocks, which no text in them can end.
+std::string DataBlock(std::string_view id, std::string_view json) {
+  return absl::StrCat(R"(<script type="application/json" id=")", id, R"(">)",
+                      absl::StrReplaceAll(json, {{"<", "\\u003c"}}), "</script>\n");
+}
+
+}  // namespace
+
+std::string ReportPage(const ReportSources& sources, std::string_view title) {
+  std::string stages;
+  for (const auto& [name, text] : sources.explanation.stages) {
+    absl::StrAppend(&stages, stages.empty() ? "" : ",\n", R"({"name": )", runtime::JsonString(name),
+                    R"(, "text": ")", absl::Base64Escape(text), R"("})");
+  }
+  return absl::StrCat(kSkeleton, "<style>\n", kStyle, "</style>\n",
+                      DataBlock("title-data", runtime::JsonString(title)),
+                      DataBlock("report-data", ReportJson(sources)),
+                      DataBlock("stage-data", "[" + stages + "]"), "<script>\n", kScript,
+                      "</script>\n");
+}
+
+}  // namespace lockstep::cli

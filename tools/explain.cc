@@ -1,0 +1,89 @@
+#include "tools/explain.h"
+#include "compiler/pipeline.h"
+#include "llvm/Support/Compression.h"
+#include "ops/core/location.h"
+#include "ops/program.h"
+#include "passes/stage.h"
+#include "runtime/plan/access.h"
+#include "tools/cli/errors.h"
+#include "tools/load_model.h"
+#include "tools/with_compiler.h"
+
+namespace lockstep::cli {
+namespace {
+
+// The last pass after which the graph still has the whole batch's shapes.
+constexpr llvm::StringLiteral kGraphStage = "insert-collectives";
+
+std::string describeType(mlir::Type type) {
+  std::string text;
+  llvm::raw_string_ostream(text) << type;
+  // Alone, a type is printed as !ls.tensor<...>.
+  return llvm::StringRef(text).split('<').second.drop_back().str();
+}
+
+std::vector<Explanation::Op> describeGraph(ProgramOp program) {
+  std::vector<Explanation::Op> graph;
+  llvm::DenseMap<mlir::Operation*, size_t> numbers;
+  bool forward = true;
+  for (mlir::Operation& op : *program.getBody()) {
+    numbers[&op] = graph.size();
+    SourceLine source = sourceOf(op.getLoc());
+    llvm::StringRef label;
+    if (auto name = op.getAttrOfType<mlir::StringAttr>("name")) label = name;
+    if (auto state = llvm::dyn_cast<StateOp>(op)) {
+      label = state.firstName();
+      source.module = label.contains('.') ? label.rsplit('.').first.str() : "";
+      if (state.getKind() == "optimizer") source.module = kOptimizerModule;
+    }
+    Explanation::Op& entry = graph.emplace_back(Explanation::Op{
+        .name = op.getName().stripDialect().str(),
+        .label = label.str(),
+        .module = source.module,
+        .source = source.file.empty() ? "" : source.file + ":" + std::to_string(source.line),
+        .forward = forward});
+    for (const mlir::Value operand : op.getOperands())
+      entry.operands.push_back(numbers.lookup(operand.getDefiningOp()));
+    for (const mlir::Type type : op.getResultTypes()) entry.types.push_back(describeType(type));
+    if (llvm::isa<OutputOp>(op)) forward = false;
+  }
+  return graph;
+}
+
+std::string compressed(llvm::StringRef text) {
+  llvm::SmallVector<uint8_t> bytes;
+  llvm::compression::zlib::compress(llvm::arrayRefFromStringRef(text), bytes, 4);
+  return llvm::toStringRef(bytes).str();
+}
+
+}  // namespace
+
+Explanation Explain(const runtime::Plan& plan, bool withStages) {
+  Explanation explanation;
+  bool hasGraph = false;
+  std::string diagnostics;
+  llvm::raw_string_ostream out(diagnostics);
+  const absl::Status status = withCompiler(out, "the plan", [&](mlir::MLIRContext& context) {
+    std::optional<Model> model = modelOf(plan, "the plan", context);
+    if (!model) return false;
+    Recipe recipe;
+    recipe.readToml(runtime::TextOf(plan.program().recipe()), "recipe");
+    auto observe = [&](size_t, llvm::StringRef stage) {
+      if (withStages)
+        explanation.stages.push_back({stage.str(), compressed(printModule(*model->module))});
+      if (stage == kGraphStage) {
+        explanation.graph = describeGraph(findProgram(*model->module));
+        hasGraph = true;
+      }
+      return mlir::success(withStages || !hasGraph);
+    };
+    return compile(*model, recipe, observe, Extent::Commands).has_value() ||
+           (hasGraph && !withStages);
+  });
+  if (!status.ok())
+    PrintWarning("the report lacks some of the IR, which this release cannot compile: " +
+                 diagnostics + std::string(status.message()));
+  return explanation;
+}
+
+}  // namespace lockstep::cli
