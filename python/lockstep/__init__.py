@@ -1,0 +1,12 @@
+"""Trains a single-device PyTorch model on any devices, with the single-device result.
+
+These names are the package's interface. Its modules are internal.
+"""
+
+from lockstep._errors import Error, ExportError
+from lockstep._export import export
+from lockstep._ops import assign
+from lockstep._trainer import Trainer, compile
+from lockstep._verify import Verification, verify
+
+__all__ = ["Error", "ExportError", "Trainer", "Verification", "assign", "compile", "export", "verify"]

@@ -1,0 +1,6 @@
+class Error(RuntimeError):
+    """Lockstep refused a model, a recipe, a batch or a file. The message says why."""
+
+
+class ExportError(Error):
+    """The model cannot be turned into a graph that means the same."""

@@ -1,0 +1,25 @@
+"""Where the package's native parts are: inside it once installed, and otherwise in the checkout's build."""
+
+import os
+from pathlib import Path
+
+from lockstep._errors import Error
+
+_PACKAGE = Path(__file__).absolute().parent
+
+
+def _find(installed: str, built: str) -> Path:
+    checkout = _PACKAGE.parents[1]
+    for path in _PACKAGE / "_bundle" / installed, checkout / "bazel-bin" / built, checkout / built:
+        if path.is_file():
+            return path
+    raise Error("Lockstep is not built; install the package, or run `tools/bazel build //python` in its checkout")
+
+
+def command() -> Path:
+    # Tests name a wrapper.
+    return Path(os.environ.get("LOCKSTEP_COMPILER") or _find("bin/lockstep", "tools/lockstep")).absolute()
+
+
+def library() -> Path:
+    return _find("lib/liblockstep.so", "tools/binding/liblockstep.so")

@@ -1,0 +1,49 @@
+"""The ops that Lockstep adds to PyTorch. compiler/import/lockstep_ops.cc gives them their meaning."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lockstep._errors import Error
+
+
+def _solve(cost: Tensor, count: Tensor) -> Tensor:
+    try:
+        from scipy.optimize import linear_sum_assignment
+    except ImportError as error:
+        raise Error("outside a plan, lockstep.assign needs SciPy; install scipy") from error
+    matched = torch.zeros(cost.shape[:2], dtype=torch.int64)
+    for row, targets in enumerate(count.tolist()):
+        if not 0 <= targets <= min(cost.shape[1:]):
+            raise Error(f"row {row} counts {targets} targets, but the cost has shape {list(cost.shape)}")
+        matched[row, :targets] = torch.from_numpy(linear_sum_assignment(cost[row, :targets].cpu().numpy())[1])
+    return matched.to(cost.device)
+
+
+def _copies(values: Sequence[Tensor], *_: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.empty_like(value) for value in values]
+
+
+# A program that predates this package may have defined it for itself.
+if not hasattr(torch.ops.lockstep, "assign"):
+    _assign = torch.library.custom_op("lockstep::assign", _solve, mutates_args=())
+    _assign.register_fake(lambda cost, count: cost.new_empty(cost.shape[:2], dtype=torch.int64))
+
+# These two exist only while a model is traced.
+torch.library.define("lockstep::incoming_gradient", "(Tensor like) -> Tensor")
+torch.library.register_fake("lockstep::incoming_gradient", lambda like: like.new_empty(like.shape))
+torch.library.define(
+    "lockstep::custom_gradient", "(Tensor[] values, Tensor[] incoming, Tensor[] inputs, Tensor[] gradients) -> Tensor[]"
+)
+torch.library.register_fake("lockstep::custom_gradient", _copies)
+
+
+def assign(cost: Tensor, count: Tensor) -> Tensor:
+    """Matches each row's first `count` targets to queries of their own, at the least total cost.
+
+    `cost` is [rows, targets, queries], and `count` is [rows]. The result is int64 [rows, targets]: each
+    target's query, and 0 for the targets past the count.
+    """
+    matched: Tensor = torch.ops.lockstep.assign(cost.detach(), count)
+    return matched

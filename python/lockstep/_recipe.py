@@ -1,0 +1,60 @@
+"""A recipe given as keyword arguments. The compiler checks its keys and values."""
+
+import json
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from lockstep._errors import Error
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _pairs(key: str, value: Any) -> list[tuple[str, int | None]]:
+    """From {"x": 1}, {"x": [1, 2]}, or as flags and files have it, "x=1"."""
+    if isinstance(value, Mapping):
+        pairs = [(name, axis) for name, axes in value.items() for axis in _listed(axes)]
+    else:
+        pairs = [str(text).rpartition("=")[::2] for text in _listed(value)]
+    for name, axis in pairs:
+        if not name or not (str(axis).isdecimal() or (key == "batch_axis" and axis in (None, "none"))):
+            raise Error(f"{key} needs inputs with axes counted from 0, such as {{'x': 1}}, not {value!r}")
+    return [(name, None if axis in (None, "none") else int(axis)) for name, axis in pairs]
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, bool | str):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, numbers.Real):
+        return repr(float(value))
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_toml(str(key))} = {_toml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    raise Error(f"a recipe holds numbers, strings, booleans, lists and dicts, not {value!r}")
+
+
+def as_toml(keys: Mapping[str, Any]) -> str:
+    return "".join(f"{_toml(key)} = {_toml(value)}\n" for key, value in sorted(keys.items()))
+
+
+class Recipe:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.keys = {key.replace("-", "_"): value for key, value in given.items() if value is not None}
+        if self.keys.pop("eval", False):
+            raise Error("a trainer needs no `eval`: its evaluate() compiles that plan")
+        self.batch_axes = dict(_pairs("batch_axis", self.keys.pop("batch_axis", [])))
+        self.ragged: dict[str, list[int | None]] = {}
+        for name, axis in _pairs("ragged", self.keys.pop("ragged", [])):
+            self.ragged.setdefault(name, []).append(axis)
+        groups = _listed(self.keys.get("group", []))
+        # The compiler numbers the groups, and counts a repeated one where it stands last.
+        self.keys["group"] = [group for place, group in enumerate(groups) if group not in groups[place + 1 :]]
+
+    def globs(self) -> list[str]:
+        """Of the groups, in order."""
+        return [
+            group["match"] if isinstance(group, Mapping) else group.rpartition(":")[0] for group in self.keys["group"]
+        ]

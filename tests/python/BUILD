@@ -1,0 +1,34 @@
+load("//tests:pytest.bzl", "pytest")
+
+SUPPORT = [
+    "__init__.py",
+    "conftest.py",
+    "models.py",
+]
+
+pytest(
+    name = "package_test",
+    srcs = [
+        "test_export.py",
+        "test_sharing.py",
+        "test_trainer.py",
+        "test_verify.py",
+    ] + SUPPORT,
+)
+
+pytest(
+    name = "processes_test",
+    srcs = [
+        "job.py",
+        "test_processes.py",
+    ] + SUPPORT,
+    data = ["//tests/mpi:support"],
+    # Open MPI needs more of the machine than the sandbox shows.
+    tags = ["no-sandbox"],
+)
+
+pytest(
+    name = "gpu_package_test",
+    srcs = ["test_gpu.py"] + SUPPORT,
+    on_doubles = True,
+)

@@ -1,0 +1,42 @@
+"""The package on simulated GPUs. The doubles must be on the library path from the process's start."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import lockstep
+
+from tests.harness import LOCKSTEP
+from tests.python.models import Eager, assert_close, assert_same_training, batches, normalised
+
+
+def main():
+    model, data = normalised(), batches()
+    trainer, eager = (
+        lockstep.compile(model, data[0], lr=0.1, devices="cuda:0,cuda:1", split=[1, 3]),
+        Eager(model, lr=0.1),
+    )
+    second = lockstep.compile(model, data[0], lr=0.1, share=trainer)
+    assert_same_training(trainer, eager, data)
+    assert_same_training(second, eager, data)
+    assert_close(trainer.evaluate(data[0]), eager.model.eval()(*data[0]))
+
+
+def test_three_plans_on_two_gpus(tmp_path):
+    environment = {
+        **os.environ,
+        "LOCKSTEP_COMPILER": str(LOCKSTEP),
+        "LOCKSTEP_SIMULATED_KERNELS": str(tmp_path),
+        "LD_LIBRARY_PATH": str(Path("tests/cuda/doubles").absolute()),
+    }
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:
+        done = subprocess.run(
+            [sys.executable, __file__], env=environment | {"TMPDIR": short}, capture_output=True, text=True
+        )
+    assert done.returncode == 0, done.stderr
+
+
+if __name__ == "__main__":
+    main()

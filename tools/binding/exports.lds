@@ -1,0 +1,1 @@
+{ global: lockstep_*; local: *; };
