@@ -4,6 +4,7 @@ pytest(
     name = "train_test",
     srcs = ["test_train.py"],
     data = [
+        "in_python.py",
         "prepare.py",
         "train",
     ],

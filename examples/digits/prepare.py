@@ -48,14 +48,18 @@ def export_model(path: Path) -> None:
     torch.export.save(program, path)
 
 
-def write_data(folder: Path) -> None:
+def read_digits() -> list[dict[str, np.ndarray]]:
     """The arrays are named as forward's arguments. The same fifth of the rows is always held out."""
     digits = load_digits()
     image = (digits.images[:, None] / 16).astype(np.float32)
     label = digits.target.astype(np.int64)
     train, held_out = train_test_split(np.arange(len(label)), test_size=0.2, stratify=label, random_state=0)
-    np.savez(folder / "train.npz", image=image[train], label=label[train])
-    np.savez(folder / "held_out.npz", image=image[held_out], label=label[held_out])
+    return [{"image": image[rows], "label": label[rows]} for rows in (train, held_out)]
+
+
+def write_data(folder: Path) -> None:
+    for name, part in zip(("train", "held_out"), read_digits(), strict=True):
+        np.savez(folder / f"{name}.npz", image=part["image"], label=part["label"])
 
 
 def main() -> None:

@@ -27,3 +27,9 @@ def test_reads_97_percent_of_held_out_digits(tmp_path: Path) -> None:
     assert abs(json.loads((out / "scores" / "summary.json").read_text())["accuracy"] - accuracy) < 1e-6
     assert abs(float(done.stdout.rsplit("accuracy: ", 1)[1]) - accuracy) < 1e-5
     assert done.stdout.count("$ lockstep ") == 4
+
+
+def test_the_python_version_does_too() -> None:
+    done = subprocess.run([sys.executable, Path(__file__).with_name("in_python.py")], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout.rsplit("accuracy: ", 1)[1]) >= 0.97

@@ -61,6 +61,19 @@ class Forward:
                 return args, kwargs
         raise Error(f"the batch does not fit forward({', '.join(self._signature.parameters)}): {problems[0]}")
 
+    def spelled_out(self, arguments: Arguments) -> inspect.Signature | None:
+        """The signature with a parameter for each argument that goes to **kwargs; None if none does."""
+        bound = self._signature.bind(*arguments[0], **arguments[1]).arguments
+        parameters = list(self._signature.parameters.values())
+        if (
+            not parameters
+            or parameters[-1].kind is not inspect.Parameter.VAR_KEYWORD
+            or parameters[-1].name not in bound
+        ):
+            return None
+        extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in bound[parameters.pop().name]]
+        return self._signature.replace(parameters=parameters + extra)
+
     def leaves(self, arguments: Arguments) -> dict[Place, Any]:
         named: dict[str, Any] = {}
         for name, value in self._signature.bind(*arguments[0], **arguments[1]).arguments.items():

@@ -1,6 +1,9 @@
 """From a model and an example to a torch.export archive."""
 
+import contextlib
 import dataclasses
+import functools
+import inspect
 import io
 import os
 import threading
@@ -19,6 +22,7 @@ from lockstep._errors import Error, ExportError
 from lockstep._failures import explained
 from lockstep._functions import carrying_backwards
 from lockstep._honesty import losing_nothing
+from lockstep._tracing import replaced
 
 Dynamic: TypeAlias = Mapping[str, int | Sequence[int]]
 BatchAxes: TypeAlias = Mapping[str, int | None]
@@ -127,6 +131,16 @@ def _generalised(forward: Forward, example: Arguments, free: dict[Place, set[int
     return copied, shapes
 
 
+def _without_kwargs(model: nn.Module, signature: inspect.Signature | None) -> contextlib.AbstractContextManager[None]:
+    """PyTorch cannot match dynamic shapes with arguments that go to **kwargs."""
+    if signature is None:
+        return contextlib.nullcontext()
+    original = model.forward
+    named = functools.wraps(original)(lambda *args, **kwargs: original(*args, **kwargs))
+    vars(named)["__signature__"] = signature
+    return replaced(model, "forward", named)
+
+
 def trace(
     model: nn.Module, example: Batch, dynamic: Dynamic, batch_axis: BatchAxes
 ) -> tuple[torch.export.ExportedProgram, Interface]:
@@ -134,7 +148,14 @@ def trace(
     arguments = forward.arguments(example)
     arguments, shapes = _generalised(forward, arguments, _free_axes(forward.leaves(arguments), dynamic, batch_axis))
     try:
-        with _TRACING, torch.enable_grad(), losing_nothing(model), carrying_backwards(), marking_checkpoints():
+        with (
+            _TRACING,
+            torch.enable_grad(),
+            _without_kwargs(model, forward.spelled_out(arguments)),
+            losing_nothing(model),
+            carrying_backwards(),
+            marking_checkpoints(),
+        ):
             program = torch.export.export(model, *arguments, dynamic_shapes=shapes, strict=False)
     except Exception as error:
         raise explained(error) from error

@@ -5,11 +5,11 @@ import signal
 import threading
 import time
 
-import lockstep
 import pytest
 import torch
 from torch import nn
 
+import lockstep
 from tests.python.models import Eager, Lambda, Net, assert_close, assert_same_training, batches, normalised
 
 TWO = {"devices": ["cpu:0", "cpu:1"], "split": [1, 3]}
@@ -55,6 +55,18 @@ def test_batches_of_every_form():
     assert_close(trainer.step(other), whole(other).item())
     with pytest.raises(lockstep.Error, match="'x_scale' is 3, but the plan was made for 2"):
         trainer.step({**batch, "scale": 3})
+
+
+@pytest.mark.parametrize("keywords", [False, True])
+def test_a_forward_that_takes_anything(keywords):
+    class Wrapper(Net):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    model = Wrapper()
+    data = [{"x": x, "y": y} if keywords else (x, y) for x, y in batches()]
+    trainer = lockstep.compile(model, data[0], lr=0)
+    assert_close(trainer.step(data[1]), model(*torch.utils._pytree.tree_leaves(data[1]))["loss"].item())
 
 
 def test_other_axes():

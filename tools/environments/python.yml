@@ -4,6 +4,7 @@ dependencies:
   - pytorch-cpu=2.10.0
   - torchvision=0.25.0=cpu*
   - transformers=5.17.0
+  - timm=1.0.27
   - safetensors=0.8.0
   - scikit-learn=1.9.1
   - pytest=9.1.1

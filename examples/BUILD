@@ -1,0 +1,6 @@
+load("//tests:pytest.bzl", "pytest")
+
+pytest(
+    name = "examples_test",
+    srcs = glob(["*.py"]),
+)

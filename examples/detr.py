@@ -1,0 +1,112 @@
+"""DETR with ResNet-50 (Carion and others, 2020): detection at any image size, and then fine-tuning.
+
+The scenes are coloured rectangles on noise, so nothing but the model is downloaded.
+"""
+
+import copy
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import lockstep
+from examples.beside import Batch, eager_step, largest_gap, report
+
+DYNAMIC = {"image": (2, 3), "mask": (1, 2), "boxes": 1, "labels": 1}
+
+
+def generalised_iou(a: Tensor, b: Tensor) -> Tensor:
+    """Of boxes given by centre and size."""
+    a_low, a_high = a[..., :2] - a[..., 2:] / 2, a[..., :2] + a[..., 2:] / 2
+    b_low, b_high = b[..., :2] - b[..., 2:] / 2, b[..., :2] + b[..., 2:] / 2
+    common = (torch.minimum(a_high, b_high) - torch.maximum(a_low, b_low)).clamp(min=0).prod(-1)
+    union = a[..., 2:].prod(-1) + b[..., 2:].prod(-1) - common
+    hull = (torch.maximum(a_high, b_high) - torch.minimum(a_low, b_low)).prod(-1)
+    return common / union + union / hull - 1
+
+
+def set_loss(logits: Tensor, guesses: Tensor, boxes: Tensor, labels: Tensor, count: Tensor) -> Tensor:
+    """DETR's loss, on targets that are padded to one length. Only each row's first `count` are real."""
+    guess, truth = guesses[:, None], boxes[:, :, None]
+    geometry = 5 * (guess - truth).abs().sum(-1) + 2 * (1 - generalised_iou(guess, truth))  # [rows, targets, queries]
+    belief = logits.softmax(-1).transpose(1, 2).gather(1, labels[..., None].expand_as(geometry))
+    query = lockstep.assign(geometry - belief, count)
+    real = torch.arange(boxes.shape[1]) < count[:, None]
+    matched = (query[..., None] == torch.arange(logits.shape[1])) & real[..., None]
+
+    nothing = logits.shape[-1] - 1
+    wanted = torch.where(matched.any(1), (matched * labels[..., None]).sum(1), nothing)
+    weights = torch.where(torch.arange(nothing + 1) == nothing, 0.1, 1.0).to(logits.dtype)
+    return F.cross_entropy(logits.transpose(1, 2), wanted, weights) + (geometry * matched).sum() / count.sum().clamp(
+        min=1
+    )
+
+
+class Detector(nn.Module):
+    """Gives the loss of every decoder layer if there are targets, and otherwise the last layer's detections."""
+
+    def __init__(self, detr: transformers.DetrForObjectDetection) -> None:
+        super().__init__()
+        self.detr = detr
+
+    def forward(self, image: Tensor, mask: Tensor, **targets: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        layers = self.detr.model(image, mask).intermediate_hidden_states
+        outputs = [(self.detr.class_labels_classifier(x), self.detr.bbox_predictor(x).sigmoid()) for x in layers]
+        return torch.stack([set_loss(*output, **targets) for output in outputs]).sum() if targets else outputs[-1]
+
+
+def scenes(rows: int, height: int, width: int) -> Batch:
+    image, mask = 0.3 * torch.randn(rows, 3, height, width), torch.ones(rows, height, width, dtype=torch.int64)
+    count = torch.randint(1, 4, (rows,))
+    targets = int(count.max())
+    boxes = torch.cat([0.3 + 0.4 * torch.rand(rows, targets, 2), 0.15 + 0.35 * torch.rand(rows, targets, 2)], -1)
+    labels = torch.randint(3, (rows, targets))
+    for row in range(rows):
+        used = width - row * width // 16
+        for (x, y, w, h), label in zip(boxes[row, : count[row]].tolist(), labels[row].tolist(), strict=False):
+            image[
+                row,
+                label,
+                int((y - h / 2) * height) : int((y + h / 2) * height),
+                int((x - w / 2) * used) : int((x + w / 2) * used),
+            ] += 2
+        image[row, :, :, used:] = mask[row, :, used:] = 0
+    return {"image": image, "mask": mask, "boxes": boxes, "labels": labels, "count": count}
+
+
+def eager_losses(model: nn.Module, data: list[Batch]) -> list[float]:
+    groups = [
+        {"params": [p for name, p in model.named_parameters() if ("backbone" in name) == slow], "lr": lr}
+        for slow, lr in ((False, 1e-5), (True, 1e-6))
+    ]
+    optimizer = torch.optim.AdamW(groups, weight_decay=1e-4)
+    return [eager_step(model, optimizer, batch, clip_norm=0.1) for batch in data]
+
+
+def run(detr: transformers.DetrForObjectDetection, sizes: list[tuple[int, int]], steps: int) -> dict[str, float]:
+    torch.manual_seed(0)
+    model = Detector(detr).eval()  # which switches dropout off; this model's batch norm is frozen anyway
+    data = [scenes(4, 160 + 16 * (step % 3), 208 - 24 * (step % 2)) for step in range(steps)]
+    recipe = {"optimizer": "adamw", "lr": 1e-5, "weight_decay": 1e-4, "clip_norm": 0.1, "group": ["*backbone*:lr=1e-6"]}
+    gaps, curves = {}, {}
+    for devices in 1, 4:
+        trainer = lockstep.compile(
+            model, data[0], dynamic=DYNAMIC, devices=[f"cpu:{i}" for i in range(devices)], **recipe
+        )
+        for height, width in sizes if devices == 1 else ():
+            batch = {name: x for name, x in scenes(2, height, width).items() if name in ("image", "mask")}
+            with torch.no_grad():
+                gaps[f"{height}x{width}"] = gap = largest_gap(trainer.evaluate(batch), model(**batch))
+            print(f"{height} x {width}: logits and boxes are at most {gap:.1e} from PyTorch's", flush=True)
+        curves[f"on {devices}"] = [trainer.step(batch) for batch in data]
+    curves["PyTorch in float32"] = eager_losses(copy.deepcopy(model), data)
+    exact = eager_losses(model.double(), data)
+    for name in "on 1", "on 4":
+        report(f"{name}, against PyTorch in float32", curves[name], curves["PyTorch in float32"])
+    return gaps | {name: report(f"{name}, against float64", curve, exact) for name, curve in curves.items()}
+
+
+if __name__ == "__main__":
+    pretrained = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50", auxiliary_loss=True)
+    run(pretrained, [(480, 640), (333, 500), (800, 601), (97, 131)], steps=20)
