@@ -1,9 +1,12 @@
 workspace(name = "lockstep")
 
+load("//third_party:browser.bzl", "browser")
 load("//third_party:cuda.bzl", "cuda")
 load("//third_party:environments.bzl", "environments")
 
 environments(name = "environments")
+
+browser(name = "browser")
 
 cuda(name = "cuda")
 

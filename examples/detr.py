@@ -3,6 +3,7 @@
 The scenes are coloured rectangles on noise, so nothing but the model is downloaded.
 """
 
+import argparse
 import copy
 
 import torch
@@ -85,7 +86,6 @@ def eager_losses(model: nn.Module, data: list[Batch]) -> list[float]:
 
 
 def run(detr: transformers.DetrForObjectDetection, sizes: list[tuple[int, int]], steps: int) -> dict[str, float]:
-    torch.manual_seed(0)
     model = Detector(detr).eval()  # which switches dropout off; this model's batch norm is frozen anyway
     data = [scenes(4, 160 + 16 * (step % 3), 208 - 24 * (step % 2)) for step in range(steps)]
     recipe = {"optimizer": "adamw", "lr": 1e-5, "weight_decay": 1e-4, "clip_norm": 0.1, "group": ["*backbone*:lr=1e-6"]}
@@ -102,11 +102,15 @@ def run(detr: transformers.DetrForObjectDetection, sizes: list[tuple[int, int]],
         curves[f"on {devices}"] = [trainer.step(batch) for batch in data]
     curves["PyTorch in float32"] = eager_losses(copy.deepcopy(model), data)
     exact = eager_losses(model.double(), data)
-    for name in "on 1", "on 4":
-        report(f"{name}, against PyTorch in float32", curves[name], curves["PyTorch in float32"])
+    for name, curve in curves.items():
+        report(f"{name}, the first 5 steps against float64", curve[:5], exact[:5])
     return gaps | {name: report(f"{name}, against float64", curve, exact) for name, curve in curves.items()}
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="of the scenes")
+    seed = parser.parse_args().seed
     pretrained = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50", auxiliary_loss=True)
+    torch.manual_seed(seed)
     run(pretrained, [(480, 640), (333, 500), (800, 601), (97, 131)], steps=20)

@@ -120,8 +120,8 @@ def run(net: nn.Module, train: TensorDataset, test: TensorDataset, steps: int) -
         ours.append(trainer.step((image, label)))
         theirs.append(eager_step(eager, optimizer, {"image": image, "label": label}))
         schedule.step()
-    # A value that rounds the other way moves by a whole step, so two runs part within a few steps.
-    results["first steps"] = report("the first 3 steps at 4 bits", ours[:3], theirs[:3])
+    # A value that rounds the other way moves by a whole step, so the two runs soon part.
+    results["first step"] = report("the first step at 4 bits", ours[:1], theirs[:1])
     results["trained"] = accuracy("4 bits, trained", trainer.evaluate)
     with torch.no_grad():
         results["PyTorch"] = accuracy("4 bits, trained by PyTorch", lambda batch: eager.eval()(*batch))

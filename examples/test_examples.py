@@ -78,7 +78,7 @@ def test_quantized_resnet():
         torch.nn.Linear(72, 4),
     )
     results = quantized_resnet.run(torch.nn.Sequential(*layers), data, data, steps=20)
-    assert results.pop("first steps") < 0.02 and min(results.values()) > 0.95
+    assert results.pop("first step") < 1e-3 and min(results.values()) > 0.95
 
 
 def test_pvt():

@@ -105,6 +105,10 @@ void Recipe::set(StringRef key, StringRef value) {
 }
 
 void Recipe::readToml(StringRef text, StringRef fileName) {
+  constexpr size_t kLongest = size_t{1} << 20;
+  expect(text.size() <= kLongest, fileName + " is over 1 MiB long, which no recipe is");
+  expect(!text.starts_with("\xff\xfe") && !text.starts_with("\xfe\xff"),
+         fileName + " is in UTF-16; save it as UTF-8");
   toml::source_index line = 0;
   auto located = [&](StringRef message) {
     return ProgramError(fileName + ":" + llvm::Twine(line) + ": " + message);

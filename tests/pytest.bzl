@@ -3,7 +3,7 @@
 load("@cuda//:config.bzl", "NEEDS_CUDA")
 load("@environments//:paths.bzl", "CPP_ENV", "PYTHON_ENV")
 
-def pytest(name, srcs, data = [], size = "medium", on_doubles = False, assemble = False, **kwargs):
+def pytest(name, srcs, data = [], size = "medium", on_doubles = False, assemble = False, env = {}, **kwargs):
     """Runs pytest on the `srcs` whose names begin with test_. They can import tests.harness.
 
     Args:
@@ -13,6 +13,7 @@ def pytest(name, srcs, data = [], size = "medium", on_doubles = False, assemble 
       size: as for any test.
       on_doubles: whether the command under test works on simulated GPUs.
       assemble: whether ptxas must also accept each of those plans.
+      env: further environment variables.
       **kwargs: passed on.
     """
     native.sh_test(
@@ -34,6 +35,6 @@ def pytest(name, srcs, data = [], size = "medium", on_doubles = False, assemble 
             "LOCKSTEP_CPP_ENV": CPP_ENV,
             "LOCKSTEP_OPT": "$(rootpath //tools:lockstep-opt)",
             "LOCKSTEP_PYTHON_ENV": PYTHON_ENV,
-        },
+        } | env,
         **kwargs
     )

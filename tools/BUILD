@@ -6,7 +6,10 @@ mlir_library(
     name = "load_model",
     srcs = ["load_model.cc"],
     hdrs = ["load_model.h"],
-    visibility = ["//tests/cuda:__subpackages__"],
+    visibility = [
+        "//tests/cuda:__subpackages__",
+        "//tools/fuzz:__pkg__",
+    ],
     deps = [
         "//compiler",
         "//compiler/import",

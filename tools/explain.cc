@@ -34,7 +34,8 @@ std::vector<Explanation::Op> describeGraph(ProgramOp program) {
     if (auto state = llvm::dyn_cast<StateOp>(op)) {
       label = state.firstName();
       source.module = label.contains('.') ? label.rsplit('.').first.str() : "";
-      if (state.getKind() == "optimizer") source.module = kOptimizerModule;
+      if (llvm::is_contained({"optimizer", "step", "seed"}, state.getKind()))
+        source.module = kOptimizerModule;
     }
     Explanation::Op& entry = graph.emplace_back(Explanation::Op{
         .name = op.getName().stripDialect().str(),

@@ -1,6 +1,7 @@
 #include "tools/load_model.h"
 
 #include "compiler/import/import.h"
+#include "compiler/import/nesting.h"
 #include "compiler/plan_writer.h"
 #include "llvm/Support/SourceMgr.h"
 #include "mlir/Parser/Parser.h"
@@ -17,6 +18,7 @@ namespace fs = std::filesystem;
 
 std::optional<Model> parseModel(std::string_view text, const fs::path& path,
                                 mlir::MLIRContext& context) {
+  expectShallow(text, path.string());
   llvm::SourceMgr sources;
   sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(text, path.string()), {});
   Model model{mlir::parseSourceFile<mlir::ModuleOp>(sources, &context)};

@@ -7,9 +7,15 @@ mlir_library(
             "*.cc",
             "*.h",
         ],
-        exclude = ["import.h"],
+        exclude = [
+            "import.h",
+            "nesting.h",
+        ],
     ),
-    hdrs = ["import.h"],
+    hdrs = [
+        "import.h",
+        "nesting.h",
+    ],
     visibility = ["//third_party:compiler_side"],
     deps = [
         "//compiler:model",

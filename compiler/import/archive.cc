@@ -12,6 +12,9 @@ namespace lockstep::pt2 {
 namespace {
 
 constexpr uint64_t kChunk = uint64_t{1} << 24;
+constexpr uint64_t kLongestText = uint64_t{512} << 20;
+// The most that deflate can do.
+constexpr uint64_t kMostCompression = 1032;
 
 [[noreturn]] void refuse(const llvm::Twine& what) {
   throw ProgramError(what +
@@ -100,6 +103,12 @@ std::string Archive::read(const std::string& name) const {
   if (!file || zip_stat_index(zip_.get(), entry->second, 0, &stat) != 0) {
     throw damaged(zip_strerror(zip_.get()));
   }
+  const bool tensor =
+      llvm::StringRef(name).starts_with("data/") && !llvm::StringRef(name).ends_with(".json");
+  expect(tensor || stat.size <= kLongestText,
+         "the archive's entry " + name + " is over 512 MiB long");
+  expect(stat.size / kMostCompression <= stat.comp_size,
+         "the archive's entry " + name + " claims to be compressed more than 1,032 times");
   // The stated size may be a lie, so memory follows the bytes that arrive. The checksum is compared
   // by the read that finds the end.
   std::string bytes;

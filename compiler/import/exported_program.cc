@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "compiler/import/nesting.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/JSON.h"
 #include "ops/core/shape_inference.h"
@@ -14,27 +15,15 @@ using llvm::StringRef;
 
 constexpr int64_t kSchemaVersion = 8;
 constexpr int64_t kStridedLayout = 7;
-constexpr int kMaxNesting = 200;
+
 constexpr size_t kMaxRank = 64;
 // What lockstep.export notes on the nodes inside a checkpoint.
 constexpr llvm::StringLiteral kCheckpointKey = "lockstep.checkpoint";
 
 // ----------------------------------------------------------------------------------------- JSON
 
-// The parser recurses, so nesting is measured first.
 json::Value parse(StringRef text, StringRef what) {
-  int depth = 0;
-  bool quoted = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (quoted && c == '\\') ++i;
-    if (c == '"') quoted = !quoted;
-    if (quoted) continue;
-    if (c == ']' || c == '}') --depth;
-    if ((c == '[' || c == '{') && ++depth > kMaxNesting) {
-      throw ProgramError(what + " nests more than " + llvm::Twine(kMaxNesting) + " levels deep");
-    }
-  }
+  expectShallow(text, what);
   llvm::Expected<json::Value> value = json::parse(text);
   if (!value) throw ProgramError(what + " is not valid JSON: " + toString(value.takeError()));
   return std::move(*value);

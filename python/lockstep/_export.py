@@ -5,7 +5,9 @@ import dataclasses
 import functools
 import inspect
 import io
+import operator
 import os
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -141,6 +143,12 @@ def _without_kwargs(model: nn.Module, signature: inspect.Signature | None) -> co
     return replaced(model, "forward", named)
 
 
+def _with_any_remainder() -> contextlib.AbstractContextManager[None]:
+    """PyTorch 2.10 looks at the remainder as it works out a pool's size, and so would fix that of a free axis."""
+    rules = sys.modules["torch._meta_registrations"]
+    return replaced(rules, "div_rtn", operator.floordiv)
+
+
 def trace(
     model: nn.Module, example: Batch, dynamic: Dynamic, batch_axis: BatchAxes
 ) -> tuple[torch.export.ExportedProgram, Interface]:
@@ -152,6 +160,7 @@ def trace(
             _TRACING,
             torch.enable_grad(),
             _without_kwargs(model, forward.spelled_out(arguments)),
+            _with_any_remainder(),
             losing_nothing(model),
             carrying_backwards(),
             marking_checkpoints(),

@@ -23,6 +23,7 @@ pytest(
         "test_shapes.py",
         "test_splits.py",
         "test_state.py",
+        "test_written_attention.py",
     ] + SUPPORT,
 )
 
@@ -34,7 +35,9 @@ pytest(
         "test_data.py",
         "test_evaluation.py",
         "test_memory.py",
+        "test_saved_files.py",
         "test_stored_plan.py",
+        "test_tensorboard.py",
     ] + SUPPORT,
     data = glob([
         "version_*",

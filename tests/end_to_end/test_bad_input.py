@@ -115,7 +115,12 @@ def test_label_out_of_range_stops_the_run_and_keeps_finished_steps(
     place = line_of(Classifier.forward, "cross_entropy")
     for part in "step 4", "00003.safetensors", f"{label} is out of range [0, 3)", "input 'y'", place:
         assert part in message
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoints", "metrics.jsonl", "stopped.safetensors"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "checkpoints",
+        "metrics.jsonl",
+        "stopped.safetensors",
+        "tensorboard",
+    ]
     assert Results(tmp_path).losses == finished.losses
     torch.testing.assert_close(load_file(tmp_path / "stopped.safetensors"), finished.weights, rtol=0, atol=0)
 
@@ -184,7 +189,7 @@ def test_failed_write_leaves_no_partial_file(export, tmp_path):
         done = subprocess.run([LOCKSTEP, *arguments], preexec_fn=limit_files, capture_output=True, text=True)
         assert done.returncode == 1, done.stderr
         assert f"{file}: File too large" in done.stderr
-    assert [path.name for path in out.iterdir()] == ["metrics.jsonl"]
+    assert sorted(path.name for path in out.iterdir()) == ["metrics.jsonl", "tensorboard"]
 
 
 def test_condition_of_the_model_is_enforced(export, refused_run):
@@ -200,9 +205,9 @@ def test_condition_of_the_model_is_enforced(export, refused_run):
 def test_earlier_results_are_not_overwritten(convnet, convnet_plan, pictures):
     data = convnet.write(pictures)
     folder = convnet.run(convnet_plan, data).folder
-    before = {path: path.read_bytes() for path in folder.iterdir()}
+    before = {path: path.read_bytes() for path in folder.rglob("*.*")}
     assert "already holds the results" in refusal("run", convnet_plan, "--data", data, "--out", folder)
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
 
 
 @pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="this machine has a GPU")

@@ -86,3 +86,22 @@ ls.program do {
   %loss = ls.if_training %w, %w : f32[]
   ls.output %loss {name = "loss"} : f32[]
 }
+
+// -----
+
+// A custom gradient's ops move to the backward pass, and take the place of floor's.
+// CHECK-LABEL: ls.program
+// CHECK: %[[W:.*]] = ls.state
+// CHECK-NEXT: %[[Y:.*]] = ls.floor %[[W]]
+// CHECK-NEXT: ls.output %[[Y]]
+// CHECK-NEXT: %[[ONE:.*]] = ls.constant
+// CHECK-NEXT: %[[G:.*]] = ls.sin %[[ONE]]
+// CHECK-NEXT: ls.gradient %[[W]], %[[G]]
+ls.program do {
+  %w = ls.state {kind = "parameter", names = ["w"], trainable} : f32[]
+  %value = ls.floor %w : f32[]
+  %g = ls.incoming_gradient %value : f32[]
+  %dw = ls.sin %g : f32[]
+  %loss = ls.custom_gradient %value, %g, %w, %dw : f32[]
+  ls.output %loss {name = "loss"} : f32[]
+}

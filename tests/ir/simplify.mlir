@@ -70,3 +70,24 @@ ls.program do {
   %b = ls.neg %a : f32[4]
   ls.update %s, %b : f32[4], f32[4]
 }
+
+// -----
+
+// The sum of a one-hot row is its one value, if the index is in the row.
+// CHECK-LABEL: ls.program
+// CHECK-NOT: ls.iota
+// CHECK: ls.select {{.*}} -> f32[n]
+// CHECK-NOT: ls.reduce
+ls.program do {
+  %index = ls.input {name = "index"} : i64[n]
+  %g = ls.input {name = "g"} : f32[n]
+  %iota = ls.iota : i64[9]
+  %places = ls.broadcast %iota {axes = [0]} : i64[9] -> i64[n, 9]
+  %indices = ls.broadcast %index {axes = [1]} : i64[n] -> i64[n, 9]
+  %values = ls.broadcast %g {axes = [1]} : f32[n] -> f32[n, 9]
+  %zero = ls.constant {value = 0.0 : f32} : f32[n, 9]
+  %hit = ls.equal %places, %indices : i64[n, 9], i64[n, 9] -> i1[n, 9]
+  %row = ls.select %hit, %values, %zero : i1[n, 9], f32[n, 9], f32[n, 9] -> f32[n, 9]
+  %sum = ls.reduce %row {axes = [1], kind = "sum"} : f32[n, 9] -> f32[n]
+  ls.output %sum {name = "sum"} : f32[n]
+}

@@ -29,6 +29,7 @@ def test_element_types_and_promotion(tmp_path):
         ("exact", lambda a: (a + (2**60 + 1), torch.full_like(a, 2**60 + 1)), a),
         ("booleans", lambda m: (m + m, m * 2.5, m.cumsum(0), m.any(), ~m, m.diff(), m.float().mean()), a > 0),
         ("integer pool", lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), image),
+        ("sum to size", lambda x: (x.sum_to_size(3, 1), x.sum_to_size(2, 3, 4)), randn(2, 3, 4)),
         ("integer product", lambda x: x @ x, image),
         ("float64", lambda x: (x @ x.T).softmax(1).var(), randn(3, 4).double().detach().requires_grad_()),
     )

@@ -88,6 +88,15 @@ def test_other_axes():
         lockstep.compile(model, data[0], **axes).step(data[1])
 
 
+def test_pooling_takes_any_size():
+    model = Lambda(
+        lambda self, x: self.net(x).square().mean(),
+        net=nn.Sequential(nn.Conv2d(1, 2, 1), nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2)),
+    )
+    data = [(torch.randn(2, 1, height, width),) for height, width in [(16, 12), (9, 14), (11, 7)]]
+    assert_same_training(lockstep.compile(model, data[0], dynamic={"x": (2, 3)}, lr=0.1), Eager(model, lr=0.1), data)
+
+
 def test_learning_rates_change_between_steps():
     model, data = Net(), batches()
     trainer = lockstep.compile(model, data[0], lr=0.1, group=[{"match": "last", "lr": 0.2}])

@@ -186,7 +186,7 @@ Command AddInspectCommand(CLI::App& app, Inspector inspector) {
   auto options = std::make_shared<InspectOptions>();
   CLI::App& inspect = *app.add_subcommand(
       "inspect", "Show a plan's inputs, weights, kernels, collectives and peak memory");
-  inspect.add_option("file", options->file, "The plan")->type_name("FILE")->required();
+  inspect.add_option("file", options->file, "The plan")->type_name("FILE");
   AddForecastOptions(inspect, options->forecast);
   const auto add_form = [&](const std::string& flag, std::optional<std::string>& path,
                             const std::string& help) {
@@ -199,6 +199,13 @@ Command AddInspectCommand(CLI::App& app, Inspector inspector) {
   };
   add_form("--html", options->html, "One page with the graph, the passes, memory and collectives")
       ->excludes(add_form("--json", options->json, "The same facts, but for the passes, as JSON"));
+  inspect.final_callback([options] {
+    // In `inspect --json train.plan`, the path is the plan's.
+    for (std::optional<std::string>* path : {&options->html, &options->json}) {
+      if (options->file.empty() && *path) options->file.swap(**path);
+    }
+    if (options->file.empty()) throw CLI::RequiredError("file");
+  });
   inspect
       .add_option("--profile", options->profile,
                   "Add the times from the results of `run --profile`")

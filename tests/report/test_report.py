@@ -1,0 +1,121 @@
+"""`lockstep inspect --json`, and `--html` in a real browser."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from tests.harness import Exported, lockstep, refusal
+from tests.report.browser import firefox
+
+SIZES = "--batch-size", 6, "--devices", "cpu:0,cpu:1", "--split", "1,2"
+HOSTILE = "</script><img src=x onerror=document[`title`]=`taken`><!--"
+ENTER = "\ue007"
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh())
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, x):
+        loss = self.head(self.encoder(x)).square().mean()
+        return {"loss": loss, HOSTILE: loss * 2}
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    exported = Exported(tmp_path_factory.mktemp("small"), Model(), {"x": torch.randn(4, 4)})
+    plan = exported.compile(optimizer="adam")
+    return exported, plan, exported.run(plan, [{"x": torch.randn(6, 4)}] * 3, profile=True).folder
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with firefox(tmp_path_factory.mktemp("firefox")) as browser:
+        yield browser
+
+
+def view(browser, name):
+    browser.click(f"//nav/a[.='{name}']")
+    browser.find(f"//nav/a[.='{name}' and @aria-current]")
+
+
+def test_json(small):
+    _, plan, results = small
+    report = json.loads(lockstep("inspect", "--json", plan, *SIZES, "--profile", results).stdout)
+    assert report["format"] == 1 and report["inputs"] == [
+        {"name": "x", "dtype": "float32", "shape": ["batch", "4"], "batch_axis": 0}
+    ]
+    assert [output["name"] for output in report["outputs"]] == ["loss", HOSTILE]
+    text, memory = lockstep("inspect", plan, *SIZES).stdout, report["memory"]
+    assert [device["rows"] for device in memory["devices"]] == [2, 4]
+    assert all(f"{device['peak']:,}" in text for device in memory["devices"])
+    assert max(sum(moment["by_kind"]) for moment in memory["timeline"]) == memory["devices"][1]["peak"]
+    assert f"Collectives: {len(report['collectives'])} a step" in text
+    product = next(op for op in report["graph"] if op["op"] == "matmul")
+    assert (product["module"], product["types"]) == ("encoder.0", ["f32[batch, 8] split(0)"])
+    assert report["graph"][product["operands"][0]]["label"] == "x" and "test_report.py:" in product["source"]
+    assert sum(row["operations"] for row in report["profile"]) == 2 * 6 * (2 * 4 * 8 + 3 * 8 * 2)
+
+
+def test_refusals(small, tmp_path):
+    exported, plan, results = small
+    assert "profile of another plan" in refusal("inspect", exported.compile(eval=True), "--json", "--profile", results)
+    assert "not a trace.json" in refusal("inspect", plan, "--json", "--profile", results / "metrics.jsonl")
+    assert "needs --html or --json" in refusal("inspect", plan, "--profile", results)
+    assert "would overwrite" in refusal("inspect", plan, "--html", plan)
+    assert "nowhere" in refusal("inspect", plan, "--html", tmp_path / "nowhere" / "report.html")
+
+
+def test_every_view(small, browser, tmp_path):
+    _, plan, results = small
+    lockstep("inspect", plan, *SIZES, "--profile", results, "--html", tmp_path / "report.html")
+    browser.open(tmp_path / "report.html")
+    assert browser.texts("summary b") == ["model", "encoder", "head", "optimizer"]
+    browser.click("//summary[@title='head']")
+    row = "//summary[@title='head']/..//tr[td[starts-with(., 'matmul')]]"
+    browser.find(row + "//span[@class='placement ' and .='split(0)']")
+    browser.find(row + "//span[.='partial(sum)']")
+    browser.click(row + "//a[contains(., '^')]")
+    browser.find("//summary[@title='encoder.2']/..//tr[@class='found']")
+
+    view(browser, "Passes")
+    browser.click("//option[.='add-optimizer']")
+    browser.find("//h2[starts-with(., 'After add-optimizer')]")
+    browser.type("//input[@type='search']", "exp_avg_sq")
+    assert len(browser.texts(".line.added")) == 6 and not browser.texts(".line:not(.added)")
+
+    view(browser, "Memory")
+    assert len(browser.texts("svg path")) == 5 and browser.texts("td:first-child") == ["cpu:0", "cpu:1"]
+    for name, cell in ("Collectives", "allreduce sum"), ("Kernels", "matmul"), ("Profile", "matmul"), ("Plan", HOSTILE):
+        view(browser, name)
+        assert cell in browser.texts("td")
+    assert browser.run(
+        "return [document.title, document.images.length, performance.getEntriesByType('resource').length]"
+    ) == [plan.name, 0, 0]
+
+
+def test_without_sizes_it_says_which(small, browser, tmp_path):
+    (tmp_path / "report.html").write_text(lockstep("inspect", small[1], "--html").stdout)
+    browser.open(tmp_path / "report.html")
+    view(browser, "Memory")
+    assert browser.texts("main code") == ["--size batch=N"]
+
+
+def test_gpt2_draws_only_what_is_open(browser, tmp_path):
+    config = transformers.GPT2Config(
+        vocab_size=50, n_embd=16, n_head=2, use_cache=False, bos_token_id=0, eos_token_id=0
+    )
+    example = {name: torch.randint(50, (2, 8)) for name in ("input_ids", "labels")}
+    plan = Exported(tmp_path, transformers.GPT2LMHeadModel(config), example).compile(optimizer="adamw")
+    lockstep("inspect", plan, "--batch-size", 4, "--html", tmp_path / "report.html")
+    browser.open(tmp_path / "report.html")
+    browser.type("//input[@type='search']", "h.11.mlp.act" + ENTER)
+    browser.find("//summary[@title='transformer.h.11.mlp.act']/..//td[starts-with(., 'tanh')]")
+    for name in "Graph", "Passes", "Memory", "Kernels", "Plan":
+        view(browser, name)
+        assert 10 < len(browser.texts("main *")) < 6000
