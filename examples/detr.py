@@ -1,6 +1,7 @@
 """DETR with ResNet-50 (Carion and others, 2020): detection at any image size, and then fine-tuning.
 
-The scenes are coloured rectangles on noise, so nothing but the model is downloaded.
+The scenes are flowers pasted on a view of a palace, so nothing but the model is downloaded. The two photographs
+come with scikit-learn, and are by danielbuechele and vultilion, under CC BY 2.0.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import copy
 
 import torch
 import transformers
+from sklearn.datasets import load_sample_images
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -57,22 +59,25 @@ class Detector(nn.Module):
         return torch.stack([set_loss(*output, **targets) for output in outputs]).sum() if targets else outputs[-1]
 
 
+def resized(photo: Tensor, height: int, width: int) -> Tensor:
+    return F.interpolate(photo[None], (height, width), mode="bilinear", antialias=True)[0]
+
+
 def scenes(rows: int, height: int, width: int) -> Batch:
-    image, mask = 0.3 * torch.randn(rows, 3, height, width), torch.ones(rows, height, width, dtype=torch.int64)
+    """Each row is narrower than the one before, and padded. A flower's label is how its colours are rotated."""
+    palace, flower = (torch.tensor(photo).permute(2, 0, 1) / 58 - 2 for photo in load_sample_images().images)
+    image, mask = torch.zeros(rows, 3, height, width), torch.zeros(rows, height, width, dtype=torch.int64)
     count = torch.randint(1, 4, (rows,))
     targets = int(count.max())
     boxes = torch.cat([0.3 + 0.4 * torch.rand(rows, targets, 2), 0.15 + 0.35 * torch.rand(rows, targets, 2)], -1)
     labels = torch.randint(3, (rows, targets))
     for row in range(rows):
-        used = width - row * width // 16
+        used, (top, left) = width - row * width // 16, torch.randint(150, (2,)).tolist()
+        image[row, :, :, :used], mask[row, :, :used] = resized(palace[:, top:, left:], height, used), 1
         for (x, y, w, h), label in zip(boxes[row, : count[row]].tolist(), labels[row].tolist(), strict=False):
-            image[
-                row,
-                label,
-                int((y - h / 2) * height) : int((y + h / 2) * height),
-                int((x - w / 2) * used) : int((x + w / 2) * used),
-            ] += 2
-        image[row, :, :, used:] = mask[row, :, used:] = 0
+            spot = image[row, :, int((y - h / 2) * height) : int((y + h / 2) * height)]
+            spot = spot[..., int((x - w / 2) * used) : int((x + w / 2) * used)]
+            spot.copy_(resized(flower[:, 80:380, 160:460].roll(label, 0), *spot.shape[1:]))
     return {"image": image, "mask": mask, "boxes": boxes, "labels": labels, "count": count}
 
 

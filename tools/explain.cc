@@ -1,6 +1,7 @@
 #include "tools/explain.h"
 #include "compiler/pipeline.h"
 #include "llvm/Support/Compression.h"
+#include "ops/collectives.h"
 #include "ops/core/location.h"
 #include "ops/program.h"
 #include "passes/stage.h"
@@ -22,10 +23,29 @@ std::string describeType(mlir::Type type) {
   return llvm::StringRef(text).split('<').second.drop_back().str();
 }
 
+// Those that an output or a buffer is computed from.
+llvm::DenseSet<mlir::Operation*> forwardOps(ProgramOp program) {
+  llvm::DenseSet<mlir::Operation*> needed;
+  llvm::DenseSet<mlir::Value> values;
+  for (mlir::Operation& op : llvm::reverse(*program.getBody())) {
+    auto state = llvm::isa<UpdateOp>(op) ? op.getOperand(0).getDefiningOp<StateOp>() : nullptr;
+    if (llvm::isa<OutputOp>(op) || (state && state.getKind() == "buffer")) needed.insert(&op);
+    if (!needed.contains(&op)) continue;
+    for (mlir::OpOperand& operand : op.getOpOperands()) {
+      // A bucket may hold gradients beside the loss.
+      if (llvm::isa<AllReduceOp>(op) && !values.contains(op.getResult(operand.getOperandNumber())))
+        continue;
+      values.insert(operand.get());
+      needed.insert(operand.get().getDefiningOp());
+    }
+  }
+  return needed;
+}
+
 std::vector<Explanation::Op> describeGraph(ProgramOp program) {
   std::vector<Explanation::Op> graph;
   llvm::DenseMap<mlir::Operation*, size_t> numbers;
-  bool forward = true;
+  const llvm::DenseSet<mlir::Operation*> forward = forwardOps(program);
   for (mlir::Operation& op : *program.getBody()) {
     numbers[&op] = graph.size();
     SourceLine source = sourceOf(op.getLoc());
@@ -42,11 +62,10 @@ std::vector<Explanation::Op> describeGraph(ProgramOp program) {
         .label = label.str(),
         .module = source.module,
         .source = source.file.empty() ? "" : source.file + ":" + std::to_string(source.line),
-        .forward = forward});
+        .forward = forward.contains(&op)});
     for (const mlir::Value operand : op.getOperands())
       entry.operands.push_back(numbers.lookup(operand.getDefiningOp()));
     for (const mlir::Type type : op.getResultTypes()) entry.types.push_back(describeType(type));
-    if (llvm::isa<OutputOp>(op)) forward = false;
   }
   return graph;
 }

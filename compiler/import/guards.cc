@@ -207,7 +207,7 @@ bool testsRemainder(const Condition& condition) {
 
 StringRef reasonFor(const Condition& condition) {
   if (testsRemainder(condition)) {
-    return "export fixed this remainder, as it does for pooling; docs/ops.md says how to free it";
+    return "export fixed this remainder, as it does for pooling; lockstep.export leaves it free";
   }
   return condition.kind == Condition::Kind::Equal
              ? "the model needs these sizes to agree, as they did at export"

@@ -83,7 +83,10 @@ std::string ToJson(const Manifest& manifest) {
 
 std::optional<Manifest> ManifestFromJson(std::string_view text) {
   try {
-    const Json all = Json::parse(text);
+    const Json all = Json::parse(text, [](int, Json::parse_event_t, const Json& value) {
+      Expect(!value.is_number_float());  // which need not fit an integer
+      return true;
+    });
     Manifest manifest{.run = all.at("run").get<std::string>(),
                       .step = Count(all, "step"),
                       .data = ReadPosition(all.at("data"))};

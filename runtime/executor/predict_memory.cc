@@ -23,6 +23,7 @@ class Rehearsal {
   absl::StatusOr<MemoryForecast> Run() {
     LOCKSTEP_RETURN_IF_ERROR(sizes_.Bind(question_.symbols, question_.rows));
     LOCKSTEP_RETURN_IF_ERROR(Start());
+    forecast_.timeline = {{0, now_}};
     int64_t repeated_rows = 0;
     uint32_t repeat = 0;
     const auto& commands = *program_.commands();

@@ -32,6 +32,8 @@ def test_recipes(convnet):
         (b"lr = 1\n" + b"#" * 2**20, "over 1 MiB"),
         (b"lr = " + b"[" * 100_000, "nested"),
         (b"a" + b".a" * 100_000 + b" = 1", "no recipe key 'a'"),
+        (b"[[~group]]", "expected bare key"),
+        ("é = 1".encode(), "recipe.toml:1: "),
         (b"weight-decay = 1\nweight_decay = 2", "given twice"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -58,6 +58,7 @@ def test_json(small):
     assert f"Collectives: {len(report['collectives'])} a step" in text
     product = next(op for op in report["graph"] if op["op"] == "matmul")
     assert (product["module"], product["types"]) == ("encoder.0", ["f32[batch, 8] split(0)"])
+    assert [op["forward"] for op in report["graph"] if op["op"] == "matmul"] == [True] * 2 + [False] * 3
     assert report["graph"][product["operands"][0]]["label"] == "x" and "test_report.py:" in product["source"]
     assert sum(row["operations"] for row in report["profile"]) == 2 * 6 * (2 * 4 * 8 + 3 * 8 * 2)
 

@@ -134,7 +134,7 @@ absl::StatusOr<std::vector<ProfileRow>> ReadTrace(const plan::Program& program,
     for (const nlohmann::json& event : trace.at("traceEvents")) {
       if (event.at("ph") != "X" || event.at("tid") != 0) continue;
       const nlohmann::json& details = event.at("args");
-      const auto index = details.at("command").get<uint32_t>();
+      const auto index = details.at("command").get_ref<const uint64_t&>();
       const plan::Command* command =
           index < program.commands()->size() ? program.commands()->Get(index) : nullptr;
       if (command == nullptr || event.at("name") != NameOf(program, *command))
