@@ -6,6 +6,7 @@ come with scikit-learn, and are by danielbuechele and vultilion, under CC BY 2.0
 
 import argparse
 import copy
+from typing import Any
 
 import torch
 import transformers
@@ -16,7 +17,7 @@ from torch.nn import functional as F
 import lockstep
 from examples.beside import Batch, eager_step, largest_gap, report
 
-DYNAMIC = {"image": (2, 3), "mask": (1, 2), "boxes": 1, "labels": 1}
+DYNAMIC = {"image": (2, 3), "mask": (1, 2), "boxes": (1,), "labels": (1,)}
 
 
 def generalised_iou(a: Tensor, b: Tensor) -> Tensor:
@@ -93,7 +94,13 @@ def eager_losses(model: nn.Module, data: list[Batch]) -> list[float]:
 def run(detr: transformers.DetrForObjectDetection, sizes: list[tuple[int, int]], steps: int) -> dict[str, float]:
     model = Detector(detr).eval()  # which switches dropout off; this model's batch norm is frozen anyway
     data = [scenes(4, 160 + 16 * (step % 3), 208 - 24 * (step % 2)) for step in range(steps)]
-    recipe = {"optimizer": "adamw", "lr": 1e-5, "weight_decay": 1e-4, "clip_norm": 0.1, "group": ["*backbone*:lr=1e-6"]}
+    recipe: dict[str, Any] = {
+        "optimizer": "adamw",
+        "lr": 1e-5,
+        "weight_decay": 1e-4,
+        "clip_norm": 0.1,
+        "group": ["*backbone*:lr=1e-6"],
+    }
     gaps, curves = {}, {}
     for devices in 1, 4:
         trainer = lockstep.compile(

@@ -4,6 +4,7 @@ The noise comes in with the batch only so that PyTorch can be given the same; fo
 """
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,8 +41,8 @@ def run(steps: int, compared: int) -> dict[str, float]:
     games = [Game(generator, critic, player) for player in ("critic", "generator")]
     data = [ring(125) for _ in range(steps)]
 
-    adam = {"optimizer": "adam", "beta1": 0.5}
-    devices = {"devices": "cpu:0,cpu:1,cpu:2", "split": "1,0,3"}
+    adam: dict[str, Any] = {"optimizer": "adam", "beta1": 0.5}
+    devices: dict[str, Any] = {"devices": "cpu:0,cpu:1,cpu:2", "split": "1,0,3"}
     judge = lockstep.compile(games[0], data[0], group="generator:frozen", lr=2e-3, **adam, **devices)
     forger = lockstep.compile(games[1], data[0], group="critic:frozen", lr=5e-4, **adam, share=judge)
     losses = [trainer.step(batch) for batch in data for trainer in (judge, forger)]

@@ -4,6 +4,7 @@ It starts from random weights, and learns to tell the directions of noisy stripe
 """
 
 import copy
+from typing import Any
 
 import torch
 import transformers
@@ -23,7 +24,7 @@ def run(config: transformers.PvtV2Config, side: int, steps: int) -> float:
     torch.manual_seed(0)
     model = transformers.PvtV2ForImageClassification(config)
     data = [stripes(8 - step % 3, side) for step in range(steps)]
-    saving = {"recompute": "*.blocks.*", "zero": 2, "precision": "f16", "loss_scale": 1024}
+    saving: dict[str, Any] = {"recompute": "*.blocks.*", "zero": 2, "precision": "f16", "loss_scale": 1024}
     trainer = lockstep.compile(model, data[0], devices="cpu:0,cpu:1", optimizer="adamw", lr=1e-5, **saving)
     losses = [trainer.step(batch) for batch in data]
 
@@ -35,4 +36,4 @@ def run(config: transformers.PvtV2Config, side: int, steps: int) -> float:
 
 
 if __name__ == "__main__":
-    run(transformers.PvtV2Config(num_labels=4), side=224, steps=20)
+    run(transformers.PvtV2Config(id2label=dict(enumerate("|/-\\"))), side=224, steps=20)

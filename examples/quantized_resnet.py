@@ -54,7 +54,7 @@ class Quantizer(nn.Module):
                 self.step.copy_(torch.maximum(self.step, 2 * typical / self.high**0.5))
         if self.mode != "quantize":
             return x
-        quantized: Tensor = Quantize.apply(x, self.step.abs() + 1e-4, self.low, self.high, 0.01)  # type: ignore[no-untyped-call]
+        quantized: Tensor = Quantize.apply(x, self.step.abs() + 1e-4, self.low, self.high, 0.01)
         return quantized
 
 
@@ -93,7 +93,7 @@ def run(net: nn.Module, train: TensorDataset, test: TensorDataset, steps: int) -
     loader = DataLoader(train, 128, shuffle=True, drop_last=True)
     stream: Iterator[list[Tensor]] = itertools.chain.from_iterable(itertools.repeat(loader))
     model, example = Classifier(net), next(stream)
-    recipe = {"momentum": 0.9, "schedule": "cosine", "schedule_steps": steps}
+    recipe: dict[str, Any] = {"momentum": 0.9, "schedule": "cosine", "schedule_steps": steps}
 
     def accuracy(name: str, evaluate: Any) -> float:
         share = sum(int(evaluate(batch)[1]) for batch in DataLoader(test, 500)) / len(test)

@@ -89,7 +89,7 @@ def name_of(place: Place) -> str:
 def by_place(settings: Mapping[str, Any], leaves: Mapping[Place, Any], key: str) -> dict[Place, Any]:
     """Settings name one tensor, or an argument for all the tensors in it."""
     tensors = [place for place, leaf in leaves.items() if isinstance(leaf, torch.Tensor)]
-    found = {}
+    found: dict[Place, Any] = {}
     for name, setting in settings.items():
         places = [place for place in tensors if name in (place[0], name_of(place))]
         if not places:

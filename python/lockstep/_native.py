@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import dlpack
 
 from lockstep import _files
 from lockstep._errors import Error
@@ -48,7 +49,7 @@ def _library() -> ctypes.CDLL:
 def _read(pointer: Any) -> tuple[dict[str, Any], list[Tensor]]:
     answer = pointer.contents
     fields = json.loads(answer.fields)
-    tensors = [torch.from_dlpack(_new_capsule(tensor, _DLTENSOR, None)) for tensor in answer.tensors[: answer.count]]
+    tensors = [dlpack.from_dlpack(_new_capsule(tensor, _DLTENSOR, None)) for tensor in answer.tensors[: answer.count]]
     _library().lockstep_forget(pointer)
     if "error" in fields:
         raise Error(fields["error"])
@@ -61,7 +62,7 @@ def _capsule(name: str, tensor: Any) -> Any:
         raise Error(f"'{name}' must be a dense tensor with values")
     if tensor.dtype in (torch.uint16, torch.uint32):
         tensor = tensor.long()
-    return torch.to_dlpack(tensor.detach().cpu().resolve_neg().contiguous())
+    return dlpack.to_dlpack(tensor.detach().cpu().resolve_neg().contiguous())
 
 
 def path_tensor(path: str | os.PathLike[str]) -> Tensor:
@@ -122,7 +123,7 @@ class Workshop:
         self._handle = _library().lockstep_open(job.handle)
         self._owner = os.getpid()
         self._lock = threading.Lock()
-        weakref.finalize(self, _close, self._handle, self._owner).atexit = False
+        weakref.finalize(self, _close, self._handle, self._owner).atexit = False  # type: ignore[misc]
 
     def __reduce__(self) -> Any:
         raise TypeError("a trainer cannot be copied or pickled; use its save() or state_dict()")

@@ -46,9 +46,9 @@ class Recipe:
         if self.keys.pop("eval", False):
             raise Error("a trainer needs no `eval`: its evaluate() compiles that plan")
         self.batch_axes = dict(_pairs("batch_axis", self.keys.pop("batch_axis", [])))
-        self.ragged: dict[str, list[int | None]] = {}
+        self.ragged: dict[str, list[int]] = {}
         for name, axis in _pairs("ragged", self.keys.pop("ragged", [])):
-            self.ragged.setdefault(name, []).append(axis)
+            self.ragged.setdefault(name, []).append(axis or 0)
         groups = _listed(self.keys.get("group", []))
         # The compiler numbers the groups, and counts a repeated one where it stands last.
         self.keys["group"] = [group for place, group in enumerate(groups) if group not in groups[place + 1 :]]

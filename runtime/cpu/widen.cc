@@ -18,6 +18,17 @@ int64_t WideBytes(int64_t elements) {
   return (bytes + kBlockAlignment - 1) / kBlockAlignment * kBlockAlignment;
 }
 
+template <typename From, typename To>
+[[gnu::always_inline]] inline void ConvertRun(const From* from, To* to, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) to[i] = static_cast<To>(from[i]);
+}
+
+// Without F16C, each float16 takes a call.
+template <typename From, typename To>
+[[gnu::target("avx2,f16c")]] void ConvertRunInVectors(const From* from, To* to, int64_t count) {
+  ConvertRun(from, to, count);
+}
+
 // The workspace is the widened tensors, and then the float32 call's own.
 template <typename Half>
 class Widened final : public LibraryCall {
@@ -50,9 +61,11 @@ class Widened final : public LibraryCall {
   void Convert(const std::byte* from, std::byte* to, int64_t count) const {
     const auto* source = reinterpret_cast<const From*>(from);
     auto* target = reinterpret_cast<To*>(to);
+    const bool vectors = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c");
+    const auto convert = vectors ? ConvertRunInVectors<From, To> : ConvertRun<From, To>;
     ParallelFor(count < kParallelElements ? 1 : threads_, count,
                 [&](int, int64_t begin, int64_t end) {
-                  for (int64_t i = begin; i < end; ++i) target[i] = static_cast<To>(source[i]);
+                  convert(source + begin, target + begin, end - begin);
                 });
   }
 

@@ -4,9 +4,9 @@ import os
 import sys
 from pathlib import Path
 
-import lockstep
 import torch
 
+import lockstep
 from tests.python.models import Eager, assert_close, assert_same_training, batches, normalised
 
 folder, scenario = Path(sys.argv[1]), sys.argv[2]

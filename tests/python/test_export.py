@@ -3,7 +3,6 @@
 import json
 import random
 
-import lockstep
 import pytest
 import torch
 from torch import nn
@@ -11,6 +10,7 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
+import lockstep
 from tests import harness
 from tests.python.models import Eager, Lambda, Net, assert_close, assert_same_training, batches
 

@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 import lockstep
-
 from tests.harness import LOCKSTEP
 from tests.python.models import Eager, assert_close, assert_same_training, batches, normalised
 

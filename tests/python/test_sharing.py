@@ -3,11 +3,11 @@
 import copy
 import gc
 
-import lockstep
 import pytest
 import torch
 from torch import nn
 
+import lockstep
 from tests.python.models import Eager, Lambda, Net, assert_close, assert_same_training, batches
 
 

@@ -1,11 +1,11 @@
 import copy
 
-import lockstep
 import pytest
 import torch
 import transformers
 from torch import nn
 
+import lockstep
 from tests.python.models import Lambda, Net, assert_close, batches
 
 

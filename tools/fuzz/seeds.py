@@ -31,7 +31,7 @@ class Model(nn.Module):
         self.conv = nn.Conv1d(2, 3, 3, 2)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        scores = self.conv(x)[y > 0].transpose(1, 2).flatten(0, 1)
+        scores: Tensor = self.conv(x)[y > 0].transpose(1, 2).flatten(0, 1)
         return scores.softmax(1)[:, 1:].sum()
 
 
