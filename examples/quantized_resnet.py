@@ -54,7 +54,8 @@ class Quantizer(nn.Module):
                 self.step.copy_(torch.maximum(self.step, 2 * typical / self.high**0.5))
         if self.mode != "quantize":
             return x
-        quantized: Tensor = Quantize.apply(x, self.step.abs() + 1e-4, self.low, self.high, 0.01)
+        step = self.step.abs() + 1e-4
+        quantized: Tensor = Quantize.apply(x, step, self.low, self.high, 0.01)  # type: ignore[no-untyped-call]
         return quantized
 
 

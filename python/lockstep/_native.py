@@ -62,7 +62,7 @@ def _capsule(name: str, tensor: Any) -> Any:
         raise Error(f"'{name}' must be a dense tensor with values")
     if tensor.dtype in (torch.uint16, torch.uint32):
         tensor = tensor.long()
-    return dlpack.to_dlpack(tensor.detach().cpu().resolve_neg().contiguous())
+    return dlpack.to_dlpack(tensor.detach().cpu().resolve_neg().contiguous())  # type: ignore[attr-defined]
 
 
 def path_tensor(path: str | os.PathLike[str]) -> Tensor:
