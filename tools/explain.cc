@@ -1,5 +1,6 @@
 #include "tools/explain.h"
 #include "compiler/pipeline.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Compression.h"
 #include "ops/collectives.h"
 #include "ops/core/location.h"

@@ -1,6 +1,7 @@
 #include "ops/core/location.h"
 
 #include "mlir/IR/BuiltinAttributes.h"
+#include "mlir/IR/BuiltinTypes.h"
 
 namespace lockstep {
 

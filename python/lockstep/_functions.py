@@ -113,8 +113,8 @@ def _carrying(kind: Any) -> Callable[..., Any]:
 
     def replacement(*args: Any, **kwargs: Any) -> Any:
         graph = traced_graph()
-        # A forward that calls its base class's is one function, with one backward.
-        if graph is None or (args and isinstance(args[0], _Context)):
+        # Only `apply` brings in the backward. It switches gradients off, and makes a context of its own.
+        if graph is None or torch.is_grad_enabled() or (args and isinstance(args[0], _Context)):
             return original(*args, **kwargs)
         inputs = args if separate_setup else args[1:]
 

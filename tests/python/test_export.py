@@ -117,6 +117,8 @@ FUNCTIONS = {
     "several": several,
     "in place": lambda self, x: (InPlace.apply(x), x * x)[1],
     "inherited": lambda self, x: Inherited.apply(x),
+    "not applied": lambda self, x: Inherited.forward(None, x) + x,
+    "chained": lambda self, x: Inherited.apply(Round.apply(x * 3) / 2),
     "late": defined_late,
     "no_grad": without_gradient,
     "checkpointed": lambda self, x: checkpoint(lambda x: ClippedSign.apply(x.sin()) * x, x, use_reentrant=True),

@@ -16,11 +16,6 @@ DLDataType TypeOf(plan::DType dtype) {
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * runtime::ByteWidth(dtype)), 1};
 }
 
-struct Owner {
-  runtime::Tensor tensor;
-  DLManagedTensor managed{};
-};
-
 }  // namespace
 
 absl::StatusOr<runtime::TensorView> ViewOf(const DLTensor& tensor) {
@@ -47,18 +42,17 @@ absl::StatusOr<runtime::TensorView> ViewOf(const DLTensor& tensor) {
 }
 
 DLManagedTensor* HandOver(runtime::Tensor tensor) {
-  auto* owner = new Owner{std::move(tensor)};
-  runtime::Tensor& kept = owner->tensor;
-  owner->managed = {.dl_tensor = {.data = kept.bytes.data(),
-                                  .device = {kDLCPU, 0},
-                                  .ndim = static_cast<int32_t>(kept.shape.size()),
-                                  .dtype = TypeOf(kept.dtype),
-                                  .shape = kept.shape.data()},
-                    .manager_ctx = owner,
-                    .deleter = [](DLManagedTensor* managed) {
-                      delete static_cast<Owner*>(managed->manager_ctx);
-                    }};
-  return &owner->managed;
+  auto* kept = new runtime::Tensor(std::move(tensor));
+  return new DLManagedTensor{.dl_tensor = {.data = kept->bytes.data(),
+                                           .device = {kDLCPU, 0},
+                                           .ndim = static_cast<int32_t>(kept->shape.size()),
+                                           .dtype = TypeOf(kept->dtype),
+                                           .shape = kept->shape.data()},
+                             .manager_ctx = kept,
+                             .deleter = [](DLManagedTensor* managed) {
+                               delete static_cast<runtime::Tensor*>(managed->manager_ctx);
+                               delete managed;
+                             }};
 }
 
 }  // namespace lockstep::binding
