@@ -74,8 +74,8 @@ void callLibm(Operation* op, mlir::SymbolTable& symbols) {
   op->erase();
 }
 
-// x * P(x^2) / Q(x^2), fitted for the least relative error, which is 3.1e-7 in float32. It takes a
-// third of the instructions of MLIR's, which has three pieces.
+// x * P(x^2) / Q(x^2), fitted for the least relative error, which is 3.1e-7 in float32. MLIR's
+// own has three pieces, and selects each coefficient.
 void expandErf(math::ErfOp op) {
   constexpr float kLargest = 3.92F;  // from here on the result rounds to 1
   constexpr std::array kP = {2.30382284e-4F, 3.58117558e-3F, 5.14987037e-2F, 0.189720035F,

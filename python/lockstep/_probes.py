@@ -36,9 +36,14 @@ def _signs(like: Tensor, pattern: int) -> Tensor:
     return signs
 
 
+def comparable(tensor: Tensor) -> Tensor:
+    """In float64, with large numbers for those that are not finite."""
+    return tensor.detach().double().nan_to_num(1e30, 1e30, -1e30)
+
+
 def _fingerprint(tensor: Tensor) -> tuple[Tensor, ...]:
     """The sum of its squares, and its signed sums."""
-    wide = tensor.detach().double().nan_to_num(1e30, 1e30, -1e30)
+    wide = comparable(tensor)
     return (wide * wide).sum(), *((wide * _signs(wide, pattern)).sum() for pattern in range(PATTERNS))
 
 

@@ -16,7 +16,7 @@ from lockstep._batches import Batch, Forward
 from lockstep._checkpoints import marking_checkpoints
 from lockstep._errors import Error
 from lockstep._honesty import refuse_hooks
-from lockstep._probes import PATTERNS, Probed
+from lockstep._probes import PATTERNS, Probed, comparable
 from lockstep._trainer import Trainer, compile
 
 # With so little momentum, SGD's buffer is the last gradient.
@@ -71,7 +71,7 @@ def _relative(distance: float, norm: float) -> float:
 
 
 def _norm(tensor: Tensor) -> float:
-    return float(tensor.double().nan_to_num(1e30, 1e30, -1e30).norm())
+    return float(comparable(tensor).norm())
 
 
 def _outputs(probed: Probed, theirs: Mapping[str, Tensor], ours: Mapping[str, float]) -> Iterator[_Finding]:
@@ -123,7 +123,7 @@ def _buffers(probed: Probed, ours: Mapping[str, Tensor]) -> Iterator[_Finding]:
     for name, buffer in probed.model.named_buffers():
         if f"model.{name}" in ours:
             path, _, own = name.rpartition(".")
-            found, wanted = (x.double().nan_to_num(1e30, 1e30, -1e30) for x in (ours[f"model.{name}"], buffer))
+            found, wanted = comparable(ours[f"model.{name}"]), comparable(buffer)
             yield _Finding(path, f"buffer '{own}'", _relative(_norm(found - wanted), max(_norm(wanted), _NEGLIGIBLE)))
 
 

@@ -2,11 +2,11 @@
 
 import torch
 import transformers as hf
-from scipy.optimize import linear_sum_assignment
 from torch import nn
 from torch.nn import functional as F
 from torchvision.models.resnet import BasicBlock
 
+from lockstep import assign
 from tests.end_to_end.reports import assert_gathers_only_row_counts, gathers
 from tests.end_to_end.wrappers import SEQUENCE_AXES, Classifier, TokenPredictor, labelled, sentences
 
@@ -96,18 +96,6 @@ def test_encoder_decoder_with_a_length_from_the_data(export):
         for rows, frames, room in ((5, 13, 8), (2, 21, 11), (1, 4, 3))
     ]
     export(Transcriber(), batches[0], {"sound": (0, 1), "said": (0, 1)}).check_training(batches)
-
-
-@torch.library.custom_op("lockstep::assign", mutates_args=())
-def assign(cost: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
-    """For cost [rows, targets, queries], the query matched to each of a row's first `count` targets, then 0."""
-    matched = count.new_zeros(cost.shape[:2])
-    for row, targets in enumerate(count.tolist()):
-        matched[row, :targets] = torch.as_tensor(linear_sum_assignment(cost[row, :targets])[1])
-    return matched
-
-
-assign.register_fake(lambda cost, count: count.new_empty(cost.shape[:2]))
 
 
 class Detector(nn.Module):

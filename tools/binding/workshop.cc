@@ -191,9 +191,8 @@ absl::StatusOr<Reply> Workshop::Write(const Request& request, PlanId id) {
   for (const std::string name : request.fields.at("names")) {
     LOCKSTEP_ASSIGN_OR_RETURN(states.emplace_back(), StateOf(id, name));
   }
-  LOCKSTEP_ASSIGN_OR_RETURN(const auto unknown,
-                            runtime::LoadStates(*session_, states, given.tensors));
-  return Reply{{{"unknown", unknown}}};
+  LOCKSTEP_RETURN_IF_ERROR(runtime::LoadStates(*session_, states, given.tensors).status());
+  return Reply();
 }
 
 absl::StatusOr<Reply> Workshop::Load(const Request& request, PlanId id) {
