@@ -15,6 +15,8 @@ using mlir::Operation;
 using mlir::Value;
 
 constexpr int64_t kCheap = 14;
+// A division. Less than this may be repeated for every element that a broadcast reaches.
+constexpr int64_t kSlight = 8;
 // An activation function, which takes about as long as writing a tensor and reading it back.
 constexpr int64_t kAffordable = 28;
 // Within this many ops, two uses may well be in one kernel.
@@ -133,6 +135,15 @@ class StorageChooser {
     });
   }
 
+  static bool isBroadcast(Value value) {
+    return llvm::any_of(value.getUsers(), [](Operation* user) {
+      auto view = llvm::dyn_cast<View>(user);
+      return view && !view->use_empty() &&
+             ((llvm::isa<BroadcastOp>(user) && view.repeatsElements()) ||
+              isBroadcast(view->getResult(0)));
+    });
+  }
+
   // Where the value is last read, itself or through views and such trifles as adding a bias.
   int64_t lastUse(Value value, int depth = 0) const {
     constexpr int kDeepest = 10;
@@ -187,7 +198,10 @@ class StorageChooser {
       if (!repeated) work.fullReads.insert_range(own.fullReads);
     }
     Operation* onlyUser = nullptr;
-    const bool cheap = work.cost <= kCheap && work.fullReads.size() <= 1 && !work.readsGathered;
+    const bool spread =
+        work.cost >= kSlight && typeOf(result).elements() != 1 && isBroadcast(result);
+    const bool cheap =
+        work.cost <= kCheap && work.fullReads.size() <= 1 && !work.readsGathered && !spread;
     if (work.cost > kMostInlined ||
         (!cheap && isReused(result, onlyUser) && !isWorthRepeating(result, work))) {
       stored_.insert(result);

@@ -30,7 +30,8 @@ struct Pointer {
     const mlir::Location location = nest.location();
     Placed active = access.active;
     if (access.index.isVector() && !active) active = nest.constant(b.getBoolAttr(true));
-    if (active) active = vector ? nest.splat(active) : anyLane(nest, active);
+    const bool byLane = access.index.isVector() || (vector && active && active.isVector());
+    if (active) active = byLane ? nest.splat(active) : anyLane(nest, active);
     mask = active.value;
     const Value one = nest.integer(1).value;
     depth = std::max({minimumDepth, access.index.depth, active.depth});
@@ -39,11 +40,12 @@ struct Pointer {
     address =
         b.create<LLVM::GEPOp>(location, vectorIf(access.index.isVector(), nest, pointer),
                               storedType(access.element), access.buffer.value, access.index.value);
-    if (vector || !mask) return;
-    // Without a branch, an inactive scalar access goes to a spare word.
+    if (byLane || !mask) return;
+    // Without a branch or a mask, an access that all lanes skip goes to spare zeros.
     mlir::OpBuilder top = nest.at(0);
-    const Value spare = top.create<LLVM::AllocaOp>(location, pointer, b.getI64Type(), one);
-    top.create<LLVM::StoreOp>(location, top.create<arith::ConstantIntOp>(location, 0, 64), spare);
+    const Value spare = top.create<LLVM::AllocaOp>(location, pointer, type, one);
+    top.create<LLVM::StoreOp>(
+        location, top.create<arith::ConstantOp>(location, top.getZeroAttr(type)), spare);
     address = b.create<LLVM::SelectOp>(location, std::exchange(mask, nullptr), address, spare);
   }
 

@@ -17,6 +17,7 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/ImplicitLocOpBuilder.h"
@@ -30,6 +31,7 @@ namespace {
 
 namespace arith = mlir::arith;
 namespace LLVM = mlir::LLVM;
+namespace math = mlir::math;
 
 using mlir::Value;
 
@@ -42,6 +44,8 @@ constexpr int64_t kWidest = 32;
 // A column's rows are too many streams for the processor to foresee, so it asks this far ahead.
 constexpr int64_t kItemsAhead = 2;
 constexpr int64_t kShortBlock = 16 * 1024;  // elements
+constexpr int64_t kLongRow = 512;
+constexpr int64_t kFewColumns = 4;
 constexpr int64_t kLineBytes = 64;
 
 enum class Lanes : uint8_t { None, Grid, Reduction };
@@ -53,6 +57,32 @@ struct Schedule {
   int64_t stretch = 1;  // how much of the grid's last axis one work item takes
   Shape items;          // the grid, in work items
 };
+
+// A last axis as short as an image's colours would leave most lanes idle.
+void putLongAxisLast(kernel::FuncOp kernel, const Target& target) {
+  Shape indices = kernel.getIndices();
+  Shape extents = kernel.getExtents();
+  const size_t rank = extents.size();
+  if (rank < 2 || AccessSurvey(kernel).hasLoops ||
+      extents.back().constant().value_or(INT64_MAX) > kFewColumns ||
+      extents[rank - 2].typical() < 2 * target.lanes)
+    return;
+  std::swap(indices[rank - 2], indices.back());
+  std::swap(extents[rank - 2], extents.back());
+  kernel.setIndicesAttr(ShapeAttr::get(kernel.getContext(), indices));
+  kernel.setExtentsAttr(ShapeAttr::get(kernel.getContext(), extents));
+}
+
+// Each step of a polynomial waits for the one before, unless several vectors go through it at once.
+bool hasLongChains(kernel::FuncOp kernel) {
+  return kernel
+      .walk([](mlir::Operation* op) {
+        return llvm::isa<math::ExpOp, math::TanhOp, math::ErfOp, math::LogOp>(op)
+                   ? mlir::WalkResult::interrupt()
+                   : mlir::WalkResult::advance();
+      })
+      .wasInterrupted();
+}
 
 Schedule chooseSchedule(kernel::FuncOp kernel, const Target& target) {
   Schedule schedule{.width = target.lanes, .items = kernel.getExtents()};
@@ -71,6 +101,10 @@ Schedule chooseSchedule(kernel::FuncOp kernel, const Target& target) {
     while (schedule.columns && schedule.width < std::min(kWidest, 4 * target.lanes) &&
            exactDiv(schedule.items.back(), 2 * schedule.width))
       schedule.width *= 2;
+    if (!survey.hasLoops && hasLongChains(kernel) &&
+        schedule.items.back().typical() >= 8 * target.lanes)
+      schedule.width *= 2;
+
     schedule.stretch = survey.hasLoops ? schedule.width : kStretch;
     schedule.items.back() = ceilDiv(schedule.items.back(), schedule.stretch);
   }
@@ -84,7 +118,12 @@ class Vectorizer final : BodyEmitter {
       : BodyEmitter(kernel, entry, schedule.width, schedule.lanes != Lanes::None),
         target_(target),
         schedule_(schedule),
-        entry_(entry) {}
+        entry_(entry) {
+    const auto sweeps = llvm::to_vector(kernel.getBody()->getOps<kernel::ReduceOp>());
+    if (schedule.lanes == Lanes::Reduction && sweeps.size() > 1 && !kernel.getIndices().empty() &&
+        product(kernel::extentsOf(sweeps[1])).typical() >= kLongRow)
+      secondSweep_ = sweeps[1];
+  }
 
   void run() {
     mlir::OpBuilder b = nest_.here();
@@ -188,9 +227,10 @@ class Vectorizer final : BodyEmitter {
                   bool(first), validity(op)};
     if (access.consecutive || access.index.isVector())
       access.active = nest_.both(access.active, active_);
-    if (schedule_.columns && access.consecutive && !op.getValid() &&
-        access.index.depth == nest_.depth())
-      prefetch(access, op.getAt(), op->getParentOp());
+    if (access.consecutive && access.index.depth == nest_.depth()) {
+      if (schedule_.columns) prefetch(access, placeAhead(access, op.getAt(), op->getParentOp()));
+      if (op->getParentOp() == secondSweep_) prefetchNextRow(access, op.getAt());
+    }
     return access;
   }
 
@@ -211,8 +251,14 @@ class Vectorizer final : BodyEmitter {
     return nest_.make<arith::AddIOp>({access.index, distance});
   }
 
-  void prefetch(const Access& access, const Size& at, mlir::Operation* loop) {
-    const Placed ahead = placeAhead(access, at, loop);
+  // Memory would otherwise stand idle while a row is swept again in the cache.
+  void prefetchNextRow(const Access& access, const Size& at) {
+    const auto parts = at.linearIn(kernel_.getIndices().back().asAtom());
+    if (parts && parts->first != 0)
+      prefetch(access, nest_.make<arith::AddIOp>({access.index, evaluate(parts->first)}));
+  }
+
+  void prefetch(const Access& access, const Placed& ahead) {
     mlir::OpBuilder b = nest_.here();
     const int64_t step = kLineBytes / byteWidth(access.element);
     const mlir::Type element = b.getIntegerType(8 * byteWidth(access.element));
@@ -257,6 +303,8 @@ class Vectorizer final : BodyEmitter {
   const Target& target_;
   const Schedule& schedule_;
   mlir::Block* entry_;
+
+  mlir::Operation* secondSweep_ = nullptr;  // of a long row
 
   llvm::SmallVector<Placed> buffers_;
 
@@ -303,6 +351,7 @@ void vectorize(Pass& pass) {
     b.moveBefore(kernel);
     if (kernel.getBatch()) pass.fail(kernel, "only a GPU runs a kernel for a batch");
     expandHalfFloats(kernel);
+    putLongAxisLast(kernel, target);
     const Schedule schedule = chooseSchedule(kernel, target);
     work[kernel.getSymName()] = {kernel.getParameters(), product(schedule.items)};
     auto function = b.create<LLVM::LLVMFuncOp>(kernel.getLoc(), kernel.getSymName(), signature);

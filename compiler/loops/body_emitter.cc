@@ -40,8 +40,14 @@ AccessSurvey::AccessSurvey(kernel::FuncOp kernel) {
     }
     const auto at = op->getAttrOfType<SizeAttr>("at");
     if (!at || op->getParentOp() == kernel) return;
-    alongGrid += isConsecutive(at.getValue(), grid) ? 1 : 0;
-    alongRow += isConsecutive(at.getValue(), kernel::indicesOf(op->getParentOp())) ? 1 : 0;
+    const Size address = at.getValue();
+    const Shape row = kernel::indicesOf(op->getParentOp());
+    // What stays the same along one of the two is as cheap to read either way.
+    if (llvm::isa<kernel::ReduceOp>(op->getParentOp()) && !grid.empty() && !row.empty() &&
+        !(address.contains(grid.back().asSymbol()) && address.contains(row.back().asSymbol())))
+      return;
+    alongGrid += isConsecutive(address, grid) ? 1 : 0;
+    alongRow += isConsecutive(address, row) ? 1 : 0;
   });
 }
 

@@ -104,8 +104,24 @@ Placed LoopNest::evaluate(const Size& size, const Facts& facts) {
   return fold(terms, [&](Placed a, Placed b) { return make<arith::AddIOp>({a, b}); });
 }
 
+// A bound that falls between two vectors, as where tensors are joined, is tested once for all
+// lanes.
+Placed LoopNest::sharedByLanes(const Condition& condition, const Facts& facts) {
+  if (condition.kind != Condition::Kind::LessEqual) return {};
+  for (const Size& distance : {condition.rhs - condition.lhs, condition.lhs - condition.rhs - 1}) {
+    const auto parts = firstLane_ ? distance.linearIn(laneSymbol_.asAtom()) : std::nullopt;
+    if (!parts || !exactDiv(parts->second, lanes_)) continue;
+    if (const Placed first = consecutiveFrom(distance, facts)) {
+      const bool lower = distance == condition.rhs - condition.lhs;
+      return make<arith::CmpIOp>({first, integer(0)}, lower ? Predicate::sge : Predicate::slt);
+    }
+  }
+  return {};
+}
+
 Placed LoopNest::evaluate(const Condition& condition, const Facts& facts) {
   using Kind = Condition::Kind;
+  if (const Placed shared = sharedByLanes(condition, facts)) return shared;
   if (condition.isComparison()) {
     const Predicate predicate = condition.kind == Kind::Equal      ? Predicate::eq
                                 : condition.kind == Kind::NotEqual ? Predicate::ne

@@ -46,7 +46,8 @@ class LoopNest {
   // Either may be null, which is "true".
   Placed both(const Placed& a, const Placed& b);
 
-  // Symbols and Sizes. The symbol of the vector loop stands for `first`, `first` + 1, ...
+  // Symbols and Sizes. The symbol of the vector loop stands for `first`, `first` + 1, ..., where
+  // `first` is a multiple of the lanes.
   void define(const Size& symbol, const Placed& value);
   void defineLanes(const Size& symbol, const Placed& first);
   Placed evaluate(const Size& size, const Facts& facts);
@@ -63,6 +64,7 @@ class LoopNest {
 
  private:
   Placed evaluate(const Atom& atom, const Facts& facts);
+  Placed sharedByLanes(const Condition& condition, const Facts& facts);
 
   mlir::Block* entry_;
   mlir::Location location_;
