@@ -124,8 +124,8 @@ class CpuDevice final : public Device {
 
  private:
   Prepared InFloat32(const ConvolutionShape& shape) {
-    for (const auto prepare :
-         {dense::PreparePointwise, dense::PrepareDepthwise, dense::PrepareWinograd}) {
+    for (const auto prepare : {dense::PreparePointwise, dense::PrepareDepthwise,
+                               dense::PrepareWinograd, dense::PrepareUnfolded}) {
       if (std::shared_ptr<LibraryCall> call = prepare(team_, shape)) return call;
     }
     return PrepareConvolution(library_, shape);

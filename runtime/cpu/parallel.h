@@ -28,8 +28,16 @@ class LibraryThreads {
 void ParallelFor(int threads, int64_t items,
                  absl::FunctionRef<void(int thread, int64_t begin, int64_t end)> body);
 
-// The same in several pieces a thread, and one that finishes its own takes those of a slower one.
-// So no result may depend on which thread does an item.
+// The same, an item at a time.
+inline void ForEach(int threads, int64_t items,
+                    absl::FunctionRef<void(int thread, int64_t item)> body) {
+  ParallelFor(threads, items, [&](int thread, int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) body(thread, item);
+  });
+}
+
+// ParallelFor in several pieces a thread, and one that finishes its own takes those of a slower
+// one. So no result may depend on which thread does an item.
 void BalancedFor(int threads, int64_t items,
                  absl::FunctionRef<void(int thread, int64_t begin, int64_t end)> body);
 

@@ -11,7 +11,12 @@ cc_library(
     name = "vector_routines",
     hdrs = [
         "routines.h",
+        "vector_depthwise.h",
+        "vector_products.h",
         "vector_routines.h",
+        "vector_softmax.h",
+        "vector_winograd.h",
+        "vectors.h",
     ],
 )
 
@@ -48,6 +53,9 @@ cc_library(
         "gemm.cc",
         "gemm.h",
         "matmul.cc",
+        "partials.cc",
+        "partials.h",
+        "unfolded.cc",
         "winograd.cc",
     ],
     hdrs = ["calls.h"],

@@ -25,12 +25,12 @@ class Attention final : public Call {
                             ? kQueries
                             : kMostScoreRows)),
         row_(RoundUp(s_.keys, kLine) | kLine) {
-    Reserve(block_ * row_);
+    Reserve(RoundUp(block_, kScoreGroup) * row_);
     keys_across_ = Reserve(gemm_.PackedFloats(s_.width, s_.keys));
     along_ = Reserve(gemm_.PackedFloats(s_.keys, s_.width));
     if (s_.gradient) {
       values_across_ = Reserve(gemm_.PackedFloats(s_.width, s_.keys));
-      slopes_ = Reserve(block_ * row_);
+      slopes_ = Reserve(RoundUp(block_, kScoreGroup) * row_);
       scratch_ = Reserve(gemm_.ScratchFloats({s_.keys, s_.width, block_}));
     }
     each_ = Reserve(0);
@@ -72,8 +72,16 @@ class Attention final : public Call {
     const int64_t most = s_.causal ? std::min(s_.keys, query + 1) : s_.keys;
     if (head.bias == nullptr) return most;
     int64_t seen = most;
-    while (seen > 0 && head.bias[query * s_.keys + seen - 1] <= kExcluded) --seen;
-    return seen > 0 && head.bias[query * s_.keys + seen - 1] > kExcluded / 2 ? seen : most;
+    const float* bias = head.bias + query * s_.keys;
+    const auto excluded = [](float x) { return x <= kExcluded; };
+    constexpr int kAtOnce = 8;
+    for (; seen >= kAtOnce; seen -= kAtOnce) {
+      int count = 0;
+      for (int i = 0; i < kAtOnce; ++i) count += excluded(bias[seen - kAtOnce + i]) ? 1 : 0;
+      if (count < kAtOnce) break;
+    }
+    while (seen > 0 && excluded(bias[seen - 1])) --seen;
+    return seen > 0 && bias[seen - 1] > kExcluded / 2 ? seen : most;
   }
 
   // Leaves the block's weights at the start of `own`, and returns how many keys have any.

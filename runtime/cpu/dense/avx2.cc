@@ -9,6 +9,6 @@ struct Set {
 
 }  // namespace
 
-constinit const Routines kAvx2 = VectorRoutines<Set>::Table("avx2");
+constinit const Routines kAvx2 = RoutinesFor<Set>("avx2");
 
 }  // namespace lockstep::runtime::dense

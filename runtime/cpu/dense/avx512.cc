@@ -9,6 +9,6 @@ struct Set {
 
 }  // namespace
 
-constinit const Routines kAvx512 = VectorRoutines<Set>::Table("avx512");
+constinit const Routines kAvx512 = RoutinesFor<Set>("avx512");
 
 }  // namespace lockstep::runtime::dense

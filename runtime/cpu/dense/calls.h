@@ -51,6 +51,7 @@ std::shared_ptr<LibraryCall> PrepareAttention(const Team& team, const AttentionS
 std::shared_ptr<LibraryCall> PreparePointwise(const Team& team, const ConvolutionShape& shape);
 std::shared_ptr<LibraryCall> PrepareDepthwise(const Team& team, const ConvolutionShape& shape);
 std::shared_ptr<LibraryCall> PrepareWinograd(const Team& team, const ConvolutionShape& shape);
+std::shared_ptr<LibraryCall> PrepareUnfolded(const Team& team, const ConvolutionShape& shape);
 
 }  // namespace lockstep::runtime::dense
 

@@ -20,7 +20,7 @@ struct Widths {
   static constexpr int kVectors = kVectorsOfSet;
 };
 
-constexpr Routines kWidest = VectorRoutines<Widths<16, 4>>::Table("widest");
+constexpr Routines kWidest = RoutinesFor<Widths<16, 4>>("widest");
 
 class Dense : public testing::TestWithParam<const Routines*> {
  protected:
@@ -46,7 +46,9 @@ class Dense : public testing::TestWithParam<const Routines*> {
     EXPECT_THAT(std::span(workspace).last(kGuard), testing::Each(testing::IsNan()));
   }
 
-  void CheckConvolution(ConvolutionShape s, decltype(PrepareWinograd) prepare) {
+  void CheckConvolution(
+      ConvolutionShape s, decltype(PrepareWinograd) prepare,
+      std::span<const plan::ConvolutionKind> kinds = plan::EnumValuesConvolutionKind()) {
     s.output = {s.input[0], 0, 0, s.filter[0]};
     for (size_t i = 0; i < 2; ++i)
       s.output[i + 1] =
@@ -76,7 +78,7 @@ class Dense : public testing::TestWithParam<const Routines*> {
         }
       }
     }
-    for (const plan::ConvolutionKind kind : plan::EnumValuesConvolutionKind()) {
+    for (const plan::ConvolutionKind kind : kinds) {
       s.kind = kind;
       std::array<size_t, 3> order = {0, 1, 2};
       ToCallOrder(kind, std::span<size_t>(order));
@@ -149,6 +151,8 @@ TEST_P(Dense, Winograd) {
        std::vector<std::tuple<Dims, int64_t, Dims>>{{{3, 7, 6, 32}, 48, {1, 1}},
                                                     {{2, 27, 21, 48}, 32, {0, 2}},
                                                     {{4, 4, 3, 272}, 112, {1, 1}},
+                                                    {{3, 19, 21, 32}, 176, {1, 1}},
+                                                    {{5, 30, 29, 32}, 32, {1, 1}},
                                                     {{1, 9, 9, 80}, 144, {3, 0}}}) {
     CheckConvolution({.input = input,
                       .filter = {out, input[3], 3, 3},
@@ -169,6 +173,18 @@ TEST_P(Dense, Depthwise) {
                       .dilations = {Upto(2), Upto(2)},
                       .groups = channels},
                      PrepareDepthwise);
+  }
+}
+
+TEST_P(Dense, Unfolded) {
+  for (int round = 0; round < 40; ++round) {
+    const int64_t channels = Upto(round % 2 == 0 ? 4 : 20);
+    CheckConvolution({.input = {Upto(3), 8 + Upto(round % 4 == 0 ? 40 : 9), 8 + Upto(20), channels},
+                      .filter = {31 + Upto(round % 3 == 0 ? 120 : 9), channels, Upto(5), Upto(5)},
+                      .strides = {1 + Upto(2), Upto(3)},
+                      .padding = {Upto(4) - 1, Upto(7) - 1},
+                      .dilations = {Upto(2), Upto(2)}},
+                     PrepareUnfolded, std::array{plan::ConvolutionKind::FilterGradient});
   }
 }
 

@@ -8,6 +8,8 @@ constexpr int64_t kMostDepth = 256;
 // Half the second-level cache of the processors that have such vectors.
 constexpr int64_t kBlockFloatsALane = 8 * 1024;
 constexpr int64_t kRowsPackedAtOnce = 8 * kSliver;
+constexpr int64_t kFewPanels = 8;
+constexpr int64_t kCachedFloats = 64 * 1024;
 
 // The length of the fewest equal pieces of at most `most`, rounded up.
 int64_t Piece(int64_t total, int64_t most, int64_t unit) {
@@ -52,7 +54,11 @@ void Gemm::ForEachBlock(const Extents& size, const Result& c, const Visit& visit
 
 void Gemm::MultiplyBlock(const Matrix& a, const Packed& b, const Extents& size, Result c) const {
   const int64_t panel = b.depth * routines_.panel;
-  if (a.column == 1 || a.row != 1 || size.n <= routines_.panel) {
+  // Columns an odd number of lines apart do not evict each other, so a few panels read them as they
+  // lie.
+  const bool spread = a.column % (2 * kLine) == kLine && size.n <= kFewPanels * routines_.panel &&
+                      size.k * a.column <= kCachedFloats;
+  if (a.column == 1 || a.row != 1 || size.n <= routines_.panel || spread) {
     routines_.multiply(
         {a.data, a.row, a.column, kSliver * a.row, b.data, panel, c, size.m, size.n, size.k});
     return;

@@ -3,6 +3,7 @@
 #include <cmath>
 #include "runtime/cpu/dense/calls.h"
 #include "runtime/cpu/dense/gemm.h"
+#include "runtime/cpu/dense/partials.h"
 #include "runtime/cpu/parallel.h"
 
 namespace lockstep::runtime::dense {
@@ -32,6 +33,8 @@ MatMulShape FoldBatchIntoRows(MatMulShape shape) {
 constexpr double kReadCost = 0.4;
 constexpr double kPackCost = 1.0;
 constexpr double kSumCost = 2.0;
+// Kernels divide their work by rows, so a thread with only some columns writes where another reads.
+constexpr double kShareCost = 0.5;
 
 class MatMul final : public Call {
  public:
@@ -62,9 +65,10 @@ class MatMul final : public Call {
                                  RoundUp(CeilDiv(shape_.n, n), kLine), CeilDiv(shape_.k, k)};
           const Extents parts = {CeilDiv(shape_.m, piece.m), CeilDiv(shape_.n, piece.n),
                                  CeilDiv(shape_.k, piece.k)};
-          const double each = 1.0 * piece.m * piece.n * piece.k / routines_.lanes +
-                              kReadCost * piece.m * piece.k + kPackCost * piece.n * piece.k +
-                              kSumCost * (parts.k > 1 ? piece.m * piece.n : 0);
+          const double each =
+              1.0 * piece.m * piece.n * piece.k / routines_.lanes + kReadCost * piece.m * piece.k +
+              kPackCost * piece.n * piece.k +
+              ((parts.k > 1 ? kSumCost : 0) + (parts.n > 1 ? kShareCost : 0)) * piece.m * piece.n;
           const double cost = each * CeilDiv(items_ * parts.m * parts.n * parts.k, threads_);
           if (cost < best) std::tie(best, piece_, parts_) = std::tie(cost, piece, parts);
         }
@@ -111,16 +115,7 @@ class MatMul final : public Call {
                            workspace + thread * scratch_);
           }
         });
-    if (!whole) AddPartials(workspace + partials_, all, tensors.back());
-  }
-
-  void AddPartials(const float* partials, int64_t all, float* out) const {
-    ParallelFor(threads_, all, [&](int, int64_t begin, int64_t end) {
-      for (int64_t part = 0; part + 1 < parts_.k; ++part) {
-        for (int64_t i = begin; i < end; ++i) out[i] += partials[part * all + i];
-      }
-      for (int64_t i = begin; shape_.relu && i < end; ++i) out[i] = out[i] < 0 ? 0 : out[i];
-    });
+    AddPartials(threads_, workspace + partials_, parts_.k - 1, all, tensors.back(), shape_.relu);
   }
 
   const Routines& routines_;

@@ -9,7 +9,7 @@ struct Set {
 
 }  // namespace
 
-constinit const Routines kPortable = VectorRoutines<Set>::Table("portable");
+constinit const Routines kPortable = RoutinesFor<Set>("portable");
 
 const Routines& HostRoutines() {
   if (__builtin_cpu_supports("avx512f")) return kAvx512;

@@ -35,8 +35,10 @@ struct Block {
 };
 
 inline constexpr int64_t kMostScoreRows = 16 * kSliver;
+inline constexpr int kScoreGroup = 4;
 
-// Rows of attention's scores, each with room for whole vectors.
+// Rows of attention's scores, each with room for whole vectors. Rows that see no keys fill the last
+// group.
 struct Scores {
   float* data;
   int64_t rows, row;    // their count and their stride
@@ -66,10 +68,14 @@ struct Routines {
   void (*transpose)(const float* from, int64_t from_row, int64_t rows, int64_t columns, float* to,
                     int64_t to_row);
 
+  // Copies `count` pieces of `length` floats, `from_step` and `to_step` apart. Null stands for
+  // zeros.
+  void (*copy_pieces)(const float* from, int64_t from_step, int64_t count, int64_t length,
+                      float* to, int64_t to_step);
+
   // The first turns scores into weights, and gives the logarithms of their denominators unless that
-  // is
-  // null. A row of -inf becomes zeros. The second takes weights, and a gradient that lies as they
-  // do.
+  // is null. A row of -inf becomes zeros. The second takes weights, and a gradient that lies as
+  // they do.
   void (*softmax)(const Scores& scores, float* logarithms);
   void (*softmax_gradient)(const Scores& weights, float* gradient);
 

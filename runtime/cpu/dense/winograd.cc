@@ -7,6 +7,7 @@
 #include <array>
 #include "runtime/cpu/dense/calls.h"
 #include "runtime/cpu/dense/gemm.h"
+#include "runtime/cpu/dense/partials.h"
 #include "runtime/cpu/parallel.h"
 
 namespace lockstep::runtime::dense {
@@ -183,8 +184,10 @@ class Convolution final : public Call {
   int64_t shared_ = 0, zeros_ = 0;
 };
 
-// Each term of the filter is a sum over the tiles, which are spread a chunk at a time. If one chunk
-// holds them all, the sums are taken a few output channels at a time, and stay in the cache.
+// Each term of the filter is a sum over the tiles, which are spread a chunk at a time. With many
+// tiles, each thread is a crew of its own, and sums its share of them. Otherwise all are one crew,
+// which spreads the input together and divides the output's channels. Either way, no thread reads
+// another's sums.
 class FilterGradient final : public Call {
  public:
   FilterGradient(const Team& team, const ConvolutionShape& shape)
@@ -194,11 +197,15 @@ class FilterGradient final : public Call {
         threads_(team.threads),
         in_(t_.from[3]),
         out_(t_.to[3]),
-        chunk_(CeilDiv(t_.tiles, CeilDiv(t_.tiles, kChunk))),
-        slab_(chunk_ == t_.tiles ? std::min(out_, kSlab) : out_) {
-    Reserve(kTerms * input_term_);
-    gradients_ = Reserve(kTerms * gradient_term_);
-    sums_ = Reserve(kTerms * sum_term_);
+        crews_(t_.tiles >= 2 * threads_ * out_ ? threads_ : 1),
+        members_(threads_ / crews_),
+        share_(CeilDiv(t_.tiles, crews_)),
+        chunk_(CeilDiv(share_, CeilDiv(share_, crews_ > 1 ? kChunk / 2 : kChunk))),
+        slabs_(CeilDiv(CeilDiv(out_, members_), kSlab)) {
+    Reserve(crews_ * kTerms * input_term_);
+    gradients_ = Reserve(threads_ * kTerms * gradient_term_);
+    sums_ = Reserve(threads_ * KeptSlabs() * kTerms * sum_term_);
+    partials_ = Reserve((crews_ - 1) * out_ * in_ * kTaps);
     zeros_ = Reserve(std::max(in_, out_));
   }
 
@@ -206,64 +213,96 @@ class FilterGradient final : public Call {
 
  private:
   static constexpr int64_t kChunk = 256;
-  static constexpr int64_t kSlab = 96;
+  static constexpr int64_t kSlab = 48;  // of output channels
 
-  void Spread(const float* input, const float* gradient, int64_t first, int64_t count,
-              float* workspace) const {
-    const float* zeros = workspace + zeros_;
-    const int64_t panel = routines_.panel;
-    ParallelFor(threads_, count, [&](int, int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        routines_.spread_input(t_.Square<4>(first + i, input, t_.from, t_.padding, zeros).data(),
-                               in_, workspace + i * panel, input_term_, panel, chunk_ * panel);
-        routines_.spread_gradient(t_.Square<2>(first + i, gradient, t_.to, {}, zeros).data(), out_,
-                                  workspace + gradients_ + i * out_, gradient_term_, out_, 0);
-      }
-    });
-  }
+  struct Chunk {
+    int64_t first, count;  // of tiles
+    bool opens, closes;
+    const float* input;  // spread
+  };
+
+  // If one chunk holds all the tiles, a slab's sums need not outlive it.
+  [[nodiscard]] int64_t KeptSlabs() const { return chunk_ == share_ ? 1 : slabs_; }
 
   void Gather(const float* sums, int64_t rows, float* filter) const {
     constexpr int64_t kRun = 128;
-    ParallelFor(threads_, rows, [&](int, int64_t begin, int64_t end) {
-      alignas(64) std::array<float, kTaps * kRun> taps;
-      for (int64_t row = begin; row < end; ++row) {
-        for (int64_t c = 0; c < in_; c += kRun) {
-          const int64_t count = std::min(kRun, in_ - c);
-          routines_.gather_filter(sums + row * in_ + c, sum_term_, count, taps.data(), kRun);
-          routines_.transpose(taps.data(), kRun, kTaps, count, filter + (row * in_ + c) * kTaps,
-                              kTaps);
-        }
+    alignas(64) std::array<float, kTaps * kRun> taps;
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t c = 0; c < in_; c += kRun) {
+        const int64_t count = std::min(kRun, in_ - c);
+        routines_.gather_filter(sums + row * in_ + c, sum_term_, count, taps.data(), kRun);
+        routines_.transpose(taps.data(), kRun, kTaps, count, filter + (row * in_ + c) * kTaps,
+                            kTaps);
       }
-    });
+    }
+  }
+
+  // `seat` numbers the members of all crews.
+  void AddChunk(const Chunk& chunk, int64_t seat, const float* gradient, float* filter,
+                float* workspace) const {
+    const auto bound = [&](int64_t member) { return out_ / kLine * member / members_ * kLine; };
+    const int64_t begin = bound(seat % members_);
+    const int64_t end = bound(seat % members_ + 1);
+    float* spread = workspace + gradients_ + seat * kTerms * gradient_term_;
+    for (int64_t row = begin; row < end; row += kSlab) {
+      const int64_t rows = std::min(kSlab, end - row);
+      float* sums = workspace + sums_ +
+                    (seat * KeptSlabs() + (row - begin) / kSlab % KeptSlabs()) * kTerms * sum_term_;
+      for (int64_t i = 0; i < chunk.count; ++i) {
+        routines_.spread_gradient(t_.Square<2, const float>(chunk.first + i, gradient + row, t_.to,
+                                                            {}, workspace + zeros_)
+                                      .data(),
+                                  rows, spread + i * kSlab, gradient_term_, rows, 0);
+      }
+      for (int64_t term = 0; term < kTerms; ++term) {
+        gemm_.Multiply({spread + term * gradient_term_, 1, kSlab},
+                       {chunk.input + term * input_term_, chunk_}, {rows, in_, chunk.count},
+                       {sums + term * sum_term_, in_, !chunk.opens});
+      }
+      if (chunk.closes) Gather(sums, rows, filter + row * in_ * kTaps);
+    }
+  }
+
+  void SumShare(int64_t crew, std::span<float* const> tensors, float* workspace) const {
+    const int64_t begin = t_.tiles * crew / crews_;
+    const int64_t end = t_.tiles * (crew + 1) / crews_;
+    const int64_t panel = routines_.panel;
+    float* input = workspace + crew * kTerms * input_term_;
+    float* filter =
+        crew == 0 ? tensors[2] : workspace + partials_ + (crew - 1) * out_ * in_ * kTaps;
+    for (int64_t first = begin; first < end; first += chunk_) {
+      const Chunk chunk{first, std::min(chunk_, end - first), first == begin, first + chunk_ >= end,
+                        input};
+      ParallelFor(members_, chunk.count, [&](int, int64_t from, int64_t to) {
+        for (int64_t i = from; i < to; ++i) {
+          routines_.spread_input(t_.Square<4, const float>(first + i, tensors[0], t_.from,
+                                                           t_.padding, workspace + zeros_)
+                                     .data(),
+                                 in_, input + i * panel, input_term_, panel, chunk_ * panel);
+        }
+      });
+      ForEach(members_, members_, [&](int, int64_t member) {
+        AddChunk(chunk, crew * members_ + member, tensors[1], filter, workspace);
+      });
+    }
   }
 
   void Compute(std::span<float* const> tensors, float* workspace) const override {
     std::fill_n(workspace + zeros_, std::max(in_, out_), 0.0F);
-    for (int64_t row = 0; row < out_; row += slab_) {
-      const int64_t rows = std::min(slab_, out_ - row);
-      for (int64_t first = 0; first < t_.tiles; first += chunk_) {
-        const int64_t count = std::min(chunk_, t_.tiles - first);
-        if (row == 0) Spread(tensors[0], tensors[1], first, count, workspace);
-        BalancedFor(threads_, kTerms, [&](int, int64_t begin, int64_t end) {
-          for (int64_t term = begin; term < end; ++term) {
-            gemm_.Multiply({workspace + gradients_ + term * gradient_term_ + row, 1, out_},
-                           {workspace + term * input_term_, chunk_}, {rows, in_, count},
-                           {workspace + sums_ + term * sum_term_, in_, first > 0});
-          }
-        });
-      }
-      Gather(workspace + sums_, rows, tensors[2] + row * in_ * kTaps);
-    }
+    ForEach(crews_, crews_, [&](int, int64_t crew) { SumShare(crew, tensors, workspace); });
+    AddPartials(threads_, workspace + partials_, crews_ - 1, out_ * in_ * kTaps, tensors[2]);
   }
 
   const Routines& routines_;
   const Gemm gemm_;
   const Tiling t_;
   const int threads_;
-  const int64_t in_, out_, chunk_, slab_;
+  const int64_t in_, out_;
+  const int crews_, members_;
+  const int64_t share_, chunk_, slabs_;
   const int64_t input_term_ = TermStride(gemm_.PackedFloats(chunk_, in_)),
-                gradient_term_ = TermStride(chunk_ * out_), sum_term_ = TermStride(slab_ * in_);
-  int64_t gradients_ = 0, sums_ = 0, zeros_ = 0;
+                gradient_term_ = TermStride(chunk_ * kSlab), sum_term_ = TermStride(kSlab * in_);
+  int64_t gradients_ = 0, sums_ = 0, partials_ = 0, zeros_ = 0;
 };
 
 }  // namespace
