@@ -164,13 +164,13 @@ TEST_P(Dense, Winograd) {
 }
 
 TEST_P(Dense, Depthwise) {
-  for (int round = 0; round < 25; ++round) {
+  for (int round = 0; round < 60; ++round) {
     const int64_t channels = 1 + Upto(90);
-    CheckConvolution({.input = {Upto(3), 8 + Upto(9), 8 + Upto(9), channels},
-                      .filter = {channels, 1, Upto(5), Upto(5)},
-                      .strides = {Upto(3), Upto(2)},
-                      .padding = {Upto(4) - 1, Upto(3) - 1},
-                      .dilations = {Upto(2), Upto(2)},
+    CheckConvolution({.input = {Upto(3), 8 + Upto(9), 14 + Upto(9), channels},
+                      .filter = {channels, 1, Upto(5), Upto(8)},
+                      .strides = {Upto(3), round % 2 == 0 ? 1 : Upto(3)},
+                      .padding = {Upto(4) - 1, Upto(6) - 1},
+                      .dilations = {Upto(2), round % 2 == 0 ? 1 : Upto(2)},
                       .groups = channels},
                      PrepareDepthwise);
   }

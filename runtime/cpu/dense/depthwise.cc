@@ -11,6 +11,7 @@ namespace {
 using Kind = plan::ConvolutionKind;
 
 constexpr int64_t kMostTaps = 256;
+constexpr int64_t kSummedAlone = 128;  // pixels
 
 class Depthwise final : public Call {
  public:
@@ -22,99 +23,137 @@ class Depthwise final : public Call {
         row_(RoundUp(channels_, kLine) | kLine),
         threads_(team.ThreadsFor(4.0 * ElementsOf(s_.output) * taps_)) {
     Reserve((s_.kind == Kind::FilterGradient ? 2 * threads_ : 1) * taps_ * row_);
+    zeros_ = Reserve(row_);
+    spares_ = Reserve(threads_ * row_);
   }
 
   [[nodiscard]] std::string_view algorithm() const override { return "depthwise"; }
 
  private:
-  struct Tap {
-    int64_t tap, place;
+  static constexpr int64_t kOutside = -1;
+
+  // Some pixels along a row of the tensor that is walked, and what PixelBlock needs of them.
+  struct Block {
+    std::array<int64_t, kPixels> places;
+    std::vector<int64_t> taps, reached;
   };
 
-  // For each place along one axis of the tensor that is walked, the taps that reach the other one.
-  [[nodiscard]] std::vector<std::vector<Tap>> TapsAlong(size_t axis) const {
-    const bool backward = s_.kind == Kind::InputGradient;
-    std::vector<std::vector<Tap>> taps((backward ? s_.input : s_.output)[axis + 1]);
-    for (int64_t out = 0; out < s_.output[axis + 1]; ++out) {
-      for (int64_t tap = 0; tap < s_.filter[axis + 2]; ++tap) {
-        const int64_t in = out * s_.strides[axis] + tap * s_.dilations[axis] - s_.padding[axis];
-        if (in >= 0 && in < s_.input[axis + 1])
-          taps[backward ? in : out].push_back({tap, backward ? out : in});
-      }
-    }
-    return taps;
+  [[nodiscard]] const Dims& walked() const { return backward_ ? s_.input : s_.output; }
+  [[nodiscard]] const Dims& other() const { return backward_ ? s_.output : s_.input; }
+
+  // The place in the other tensor that a tap joins to one in the walked tensor.
+  [[nodiscard]] int64_t Reach(size_t axis, int64_t place, int64_t tap) const {
+    const int64_t shift = tap * s_.dilations[axis] - s_.padding[axis];
+    if (backward_ && (place - shift) % s_.strides[axis] != 0) return kOutside;
+    const int64_t reached =
+        backward_ ? (place - shift) / s_.strides[axis] : place * s_.strides[axis] + shift;
+    return reached >= 0 && reached < other()[axis + 1] ? reached : kOutside;
   }
 
-  // How many pixels from each place along a row have its taps, each `stride_` further on.
-  [[nodiscard]] std::vector<int64_t> RunLengths() const {
-    std::vector<int64_t> lengths(across_.size(), 1);
-    const auto follows = [&](const Tap& a, const Tap& b) {
-      return b.tap == a.tap && b.place == a.place + stride_;
-    };
-    for (int64_t x = std::ssize(across_) - 2; x >= 0; --x) {
-      if (std::ranges::equal(across_[x], across_[x + 1], follows)) lengths[x] += lengths[x + 1];
-    }
-    return lengths;
+  // Neighbouring pixels share what their taps reach, unless there are gaps.
+  [[nodiscard]] int64_t GroupWidth() const {
+    const int64_t width = s_.filter[3];
+    return s_.strides[1] == 1 && s_.dilations[1] == 1 && width % 2 == 1 && width <= 7 ? width : 1;
   }
 
-  // `visit` gets each run of a row of the walked tensor, and for each of its taps the pixel of
-  // `other` and the row of `filter`.
-  template <typename Visit>
-  void WalkRow(int64_t row, const float* other, float* filter, const Visit& visit) const {
-    const Dims& extents = s_.kind == Kind::InputGradient ? s_.output : s_.input;
-    const float* image = other + row / std::ssize(down_) * extents[1] * extents[2] * channels_;
-    std::array<const float*, kMostTaps> pixels;
-    std::array<float*, kMostTaps> weights;
-    for (int64_t x = 0; x < std::ssize(across_); x += runs_[x]) {
+  [[nodiscard]] Block BlockAt(int64_t first, int64_t step) const {
+    Block block;
+    for (int64_t p = 0; p < kPixels; ++p)
+      block.places[p] = first + p * step < walked()[2] ? first + p * step : kOutside;
+    for (int64_t start = 0; start < s_.filter[3]; start += width_) {
+      const auto tap = [&](int64_t t) { return start + (backward_ ? width_ - 1 - t : t); };
+      std::vector<int64_t> reached;
+      for (int64_t i = 0; i < width_ + kPixels - 1; ++i)
+        reached.push_back(Reach(1, first + i * step, tap(0)));
+      if (std::ranges::max(reached) == kOutside) continue;
+      block.reached.insert(block.reached.end(), reached.begin(), reached.end());
+      for (int64_t t = 0; t < width_; ++t) block.taps.push_back(tap(t));
+    }
+    return block;
+  }
+
+  // Pixels of the input that are a stride apart have the same taps.
+  [[nodiscard]] std::vector<Block> Blocks() const {
+    const int64_t step = backward_ ? s_.strides[1] : 1;
+    std::vector<Block> blocks;
+    for (int64_t start = 0; start < walked()[2]; start += kPixels * step) {
+      for (int64_t first = start; first < std::min(start + step, walked()[2]); ++first)
+        blocks.push_back(BlockAt(first, step));
+    }
+    return blocks;
+  }
+
+  // One tensor is written, and the others only read.
+  struct Operands {
+    float *walked, *other, *filter;
+    const float* zeros;
+    float* spare;  // stands for the pixels past a row's end
+  };
+
+  void WalkRow(int64_t row, const Operands& x, void (*routine)(const PixelBlock&)) const {
+    const auto [image, y] = std::div(row, walked()[1]);
+    absl::InlinedVector<std::pair<const float*, float*>, 8>
+        lines;  // of the other tensor, and of the filter
+    for (int64_t tap = 0; tap < s_.filter[2]; ++tap) {
+      if (const int64_t place = Reach(0, y, tap); place != kOutside)
+        lines.emplace_back(x.other + (image * other()[1] + place) * other()[2] * channels_,
+                           x.filter + tap * s_.filter[3] * row_);
+    }
+    if (backward_) std::ranges::reverse(lines);
+    const int64_t ahead = kPixels * channels_;
+    std::array<float*, kPixels> pixels;
+    std::array<const float*, kPixels * kMostTaps> reached;
+    std::array<float*, kMostTaps> taps;
+    for (const Block& block : blocks_) {
+      for (int64_t p = 0; p < kPixels; ++p)
+        pixels[p] = block.places[p] == kOutside
+                        ? x.spare
+                        : x.walked + (row * walked()[2] + block.places[p]) * channels_;
+      const float** next = reached.data();
       int64_t count = 0;
-      for (const Tap& i : down_[row % std::ssize(down_)]) {
-        for (const Tap& j : across_[x]) {
-          pixels[count] = image + (i.place * extents[2] + j.place) * channels_;
-          weights[count++] = filter + (i.tap * s_.filter[3] + j.tap) * row_;
-        }
+      for (const auto& [line, filter] : lines) {
+        for (const int64_t place : block.reached)
+          *next++ = place == kOutside ? x.zeros : line + place * channels_;
+        for (const int64_t tap : block.taps) taps[count++] = filter + tap * row_;
       }
-      visit((row * std::ssize(across_) + x) * channels_, pixels.data(), weights.data(),
-            PixelRun{runs_[x], count, channels_, stride_ * channels_});
+      routine({pixels.data(), reached.data(), taps.data(), count / width_, width_, channels_,
+               backward_ ? ahead * s_.strides[1] : ahead,
+               backward_ ? ahead : ahead * s_.strides[1]});
     }
   }
 
-  void Apply(const float* from, const float* filter, float* to, float* workspace) const {
+  void Apply(float* from, const float* filter, float* to, float* workspace) const {
     routines_.transpose(filter, taps_, channels_, taps_, workspace, row_);
-    BalancedFor(threads_, s_.input[0] * std::ssize(down_), [&](int, int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        WalkRow(
-            row, from, workspace,
-            [&](int64_t place, const float* const* pixels, float* const* weights,
-                const PixelRun& run) { routines_.sum_products(pixels, weights, run, to + place); });
-      }
+    BalancedFor(threads_, walked()[0] * walked()[1], [&](int thread, int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row)
+        WalkRow(row, {to, from, workspace, workspace + zeros_, workspace + spares_ + thread * row_},
+                routines_.sum_products);
     });
   }
 
-  // Each row of the image is summed by itself first, which keeps the rounding small.
-  void FindFilter(const float* input, const float* gradient, float* filter,
-                  float* workspace) const {
+  // A few rows are summed by themselves first, which keeps the rounding small.
+  void FindFilter(float* input, float* gradient, float* filter, float* workspace) const {
     const int64_t size = taps_ * row_;
     const auto add = [&](float* from, float* to) {
       for (int64_t i = 0; i < size; ++i) to[i] += std::exchange(from[i], 0.0F);
     };
-    std::fill_n(workspace, 2 * threads_ * size, 0.0F);
-    ParallelFor(threads_, s_.input[0] * std::ssize(down_),
-                [&](int thread, int64_t begin, int64_t end) {
-                  float* total = workspace + 2 * thread * size;
-                  for (int64_t row = begin; row < end; ++row) {
-                    WalkRow(row, input, total + size,
-                            [&](int64_t place, const float* const* pixels, float* const* sums,
-                                const PixelRun& run) {
-                              routines_.add_products(pixels, gradient + place, run, sums);
-                            });
-                    add(total + size, total);
-                  }
-                });
+    ForEach(threads_, threads_, [&](int, int64_t share) {
+      float* total = workspace + 2 * share * size;
+      std::fill_n(total, 2 * size, 0.0F);
+      const int64_t rows = walked()[0] * walked()[1];
+      const int64_t last = rows * (share + 1) / threads_;
+      for (int64_t row = rows * share / threads_; row < last; ++row) {
+        WalkRow(row, {gradient, input, total + size, workspace + zeros_, workspace + zeros_},
+                routines_.add_products);
+        if ((last - 1 - row) % CeilDiv(kSummedAlone, walked()[2]) == 0) add(total + size, total);
+      }
+    });
     for (int thread = 1; thread < threads_; ++thread) add(workspace + 2 * thread * size, workspace);
     routines_.transpose(workspace, row_, taps_, channels_, filter, taps_);
   }
 
   void Compute(std::span<float* const> tensors, float* workspace) const override {
+    std::fill_n(workspace + zeros_, row_, 0.0F);
     if (s_.kind == Kind::FilterGradient)
       return FindFilter(tensors[0], tensors[1], tensors[2], workspace);
     const size_t filter = s_.kind == Kind::Forward ? 1 : 0;
@@ -125,9 +164,10 @@ class Depthwise final : public Call {
   const ConvolutionShape s_;
   const int64_t channels_, taps_, row_;
   const int threads_;
-  const std::vector<std::vector<Tap>> down_ = TapsAlong(0), across_ = TapsAlong(1);
-  const int64_t stride_ = s_.kind == Kind::InputGradient ? 1 : s_.strides[1];
-  const std::vector<int64_t> runs_ = RunLengths();
+  const bool backward_ = s_.kind == Kind::InputGradient;
+  const int64_t width_ = GroupWidth();
+  const std::vector<Block> blocks_ = Blocks();
+  int64_t zeros_ = 0, spares_ = 0;
 };
 
 }  // namespace

@@ -49,10 +49,17 @@ struct Scores {
   int64_t bias_row;
 };
 
-// Pixels of a depthwise convolution that follow each other, and have the same taps.
-struct PixelRun {
-  int64_t pixels, taps, channels;
-  int64_t step;  // from one pixel to the next, in the tensor that the taps reach
+inline constexpr int64_t kPixels = 4;
+
+// A few pixels of a depthwise convolution. Its taps come in groups of `width`, and a group reaches
+// `width + kPixels - 1` pixels of the other tensor: tap t of pixel p reaches number p + t.
+struct PixelBlock {
+  float* const* pixels;
+  const float* const* reached;  // by group
+  float* const* taps;           // likewise
+  int64_t groups, width;        // the width is 1, 3, 5 or 7
+  int64_t channels;
+  int64_t pixels_ahead, reached_ahead;  // from these to the next block's
 };
 
 struct Routines {
@@ -88,12 +95,10 @@ struct Routines {
   void (*gather_output)(const float* from, int64_t term, int64_t count, float* const* pixels);
   void (*gather_filter)(const float* from, int64_t term, int64_t count, float* taps, int64_t tap);
 
-  // For each channel, and each pixel p of a run: out[p] = the sum of x[i][p] * y[i], and
-  // out[i] += x[i][p] * y[p].
-  void (*sum_products)(const float* const* x, const float* const* y, const PixelRun& run,
-                       float* out);
-  void (*add_products)(const float* const* x, const float* y, const PixelRun& run,
-                       float* const* out);
+  // For each channel, the first sets each pixel to the sum of its taps times what they reach. The
+  // second adds to each tap the pixels times what it reaches from them.
+  void (*sum_products)(const PixelBlock& block);
+  void (*add_products)(const PixelBlock& block);
 };
 
 extern const Routines kPortable, kAvx2, kAvx512;

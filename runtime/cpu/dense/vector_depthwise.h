@@ -14,76 +14,93 @@ struct VectorDepthwise : Vectors<Set> {
   using Vectors<Set>::LoadSome, Vectors<Set>::StoreSome;
   static constexpr int64_t kLanes = Set::kLanes;
 
-  // Calls `body` for blocks of a run, with their pixels and vectors as constants, the first pixel,
-  // the first channel, and the lanes of a vector that count.
-  template <typename Body>
-  [[gnu::always_inline]] static void ForBlocks(const PixelRun& run, const Body& body) {
-    const auto across = [&]<int kPixels, int kVectors>(int64_t p) __attribute__((always_inline)) {
-      int64_t c = 0;
-      for (; c + kVectors * kLanes <= run.channels; c += kVectors * kLanes)
-        body.template operator()<kPixels, kVectors>(p, c, kLanes);
-      for (; c < run.channels; c += kLanes)
-        body.template operator()<kPixels, 1>(p, c, run.channels - c);
-    };
-    int64_t p = 0;
-    for (; p + 4 <= run.pixels; p += 4) across.template operator()<4, 2>(p);
-    for (; p < run.pixels; ++p) across.template operator()<1, 4>(p);
+  // Calls `body` for a few vectors of channels at a time. It gets the width and their count as
+  // constants, the first channel, and the lanes of a vector that count.
+  template <int kWidth = 7, typename Body>
+  [[gnu::always_inline]] static void ForChannels(const PixelBlock& block, const Body& body) {
+    if constexpr (kWidth > 1) {
+      if (block.width != kWidth) return ForChannels<kWidth - 2>(block, body);
+    }
+    const int64_t channels = block.channels;
+    int64_t c = 0;
+    for (; c + 2 * kLanes <= channels; c += 2 * kLanes) {
+      for (int64_t line = c; line < c + 2 * kLanes; line += kLine)
+        PrefetchNext<kWidth>(block, line);
+      body.template operator()<kWidth, 2>(c, kLanes);
+    }
+    for (; c < channels; c += kLanes) body.template operator()<kWidth, 1>(c, channels - c);
   }
 
-  // Asks for what the next block of pixels will need.
-  template <int kPixels, int kVectors>
-  [[gnu::always_inline]] static void PrefetchNext(const float* block, int64_t step) {
+  // Of what the next block reaches, only the last group's has not been read before.
+  template <int kWidth>
+  [[gnu::always_inline]] static void PrefetchNext(const PixelBlock& block, int64_t c) {
+    const float* const* end = block.reached + block.groups * (kWidth + kPixels - 1);
 #pragma unroll
-    for (int p = kPixels; p < 2 * kPixels; ++p) {
-      for (int j = 0; j < kVectors * kLanes; j += kLine)
-        __builtin_prefetch(block + p * step + j, 0, 2);
+    for (int p = 0; p < kPixels; ++p) {
+      __builtin_prefetch(block.pixels[p] + block.pixels_ahead + c, 0, 2);
+      if (block.groups > 0) __builtin_prefetch(end[p - kPixels] + block.reached_ahead + c, 0, 2);
     }
   }
 
-  static void SumProducts(const float* const* x, const float* const* y, const PixelRun& run,
-                          float* out) {
-    const auto [pixels, taps, channels, step] = run;
-    ForBlocks(run, [=]<int kPixels, int kVectors>(int64_t p, int64_t c,
-                                                  int64_t lanes) __attribute__((always_inline)) {
-      V sums[kPixels * kVectors] = {};
-      if (taps > 0) PrefetchNext<kPixels, kVectors>(x[taps - 1] + p * step + c, step);
-      PrefetchNext<kPixels, kVectors>(out + p * channels + c, channels);
-      for (int64_t i = 0; i < taps; ++i) {
-        const float* from = x[i] + p * step + c;
+  // Reads what a group reaches once, and calls `body` with each pixel and tap that use it.
+  template <int kWidth, typename Body>
+  [[gnu::always_inline]] static void Slide(const float* const* reached, int64_t c, int64_t lanes,
+                                           const Body& body) {
 #pragma unroll
-        for (int j = 0; j < kPixels * kVectors; ++j) {
-          const int64_t lane = j / kPixels * kLanes;
-          sums[j] +=
-              LoadSome(from + j % kPixels * step + lane, lanes) * LoadSome(y[i] + c + lane, lanes);
+    for (int i = 0; i < kWidth + kPixels - 1; ++i) {
+      const V x = LoadSome(reached[i] + c, lanes);
+#pragma unroll
+      for (int p = 0; p < kPixels; ++p) {
+        if (i >= p && i - p < kWidth) body(p, i - p, x);
+      }
+    }
+  }
+
+  static void SumProducts(const PixelBlock& given) {
+    const PixelBlock block = given;
+    ForChannels(block, [&]<int kWidth, int kVectors>(int64_t c,
+                                                     int64_t lanes) __attribute__((always_inline)) {
+      V sums[kVectors][kPixels] = {};
+#pragma nounroll
+      for (int64_t group = 0; group < block.groups; ++group) {
+#pragma unroll
+        for (int j = 0; j < kVectors; ++j) {
+          V taps[kWidth];
+#pragma unroll
+          for (int t = 0; t < kWidth; ++t)
+            taps[t] = LoadSome(block.taps[group * kWidth + t] + c + j * kLanes, lanes);
+          Slide<kWidth>(block.reached + group * (kWidth + kPixels - 1), c + j * kLanes, lanes,
+                        [&](int p, int t, V x) { sums[j][p] += x * taps[t]; });
         }
       }
 #pragma unroll
-      for (int j = 0; j < kPixels * kVectors; ++j)
-        StoreSome(out + (p + j % kPixels) * channels + c + j / kPixels * kLanes, sums[j], lanes);
+      for (int i = 0; i < kPixels * kVectors; ++i)
+        StoreSome(block.pixels[i / kVectors] + c + i % kVectors * kLanes,
+                  sums[i % kVectors][i / kVectors], lanes);
     });
   }
 
-  static void AddProducts(const float* const* x, const float* y, const PixelRun& run,
-                          float* const* out) {
-    const auto [pixels, taps, channels, step] = run;
-    ForBlocks(run, [=]<int kPixels, int kVectors>(int64_t p, int64_t c,
-                                                  int64_t lanes) __attribute__((always_inline)) {
-      V factors[kPixels * kVectors];
-      if (taps > 0) PrefetchNext<kPixels, kVectors>(x[taps - 1] + p * step + c, step);
-      PrefetchNext<kPixels, kVectors>(y + p * channels + c, channels);
+  static void AddProducts(const PixelBlock& given) {
+    const PixelBlock block = given;
+    ForChannels(block, [&]<int kWidth, int kVectors>(int64_t c,
+                                                     int64_t lanes) __attribute__((always_inline)) {
+      V factors[kVectors][kPixels];
 #pragma unroll
-      for (int j = 0; j < kPixels * kVectors; ++j)
-        factors[j] = LoadSome(y + (p + j % kPixels) * channels + c + j / kPixels * kLanes, lanes);
-      for (int64_t i = 0; i < taps; ++i) {
-        const float* from = x[i] + p * step + c;
-        float* to = out[i] + c;
+      for (int i = 0; i < kPixels * kVectors; ++i)
+        factors[i % kVectors][i / kVectors] =
+            LoadSome(block.pixels[i / kVectors] + c + i % kVectors * kLanes, lanes);
+#pragma nounroll
+      for (int64_t group = 0; group < block.groups; ++group) {
+        float* const* taps = block.taps + group * kWidth;
 #pragma unroll
         for (int j = 0; j < kVectors; ++j) {
-          V sum = LoadSome(to + j * kLanes, lanes);
+          V sums[kWidth];
 #pragma unroll
-          for (int k = 0; k < kPixels; ++k)
-            sum += LoadSome(from + k * step + j * kLanes, lanes) * factors[j * kPixels + k];
-          StoreSome(to + j * kLanes, sum, lanes);
+          for (int t = 0; t < kWidth; ++t) sums[t] = LoadSome(taps[t] + c + j * kLanes, lanes);
+          Slide<kWidth>(block.reached + group * (kWidth + kPixels - 1), c + j * kLanes, lanes,
+                        [&](int p, int t, V x) { sums[t] += x * factors[j][p]; });
+#pragma unroll
+          for (int t = 0; t < kWidth; ++t) StoreSome(taps[t] + c + j * kLanes, sums[t], lanes);
         }
       }
     });
