@@ -99,12 +99,13 @@ class Dense : public testing::TestWithParam<const Routines*> {
 INSTANTIATE_TEST_SUITE_P(With, Dense, testing::Values(&kPortable, &HostRoutines(), &kWidest));
 
 TEST_P(Dense, Multiplies) {
-  for (int round = 0; round < 150; ++round) {
+  for (int round = 0; round < 250; ++round) {
     const auto extent = [&](int axis) {
       return Upto(round % 5 == axis ? 1200 : round % 2 == 0 ? 70 : 9);
     };
     MatMulShape s{
         .batch = {Upto(3)}, .m = extent(0), .n = extent(1), .k = extent(2), .bias = Upto(2) == 1};
+    if (round % 10 == 2) s.n = kLine * Upto(5);  // which a long, thin product reads unpacked
     s.relu = s.bias && Upto(2) == 1;
     const auto strides = [&](int64_t rows, int64_t columns) {
       return Upto(2) == 1 ? Dims{rows * (columns + 3), columns + 3, 1}

@@ -9,11 +9,23 @@ constexpr int64_t kMostDepth = 256;
 constexpr int64_t kBlockFloatsALane = 8 * 1024;
 constexpr int64_t kRowsPackedAtOnce = 8 * kSliver;
 constexpr int64_t kFewPanels = 8;
+constexpr int64_t kThin = 64, kShortRow = 256;
 constexpr int64_t kCachedFloats = 64 * 1024;
 
 // The length of the fewest equal pieces of at most `most`, rounded up.
 int64_t Piece(int64_t total, int64_t most, int64_t unit) {
   return RoundUp(CeilDiv(total, CeilDiv(total, most)), unit);
+}
+
+// From column `j` on, for the first or the last piece of the depth, or one between.
+Result PartOf(const Result& c, int64_t j, bool first, bool last) {
+  return {c.data + j, c.row, c.accumulate || !first,
+          last && c.bias != nullptr ? c.bias + j : nullptr, last && c.relu};
+}
+
+Upcoming PartOf(const Matrix& x, int64_t rows, int64_t columns) {
+  return x.column == 1 ? Upcoming{x.data, rows, x.row, columns}
+                       : Upcoming{x.data, columns, x.column, rows};
 }
 
 }  // namespace
@@ -44,31 +56,42 @@ void Gemm::ForEachBlock(const Extents& size, const Result& c, const Visit& visit
   const Extents block = BlockOf(size);
   for (int64_t j = 0; j < size.n; j += block.n) {
     for (int64_t i = 0; i < size.k; i += block.k) {
-      const bool last = i + block.k >= size.k;
       visit(i, j, Extents{size.m, std::min(block.n, size.n - j), std::min(block.k, size.k - i)},
-            Result{c.data + j, c.row, c.accumulate || i > 0,
-                   last && c.bias != nullptr ? c.bias + j : nullptr, last && c.relu});
+            PartOf(c, j, i == 0, i + block.k >= size.k));
     }
   }
 }
 
-void Gemm::MultiplyBlock(const Matrix& a, const Packed& b, const Extents& size, Result c) const {
+// Spreads the asking over a product.
+Upcoming Gemm::During(const Extents& size, Upcoming upcoming) const {
+  upcoming.lines =
+      CeilDiv(upcoming.rows * CeilDiv(upcoming.length, kLine),
+              CeilDiv(size.m, kSliver) * CeilDiv(size.n, routines_.panel) * CeilDiv(size.k, kLine));
+  return upcoming;
+}
+
+void Gemm::MultiplyBlock(const Matrix& a, const Packed& b, const Extents& size, Result c,
+                         const Upcoming& then) const {
   const int64_t panel = b.depth * routines_.panel;
   // Columns an odd number of lines apart do not evict each other, so a few panels read them as they
   // lie.
   const bool spread = a.column % (2 * kLine) == kLine && size.n <= kFewPanels * routines_.panel &&
                       size.k * a.column <= kCachedFloats;
   if (a.column == 1 || a.row != 1 || size.n <= routines_.panel || spread) {
-    routines_.multiply(
-        {a.data, a.row, a.column, kSliver * a.row, b.data, panel, c, size.m, size.n, size.k});
+    routines_.multiply({a.data, a.row, a.column, kSliver * a.row, b.data, panel, routines_.panel, c,
+                        size.m, size.n, size.k, During(size, then)});
     return;
   }
   alignas(64) std::array<float, kRowsPackedAtOnce*(kMostDepth + 1)> slivers;
   for (int64_t i = 0; i < size.m; i += kRowsPackedAtOnce, c.data += kRowsPackedAtOnce * c.row) {
     const int64_t rows = std::min(kRowsPackedAtOnce, size.m - i);
     routines_.pack_slivers(a.data + i, a.column, size.k, rows, slivers.data());
-    routines_.multiply({slivers.data(), 1, kSliver, kSliver * (size.k + 1), b.data, panel, c, rows,
-                        size.n, size.k});
+    const int64_t left = size.m - i - rows;
+    const Upcoming next =
+        left > 0 ? PartOf(a.From(i + rows, 0), std::min(rows, left), size.k) : then;
+    routines_.multiply({slivers.data(), 1, kSliver, kSliver * (size.k + 1), b.data, panel,
+                        routines_.panel, c, rows, size.n, size.k,
+                        During({rows, size.n, size.k}, next)});
   }
 }
 
@@ -84,10 +107,39 @@ int64_t Gemm::ScratchFloats(const Extents& size) const {
                   kBlockFloatsALane * routines_.lanes);
 }
 
+// As in the gradient of a narrow layer's weight: each element is used too little to repay a copy,
+// and the rows are short enough for a few to stay in the cache together.
+void Gemm::MultiplyUnpacked(const Matrix& a, const Matrix& b, const Extents& size,
+                            const Result& c) const {
+  const int64_t depth =
+      Piece(size.k, std::min(kMostDepth, kCachedFloats / 2 / std::max(a.column, b.row)), kLine);
+  for (int64_t i = 0; i < size.k; i += depth) {
+    const Extents block = {size.m, size.n, std::min(depth, size.k - i)};
+    const int64_t next = i + block.k;
+    const int64_t more = std::min(depth, size.k - next);
+    routines_.multiply({a.From(0, i).data, 1, a.column, kSliver, b.From(i, 0).data, routines_.panel,
+                        b.row, PartOf(c, 0, i == 0, more == 0), block.m, block.n, block.k,
+                        During(block, size.m < size.n ? PartOf(b.From(next, 0), more, size.n)
+                                                      : PartOf(a.From(0, next), size.m, more))});
+  }
+}
+
 void Gemm::Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
                     float* scratch) const {
+  if (a.row == 1 && b.column == 1 && size.n % routines_.lanes == 0 && size.k > kMostDepth &&
+      std::min(size.m, size.n) <= kThin && std::min(a.column, b.row) > 0 &&
+      std::max(a.column, b.row) <= kShortRow)
+    return MultiplyUnpacked(a, b, size, c);
   ForEachBlock(size, c, [&](int64_t i, int64_t j, const Extents& block, const Result& part) {
-    MultiplyBlock(a.From(0, i), Pack(b.From(i, j), block.k, block.n, scratch), block, part);
+    const int64_t next = i + block.k;
+    const int64_t more = std::min(block.k, size.k - next);
+    Upcoming then;
+    if (more > 0 && size.m < size.n) {
+      then = PartOf(b.From(next, j), more, block.n);
+    } else if (more > 0 && a.column != 1) {
+      then = PartOf(a.From(0, next), std::min(size.m, kRowsPackedAtOnce), more);
+    }
+    MultiplyBlock(a.From(0, i), Pack(b.From(i, j), block.k, block.n, scratch), block, part, then);
   });
 }
 

@@ -52,7 +52,12 @@ class Gemm {
   template <typename Visit>
   void ForEachBlock(const Extents& size, const Result& c, const Visit& visit) const;
   [[nodiscard]] Extents BlockOf(const Extents& size) const;
-  void MultiplyBlock(const Matrix& a, const Packed& b, const Extents& size, Result c) const;
+  [[nodiscard]] Upcoming During(const Extents& size, Upcoming upcoming) const;
+  // `then` is what the next block will pack first.
+  void MultiplyBlock(const Matrix& a, const Packed& b, const Extents& size, Result c,
+                     const Upcoming& then = {}) const;
+  void MultiplyUnpacked(const Matrix& a, const Matrix& b, const Extents& size,
+                        const Result& c) const;
 
   const Routines& routines_;
 };

@@ -24,14 +24,25 @@ struct Result {
   bool relu = false;
 };
 
+// Rows that will be read next. A product asks for them as it goes, since asking for many lines at
+// once stalls as reading them does.
+struct Upcoming {
+  const float* data = nullptr;
+  int64_t rows = 0, row = 0;  // their count and their stride
+  int64_t length = 0;
+  int64_t lines = 0;  // how many it asks for in kLine steps of a tile
+  int64_t done = 0;   // of the first row
+};
+
 // [m, k] times [k, n].
 struct Block {
   const float* a;
   int64_t a_row, a_step, a_sliver;  // strides
-  const float* b;                   // [panels, k, panel], padded to whole vectors
-  int64_t b_panel;                  // a stride
+  const float* b;                   // [panels, k, panel], in whole vectors
+  int64_t b_panel, b_step;          // strides
   Result c;
   int64_t m, n, k;
+  Upcoming upcoming;  // if there are no rows, the next sliver of `a`
 };
 
 inline constexpr int64_t kMostScoreRows = 16 * kSliver;

@@ -16,16 +16,31 @@ struct VectorProducts : Vectors<Set> {
       Vectors<Set>::StoreSome;
   static constexpr int64_t kLanes = Set::kLanes;
   static constexpr int64_t kPanel = kLanes * Set::kVectors;
+  // A tile this shallow ends before its result's lines could arrive, so it asks for the next
+  // sliver's.
+  static constexpr int64_t kShallow = 64;
+
+  [[gnu::always_inline]] static void AskFor(Upcoming& next) {
+#pragma nounroll
+    for (int64_t line = next.lines; line > 0 && next.rows > 0; --line) {
+      __builtin_prefetch(next.data + next.done, 0, 2);
+      next.done += kLine;
+      if (next.done < next.length) continue;
+      next.done = 0;
+      next.data += next.row;
+      --next.rows;
+    }
+  }
 
   template <int kRows, int kVectors>
   [[gnu::always_inline]] static void Sum(const Block& block, const float* a, const float* b,
-                                         V* sums) {
+                                         Upcoming& next, V* sums) {
     constexpr int kHalf = kSliver / 2;
     const int64_t a_row = block.a_row;
     const int64_t a_step = block.a_step;
+    const int64_t b_step = block.b_step;
     const float* lower = kRows > kHalf ? a + kHalf * a_row : a;
-#pragma unroll 4
-    for (int64_t left = block.k; left > 0; --left, a += a_step, lower += a_step, b += kPanel) {
+    const auto step = [&]() __attribute__((always_inline)) {
       // Keeps the compiler from chaining each row's address to the one before, and from loading
       // so far ahead that a sum loses its register.
       asm volatile("" : "+r"(a), "+r"(lower) : : "memory");
@@ -36,20 +51,33 @@ struct VectorProducts : Vectors<Set> {
       for (int i = 0; i < kRows * kVectors; ++i)
         sums[i] +=
             (i / kVectors < kHalf ? a : lower)[i / kVectors % kHalf * a_row] * row[i % kVectors];
+      a += a_step;
+      lower += a_step;
+      b += b_step;
+    };
+    int64_t left = block.k;
+    for (; left >= kLine && next.rows > 0; left -= kLine) {
+      AskFor(next);
+#pragma unroll 4
+      for (int64_t i = 0; i < kLine; ++i) step();
     }
+#pragma unroll 4
+    for (; left > 0; --left) step();
   }
 
   // Unless it is whole, the tile's last vector ends with the block.
   template <int kRows, int kVectors, bool kWhole>
   [[gnu::always_inline]] static void Tile(const Block& block, const float* a, const float* b,
-                                          float* out, int64_t column) {
+                                          float* out, int64_t column, Upcoming& next) {
     const int64_t row = block.c.row;
+    const float* wanted = block.k <= kShallow ? out + kSliver * row : out;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      for (int j = 0; j < kVectors * kLanes; j += kLine) __builtin_prefetch(out + i * row + j, 1);
+      for (int j = 0; j < kVectors * kLanes; j += kLine)
+        __builtin_prefetch(wanted + i * row + j, 1);
     }
     V sums[kRows * kVectors] = {};
-    Sum<kRows, kVectors>(block, a, b, sums);
+    Sum<kRows, kVectors>(block, a, b, next, sums);
     const int64_t last = kWhole ? kLanes : block.n - column - (kVectors - 1) * kLanes;
     const auto each = [&](const auto& body) __attribute__((always_inline)) {
 #pragma unroll
@@ -71,36 +99,32 @@ struct VectorProducts : Vectors<Set> {
 
   template <int kRows, int kVectors = Set::kVectors>
   [[gnu::noinline]] static void LastTile(const Block& block, const float* a, const float* b,
-                                         float* out, int64_t column) {
+                                         float* out, int64_t column, Upcoming& next) {
     if constexpr (kVectors > 1) {
       if (block.n - column <= (kVectors - 1) * kLanes)
-        return LastTile<kRows, kVectors - 1>(block, a, b, out, column);
+        return LastTile<kRows, kVectors - 1>(block, a, b, out, column, next);
     }
-    Tile<kRows, kVectors, false>(block, a, b, out, column);
+    Tile<kRows, kVectors, false>(block, a, b, out, column, next);
   }
 
   // The rows from `first` to `end`, in slivers of kRows.
   template <int kRows>
   static void Slivers(const Block& block, int64_t first, int64_t end) {
-    const int64_t panels = (block.n + kPanel - 1) / kPanel;
-    const int64_t lines_a_panel = ((block.k + kLine - 1) / kLine + panels - 1) / panels;
-    const float* a = block.a + first / kSliver * block.a_sliver;
+    const int64_t lines = (kSliver * kPanel + block.n - 1) / block.n;
+    Upcoming next = block.upcoming;
+    const float* a = block.a + first / kSliver * block.a_sliver + first % kSliver * block.a_row;
     for (int64_t i = first; i < end; i += kSliver, a += block.a_sliver) {
-      int64_t ahead = block.a_step == 1 && i + kSliver < block.m ? 0 : block.k;
+      // Its rows are too short for the processor to foresee.
+      if (block.upcoming.rows == 0 && block.a_step == 1)
+        next = {a + block.a_sliver, Least(kSliver, block.m - i - kSliver), block.a_row, block.k,
+                lines};
       const float* b = block.b;
       float* out = block.c.data + i * block.c.row;
       for (int64_t j = 0; j < block.n; j += kPanel, b += block.b_panel) {
-        // Each tile asks for its share of the next sliver, whose rows are too short for the
-        // processor to foresee.
-        for (int64_t line = 0; line < lines_a_panel && ahead < block.k; ++line, ahead += kLine) {
-          for (int64_t row = 0; row < kSliver; ++row)
-            __builtin_prefetch(a + block.a_sliver + row * block.a_row + ahead, 0, 2);
-        }
-
         if (j + kPanel <= block.n) {
-          Tile<kRows, Set::kVectors, true>(block, a, b, out + j, j);
+          Tile<kRows, Set::kVectors, true>(block, a, b, out + j, j, next);
         } else {
-          LastTile<kRows>(block, a, b, out + j, j);
+          LastTile<kRows>(block, a, b, out + j, j, next);
         }
       }
     }
@@ -109,9 +133,17 @@ struct VectorProducts : Vectors<Set> {
   static void Multiply(const Block& block) {
     using Function = void (*)(const Block&, int64_t, int64_t);
     constexpr Function kShort[] = {Slivers<1>, Slivers<2>, Slivers<3>, Slivers<4>, Slivers<5>};
-    const int64_t whole = block.m / kSliver * kSliver;
-    Slivers<kSliver>(block, 0, whole);
-    if (whole < block.m) kShort[block.m - whole - 1](block, whole, block.m);
+    int64_t done = block.m / kSliver * kSliver;
+    // One or two rows have too few sums to hide their latency, so they borrow two from the sliver
+    // before.
+    const bool borrows = done > 0 && block.m > done && block.m <= done + 2 &&
+                         block.a_sliver == kSliver * block.a_row;
+    Slivers<kSliver>(block, 0, borrows ? done - kSliver : done);
+    if (borrows) {
+      Slivers<kSliver - 2>(block, done - kSliver, done - 2);
+      done -= 2;
+    }
+    if (done < block.m) kShort[block.m - done - 1](block, done, block.m);
   }
 
   static void PackPanels(const float* from, int64_t step, int64_t k, int64_t n, float* to) {

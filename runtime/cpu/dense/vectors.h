@@ -29,17 +29,18 @@ struct Vectors {
     __builtin_memcpy(to, &value, sizeof(T));
   }
 
+  // The first `count` lanes, or all. A set with masked moves offers LoadFirst and StoreFirst.
   [[gnu::always_inline]] static Floats LoadSome(const float* from, int64_t count) {
     if (count >= Set::kLanes) return Load(from);
-    float some[Set::kLanes] = {};
-    for (int64_t i = 0; i < count; ++i) some[i] = from[i];
-    return Load(some);
+    if constexpr (requires { Set::LoadFirst; }) return Set::LoadFirst(from, count);
+    Floats value = 0;
+    for (int64_t lane = 0; lane < count; ++lane) value[lane] = from[lane];
+    return value;
   }
   [[gnu::always_inline]] static void StoreSome(float* to, Floats value, int64_t count) {
     if (count >= Set::kLanes) return Store(to, value);
-    float some[Set::kLanes];
-    Store(some, value);
-    for (int64_t i = 0; i < count; ++i) to[i] = some[i];
+    if constexpr (requires { Set::StoreFirst; }) return Set::StoreFirst(to, value, count);
+    for (int64_t lane = 0; lane < count; ++lane) to[lane] = value[lane];
   }
 };
 
