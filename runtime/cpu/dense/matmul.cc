@@ -33,7 +33,8 @@ MatMulShape FoldBatchIntoRows(MatMulShape shape) {
 constexpr double kReadCost = 0.4;
 constexpr double kPackCost = 1.0;
 constexpr double kSumCost = 2.0;
-// Kernels divide their work by rows, so a thread with only some columns writes where another reads.
+// Kernels divide their work by rows, so a piece that divides them otherwise uses another thread's
+// cache.
 constexpr double kShareCost = 0.5;
 
 class MatMul final : public Call {
@@ -57,6 +58,8 @@ class MatMul final : public Call {
 
  private:
   void Divide() {
+    // As in the gradient of a weight.
+    const bool rows_along_k = shape_.a_strides.back() != 1 && shape_.b_strides.back() == 1;
     double best = INFINITY;
     for (int64_t k = 1; k <= threads_; ++k) {
       for (int64_t m = 1; k * m <= threads_; ++m) {
@@ -65,10 +68,13 @@ class MatMul final : public Call {
                                  RoundUp(CeilDiv(shape_.n, n), kLine), CeilDiv(shape_.k, k)};
           const Extents parts = {CeilDiv(shape_.m, piece.m), CeilDiv(shape_.n, piece.n),
                                  CeilDiv(shape_.k, piece.k)};
-          const double each =
-              1.0 * piece.m * piece.n * piece.k / routines_.lanes + kReadCost * piece.m * piece.k +
-              kPackCost * piece.n * piece.k +
-              ((parts.k > 1 ? kSumCost : 0) + (parts.n > 1 ? kShareCost : 0)) * piece.m * piece.n;
+          const double shared =
+              (parts.n > 1 ? piece.m * piece.n : 0) +
+              (rows_along_k && parts.m * parts.n > 1 ? (piece.m + piece.n) * piece.k : 0);
+          const double each = 1.0 * piece.m * piece.n * piece.k / routines_.lanes +
+                              kReadCost * piece.m * piece.k + kPackCost * piece.n * piece.k +
+                              kSumCost * (parts.k > 1 ? piece.m * piece.n : 0) +
+                              kShareCost * shared;
           const double cost = each * CeilDiv(items_ * parts.m * parts.n * parts.k, threads_);
           if (cost < best) std::tie(best, piece_, parts_) = std::tie(cost, piece, parts);
         }
