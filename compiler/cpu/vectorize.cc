@@ -11,6 +11,7 @@
 #include "compiler/cpu/target.h"
 #include "compiler/loops/loop_nest.h"
 
+#include "compiler/cpu/comparisons.h"
 #include "compiler/cpu/half_floats.h"
 #include "compiler/loops/body_emitter.h"
 #include "llvm/Support/SaveAndRestore.h"
@@ -20,8 +21,6 @@
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
-#include "mlir/IR/ImplicitLocOpBuilder.h"
-#include "mlir/IR/Matchers.h"
 #include "ops/core/scalars.h"
 #include "ops/fusion.h"
 #include "ops/kernel/kernel.h"
@@ -311,29 +310,6 @@ class Vectorizer final : BodyEmitter {
   Placed active_;  // the lanes that are within the vector loop's bounds; null if all are
 };
 
-// Comparing the lanes' numbers with an index, as a loss does with its label, would take 64 bits a
-// lane. The index's distance from the first lane takes 32.
-void narrowComparison(arith::CmpIOp op) {
-  auto lanes = op.getLhs().getDefiningOp<arith::AddIOp>();
-  auto index = op.getRhs().getDefiningOp<mlir::vector::BroadcastOp>();
-  if (op.getPredicate() != arith::CmpIPredicate::eq || !lanes || !index ||
-      !index.getSourceType().isInteger(64))
-    return;
-  auto first = lanes.getLhs().getDefiningOp<mlir::vector::BroadcastOp>();
-  mlir::DenseIntElementsAttr numbers;
-  if (!first || !mlir::matchPattern(lanes.getRhs(), mlir::m_Constant(&numbers)) ||
-      llvm::any_of(numbers, [](const llvm::APInt& x) { return x.uge(INT32_MAX); }))
-    return;
-  mlir::ImplicitLocOpBuilder b(op.getLoc(), op);
-  const Value distance = b.create<arith::SubIOp>(index.getSource(), first.getSource());
-  const Value bounded =
-      b.create<arith::MinUIOp>(distance, b.create<arith::ConstantIntOp>(INT32_MAX, 64));
-  const auto narrow = index.getType().clone(b.getI32Type());
-  const Value wanted = b.create<mlir::vector::BroadcastOp>(
-      narrow, b.create<arith::TruncIOp>(b.getI32Type(), bounded));
-  op->setOperands({b.createOrFold<arith::TruncIOp>(narrow, lanes.getRhs()), wanted});
-}
-
 }  // namespace
 
 void vectorize(Pass& pass) {
@@ -356,7 +332,7 @@ void vectorize(Pass& pass) {
     work[kernel.getSymName()] = {kernel.getParameters(), product(schedule.items)};
     auto function = b.create<LLVM::LLVMFuncOp>(kernel.getLoc(), kernel.getSymName(), signature);
     Vectorizer(kernel, target, schedule, function.addEntryBlock(b)).run();
-    function.walk(narrowComparison);
+    narrowComparisons(function);
     kernel.erase();
   }
 
