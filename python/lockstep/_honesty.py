@@ -3,7 +3,7 @@
 import contextlib
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -36,11 +36,13 @@ def refuse_hooks(model: nn.Module) -> None:
             raise ExportError(f"{what} has the gradient hook {_name(hooks)}, which a plan cannot run; {_REMEDY}")
 
 
-def _refusing(owner: Any, name: str, message: str) -> contextlib.AbstractContextManager[None]:
+def _refusing(
+    owner: Any, name: str, message: str, unless: Callable[..., bool] = lambda *_, **__: False
+) -> contextlib.AbstractContextManager[None]:
     original = getattr(owner, name)
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if traced_graph() is None:
+        if traced_graph() is None or unless(*args, **kwargs):
             return original(*args, **kwargs)
         raise ExportError(message)
 
@@ -73,6 +75,15 @@ def losing_nothing(model: nn.Module) -> Iterator[None]:
     with (
         _refusing(
             torch.Tensor, "register_hook", f"a plan cannot run the gradient hook of Tensor.register_hook; {_REMEDY}"
+        ),
+        # Every kind of grad_fn registers its hooks through this.
+        _refusing(torch.autograd.Function, "_register_hook", f"a plan cannot run a hook on a grad_fn; {_REMEDY}"),
+        _refusing(
+            torch.autograd.graph.saved_tensors_hooks,
+            "__enter__",
+            f"a plan cannot run saved_tensors_hooks, which may change gradients; {_REMEDY}",
+            # PyTorch's own, as in save_on_cpu, give back what was saved.
+            unless=lambda hooks: str(getattr(hooks.pack_hook, "__module__", "")).startswith("torch."),
         ),
         _refusing(torch.autograd, "grad", "a plan cannot call torch.autograd.grad inside the model"),
         _refusing(

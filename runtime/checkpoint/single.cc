@@ -46,8 +46,7 @@ absl::Status Publish(const fs::path& draft, const fs::path& path, int parts) {
 }  // namespace
 
 absl::Status SaveCheckpoint(Session& session, PlanId id, Job& job, const fs::path& path) {
-  if (!session.states_intact())
-    return absl::FailedPreconditionError("an earlier step failed in the middle of its update");
+  LOCKSTEP_RETURN_IF_ERROR(session.CheckStatesIntact());
   const bool first = job.process() == 0;
   fs::path target = fs::weakly_canonical(fs::absolute(path));
   if (!target.has_filename()) target = target.parent_path();

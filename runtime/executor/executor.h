@@ -37,8 +37,7 @@ class Executor {
  public:
   // Loads the kernels and allocates the states, for the caller to fill. All arguments must outlive
   // the executor, and so must the memory that `loans` gives some of its buffers. Only one executor
-  // of a
-  // device `stages` its inputs.
+  // of a device `stages` its inputs.
   static absl::StatusOr<std::unique_ptr<Executor>> Create(
       const plan::Program& program, Device& device, BinAllocator& allocator,
       Communicator& communicator, RankPlace place, const std::map<uint32_t, Allocation>& loans,

@@ -84,6 +84,11 @@ bool IsScalar(const plan::Program& program, const plan::Output& output);
 // Such as "[batch, 3, 2*n]".
 std::string FormatExtents(const Extents& shape);
 
+// Such as "encoder.0.norm", or empty if the place is unknown.
+inline std::string ModuleOf(const plan::Source* source) {
+  return source == nullptr ? "" : std::string(TextOf(source->module_()));
+}
+
 // Such as "model.py:41", or empty if the place is unknown.
 std::string FormatLine(const plan::Source* source);
 

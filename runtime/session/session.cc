@@ -190,9 +190,13 @@ absl::Status Session::CheckFits(const StepOptions& options) {
   return guard_->Check(program(options.plan), batch, options.part, layout_, ranks);
 }
 
+absl::Status Session::CheckStatesIntact() const {
+  if (states_intact_) return absl::OkStatus();
+  return absl::FailedPreconditionError("an earlier step failed in the middle of its update");
+}
+
 absl::Status Session::Step(const TensorMap& batch, const StepOptions& options) {
-  if (!states_intact_)
-    return absl::FailedPreconditionError("an earlier step failed in the middle of its update");
+  LOCKSTEP_RETURN_IF_ERROR(CheckStatesIntact());
   has_outputs_ = false;
   if (guard_ || options.plan != last_) {
     for (const Rank& rank : ranks_) rank.executor(last_).Release();

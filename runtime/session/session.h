@@ -94,8 +94,8 @@ class Session {
   // How many steps the states have been trained for, as they themselves count.
   absl::StatusOr<int64_t> CountSteps(PlanId id = kMainPlan);
 
-  // False for good once a step has failed part of the way through its update.
-  [[nodiscard]] bool states_intact() const { return states_intact_; }
+  // Fails for good once a step has failed part of the way through its update.
+  absl::Status CheckStatesIntact() const;
 
   // The bytes of a state that a process of the job holds, among its ranks.
   [[nodiscard]] Shard HeldBy(int process, const plan::State& state) const;

@@ -113,7 +113,7 @@ TEST_F(SessionTest, ABadLabelOnOneRankChangesNothing) {
   EXPECT_EQ(ErrorOf(StepWith("y", Longs({4}, {0, 1, 12, -5}))),
             "model.py:41: label 12 is out of range [0, 10) (from input 'y', in module 'head')");
   EXPECT_THAT(Weight(), ElementsAre(1, 0, -1));
-  EXPECT_TRUE(session_->states_intact());
+  ASSERT_OK(session_->CheckStatesIntact());
   ASSERT_OK(session_->Step(RegressionRows(0, 4).tensors));
 }
 

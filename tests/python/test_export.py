@@ -199,6 +199,9 @@ def test_hooks_are_refused(tmp_path, change, message):
     ("function", "message"),
     [
         (lambda self, x: (x.register_hook(halve), x)[1], "Tensor.register_hook"),
+        (lambda self, x: (x.grad_fn.register_hook(halve), x)[1], "hook on a grad_fn"),
+        (lambda self, x: (x.grad_fn.register_prehook(halve), x)[1], "hook on a grad_fn"),
+        (lambda self, x: torch.autograd.graph.saved_tensors_hooks(halve, halve).__enter__(), "saved_tensors_hooks"),
         (lambda self, x: torch.autograd.grad(x.sum(), x)[0], "torch.autograd.grad"),
         (lambda self, x: NoBackward.apply(x), "the backward of NoBackward cannot be traced"),
         (lambda self, x: x if x.sum() > 0 else -x, "torch.where"),
@@ -209,6 +212,14 @@ def test_failures_name_the_line(tmp_path, function, message):
     with pytest.raises(lockstep.ExportError, match=f"test_export.py:{function.__code__.co_firstlineno}: .*{message}"):
         lockstep.export(Net(Lambda(function)), batches()[0], tmp_path / "model.pt2")
     assert torch.is_grad_enabled()
+
+
+def test_saving_on_the_cpu_changes_nothing():
+    def square(self, x):
+        with torch.autograd.graph.save_on_cpu():
+            return x * x
+
+    assert lockstep.verify(Net(Lambda(square)), batches())
 
 
 def test_a_fixed_batch_size_is_explained(tmp_path):

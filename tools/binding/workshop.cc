@@ -143,8 +143,7 @@ absl::StatusOr<Tensor> Workshop::WholeOutput(const plan::Output& output) {
 }
 
 absl::StatusOr<Reply> Workshop::Read(const Request& request, PlanId id) {
-  if (!session_->states_intact())
-    return absl::FailedPreconditionError("an earlier step failed in the middle of its update");
+  LOCKSTEP_RETURN_IF_ERROR(session_->CheckStatesIntact());
   Reply reply;
   for (const std::string name : request.fields.at("names")) {
     LOCKSTEP_ASSIGN_OR_RETURN(const plan::State* state, StateOf(id, name));

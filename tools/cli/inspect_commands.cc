@@ -117,10 +117,6 @@ std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
   return {kKinds[static_cast<size_t>(convolution->kind())], shapes};
 }
 
-std::string ModuleOf(const plan::Source* source) {
-  return source == nullptr ? "" : std::string(TextOf(source->module_()));
-}
-
 std::string ShortLine(const plan::Source* source) {
   const std::string line = runtime::FormatLine(source);
   return line.substr(line.rfind('/') + 1);
@@ -232,7 +228,7 @@ std::string DescribeCollectives(const plan::Program& program,
     gathers |= command->action_as_AllGather() != nullptr && !command->action_as_AllGather()->even();
     table.Add({kind, FormatCount(std::ssize(buffers)),
                Shortened(SpellBytes(program, buffers, sizes)), ShortLine(command->source()),
-               ModuleOf(command->source())});
+               runtime::ModuleOf(command->source())});
     ++total;
   }
   return absl::StrCat("\nCollectives: ", FormatCount(total), " a step\n", table.Format(),

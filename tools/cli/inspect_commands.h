@@ -18,8 +18,6 @@ std::string ShortLine(const plan::Source* source);
 // Such as "axis 0 of input 'x'".
 std::string MeaningOf(const plan::Program& program, const plan::Symbol& symbol);
 
-std::string ModuleOf(const plan::Source* source);
-
 // Its kind and its shapes, or nothing if the command is not a library call.
 std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
                                                  const plan::Command& command);

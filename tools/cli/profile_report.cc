@@ -43,10 +43,6 @@ std::string NameOf(const plan::Program& program, const plan::Command& command) {
                                                  : kind;
 }
 
-std::string ModuleOf(const plan::Command& command) {
-  return command.source() == nullptr ? "" : std::string(TextOf(command.source()->module_()));
-}
-
 std::string Rate(double amount, double seconds) {
   return amount > 0 && seconds > 0 ? absl::StrFormat("%.1f", amount / seconds / 1e9) : "";
 }
@@ -91,12 +87,13 @@ std::string ProfileTables(const runtime::Session& session) {
       Grouped(program, profile, {"kind"},
               [](const plan::Command& command) { return Cells{KindOf(command)}; }),
       "\nBy module\n",
-      Grouped(program, profile, {"module"},
-              [](const plan::Command& command) { return Cells{ModuleOf(command)}; }),
+      Grouped(
+          program, profile, {"module"},
+          [](const plan::Command& command) { return Cells{runtime::ModuleOf(command.source())}; }),
       "\nBy kernel\n",
       Grouped(program, profile, {"line", "module", "kernel"}, [&](const plan::Command& command) {
         return Cells{std::filesystem::path(runtime::FormatLine(command.source())).filename(),
-                     ModuleOf(command), NameOf(program, command)};
+                     runtime::ModuleOf(command.source()), NameOf(program, command)};
       }));
 }
 
@@ -115,8 +112,8 @@ std::string ProfileTrace(const runtime::Session& session) {
             R"("args": {"command": %d, "module": %s, "line": %s, "operations": %.0f, "bytes": %.0f}})",
             rank, std::chrono::duration<double, std::micro>(start.time_since_epoch()).count(),
             1e6 * cost.seconds, JsonString(NameOf(program, command)), JsonString(KindOf(command)),
-            index, JsonString(ModuleOf(command)), JsonString(runtime::FormatLine(command.source())),
-            cost.operations, cost.bytes));
+            index, JsonString(runtime::ModuleOf(command.source())),
+            JsonString(runtime::FormatLine(command.source())), cost.operations, cost.bytes));
       }
     }
   }

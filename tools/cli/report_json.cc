@@ -23,7 +23,7 @@ Json Each(const List& list, const Describe& describe) {
 }
 
 Json At(const plan::Source* source, Json fields) {
-  fields["module"] = ModuleOf(source);
+  fields["module"] = runtime::ModuleOf(source);
   fields["source"] = runtime::FormatLine(source);
   return fields;
 }
@@ -111,7 +111,7 @@ Json Memory(const plan::Program& program, const Forecast& forecast) {
   const auto fullest = std::ranges::max_element(
       forecast.ranks, {}, [](const auto& memory) { return memory.stats.peak_in_use; });
   const auto moment = [&](const runtime::MemoryMoment& at) -> Json {
-    return {{"module", ModuleOf(program.commands()->Get(at.command)->source())},
+    return {{"module", runtime::ModuleOf(program.commands()->Get(at.command)->source())},
             {"by_kind", at.by_kind}};
   };
   return {{"given", forecast.given},

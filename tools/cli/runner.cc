@@ -130,7 +130,7 @@ absl::StatusOr<std::vector<double>> Runner::ReadOutputs(PlanId id) {
 std::string Runner::KeepFinishedWork() {
   if (!program_.training() || finished_ == earlier_) return "";
   const bool whole =
-      session_.states_intact() && session_.CountSteps().value_or(finished_) == finished_;
+      session_.CheckStatesIntact().ok() && session_.CountSteps().value_or(finished_) == finished_;
   const absl::Status spoilt =
       whole ? absl::OkStatus() : absl::DataLossError("the failed step had begun to change them");
   if (whole && recorded_)

@@ -14,6 +14,7 @@ cc_library(
         "//runtime/io:safetensors",
         "//runtime/plan:plan_file",
         "//tools/cli:inspect",
+        "//tools/cli:profile_report",
     ],
     alwayslink = True,
 )

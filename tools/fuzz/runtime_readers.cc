@@ -11,6 +11,7 @@
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/verify.h"
 #include "tools/cli/inspect.h"
+#include "tools/cli/profile_report.h"
 #include "tools/cli/report.h"
 #include "tools/fuzz/scratch.h"
 
@@ -38,6 +39,14 @@ void ReadProgram(std::string_view text) {
   cli::ReportJson({program, *forecast, std::nullopt, {}, {}});
 }
 
+// Of the plan that tools/fuzz/seeds.py wrote.
+void ReadProfile(std::string_view text) {
+  static const runtime::Plan plan = runtime::Plan::Load("model.plan").value();
+  static const cli::Forecast forecast = cli::ForecastMemory(plan.program(), {}).value();
+  if (const auto rows = cli::ReadTrace(plan.program(), Written("trace.json", text)); rows.ok())
+    cli::ReportJson({plan.program(), forecast, std::nullopt, {}, *rows});
+}
+
 void Read(char reader, std::string_view text) {
   if (reader == 't') {
     if (const auto file = runtime::TensorFile::Open(Written("tensors", text)); file.ok())
@@ -48,6 +57,8 @@ void Read(char reader, std::string_view text) {
     runtime::Plan::Load(Written("plan", text)).IgnoreError();
   } else if (reader == 'f') {
     ReadProgram(text);
+  } else if (reader == 'j') {
+    ReadProfile(text);
   } else if (reader == 'c') {
     Written(runtime::PartName(0), text);
     if (const auto checkpoint = runtime::Checkpoint::Open("."); checkpoint.ok())

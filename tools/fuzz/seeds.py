@@ -50,7 +50,7 @@ def main() -> None:
     Path("recipe.toml").write_text(RECIPE)
     for words in (
         "compile template.pt2 -o model.plan --config recipe.toml --dump-ir dumps",
-        "run model.plan --data data.npz --batch-size 3 --checkpoint-every 1 --out results",
+        "run model.plan --data data.npz --batch-size 3 --checkpoint-every 1 --epochs 2 --profile --out results",
     ):
         subprocess.run([sys.argv[1], *words.split()], check=True, capture_output=True)
 
@@ -75,6 +75,8 @@ def main() -> None:
     add("runtime", "m", part[64 : 64 + struct.unpack_from("<Q", part, 32)[0]])
     add("runtime", "t", Path("data.npz").read_bytes())
     add("runtime", "t", save({"x": np.ones((2, 3), np.float16), "y": arrays["y"]}))
+    trace = json.loads(Path("results/trace.json").read_text())
+    add("runtime", "j", json.dumps(trace | {"traceEvents": trace["traceEvents"][:6]}).encode())
     add("runtime", "o", b"cpu:0,cpu:1 1,3")
     for array in arrays.values():
         np.save(buffer := io.BytesIO(), array)
