@@ -75,7 +75,7 @@ ls.program do {
 }
 kernel.func {buffers = [f32, f32], inputs = 1, parameters = <[n0]>, extents = <[4]>, indices = <[i0]>, sym_name = "blocks"} do {
   %sum = kernel.reduce {elements = [f32], extents = <[min(n0 - 32*i0, 32)]>, indices = <[r0]>, kinds = ["sum"]} : f32 do {
-    %x = kernel.load {at = <i0>, buffer = 0} : f32
+    %x = kernel.load {at = <i0 + 4*r0>, buffer = 0} : f32
     kernel.yield %x : f32
   }
   kernel.store %sum {at = <i0>, buffer = 1} : f32
@@ -116,4 +116,55 @@ kernel.func {buffers = [f32, f32], inputs = 1, parameters = <[n0]>, extents = <[
 ls.program do {
   // expected-error @+1 {{there is no kernel 'absent' with these parameters}}
   %y = ls.launch {cost = <1>, kernel = @absent, overwrites = [], sizes = <[]>} : f32[4]
+}
+
+// -----
+
+// A row's own factor is no reason to gather down the columns.
+// CHECK-LABEL: llvm.func @weighted
+// CHECK-NOT: gather
+// CHECK: llvm.return
+ls.program {recipe = "cpu = 'avx2'"} do {
+}
+kernel.func {buffers = [f32, f32, f32], inputs = 2, parameters = <[n0]>, extents = <[64]>, indices = <[i0]>, sym_name = "weighted"} do {
+  %sum = kernel.reduce {elements = [f32], extents = <[n0]>, indices = <[r0]>, kinds = ["sum"]} : f32 do {
+    %x = kernel.load {at = <i0 + 64*r0>, buffer = 0} : f32
+    %factor = kernel.load {at = <r0>, buffer = 1} : f32
+    %y = arith.mulf %x, %factor : f32
+    kernel.yield %y : f32
+  }
+  kernel.store %sum {at = <i0>, buffer = 2} : f32
+}
+
+// -----
+
+// Only a bound that falls inside a vector needs a mask.
+// CHECK-LABEL: llvm.func @joined
+// CHECK-NOT: masked
+// CHECK-COUNT-2: llvm.load {{.*}} -> vector<8xf32>
+// CHECK: llvm.intr.masked.load
+// CHECK-NOT: masked
+// CHECK: llvm.return
+ls.program {recipe = "cpu = 'avx2'"} do {
+}
+kernel.func {buffers = [f32, f32], inputs = 1, parameters = <[]>, extents = <[32]>, indices = <[i0]>, sym_name = "joined"} do {
+  %before = kernel.load {at = <i0>, buffer = 0, valid = <i0 le 15>} : f32
+  %after = kernel.load {at = <i0 - 16>, buffer = 0, valid = <0 le i0 - 16>} : f32
+  %inside = kernel.load {at = <i0>, buffer = 0, valid = <i0 le 16>} : f32
+  %both = arith.addf %before, %after : f32
+  %all = arith.addf %both, %inside : f32
+  kernel.store %all {at = <i0>, buffer = 1} : f32
+}
+
+// -----
+
+// Three colours would leave five lanes idle, so the pixels take them.
+// CHECK-LABEL: llvm.func @colours
+// CHECK: llvm.load {{.*}} -> vector<8xf32>
+// CHECK: llvm.intr.masked.scatter
+ls.program {recipe = "cpu = 'avx2'"} do {
+}
+kernel.func {buffers = [f32, f32], inputs = 1, parameters = <[]>, extents = <[64, 3]>, indices = <[i0, i1]>, sym_name = "colours"} do {
+  %x = kernel.load {at = <i0 + 64*i1>, buffer = 0} : f32
+  kernel.store %x {at = <3*i0 + i1>, buffer = 1} : f32
 }

@@ -82,6 +82,10 @@ def samples():
     yield "matmul", lambda a, b, c: (a @ b, a @ c.T), randn(2, 3, 4), randn(2, 4, 5), randn(6, 4)
     yield "convolution", lambda x, w: F.conv2d(x, w, None, 2, 1, 1, 2), randn(2, 4, 5, 6), randn(6, 2, 3, 2)
     yield "its transpose", lambda x, w: F.conv_transpose1d(x, w, None, 2, 1, 1), randn(2, 3, 5), randn(3, 2, 3)
+    # Bounds that fall between vectors of any width, and just beside.
+    for name, widths in {"joined": (32, 64, 32), "joined unevenly": (31, 33, 1, 32, 31)}.items():
+        yield name, lambda x, y, w=widths: torch.cat(x.split(w, 1)[::-1], 1) + y, randn(3, 128), randn(128)
+    yield "long rows", lambda x: x.log_softmax(1), randn(3, 1030)
     yield "softmax", lambda x: (x.softmax(0), x.log_softmax(1)), rows
     hidden = torch.tensor([[True, False, True], [False, False, False]])
     yield "masked", F.scaled_dot_product_attention, randn(1, 2, 4), randn(1, 3, 4), randn(1, 3, 4), hidden
