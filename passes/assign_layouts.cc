@@ -24,6 +24,7 @@ constexpr int64_t kRowBlock = 4096;
 constexpr int64_t kColumnBlock = 32;
 // On a GPU several threads share a column.
 constexpr int64_t kGpuColumnBlock = 256;
+constexpr int64_t kShortRun = 32;
 
 // The order of the operand that says most about it. A transposed one wins a tie, since row-major is
 // also what a tensor gets when nothing decided.
@@ -66,13 +67,14 @@ std::optional<int64_t> blockFor(const Size& a, const Size& r, const Size& b, int
   return fewRows && length > 4 * kRowBlock ? std::optional(kRowBlock) : std::nullopt;
 }
 
-Tensor reduceMiddle(Builder& b, ReduceOp op, int64_t columnBlock) {
-  const Tensor x = b(op.getOperand());
+Tensor reduceMiddle(const Tensor& x, llvm::ArrayRef<int64_t> axes, ReduceOp op,
+                    int64_t columnBlock) {
+  Builder& b = x.builder();
   Axes before;
   Axes reduced;
   Axes after;
   for (int64_t axis : memoryOrder(x.value())) {
-    if (llvm::is_contained(op.getAxes(), axis)) {
+    if (llvm::is_contained(axes, axis)) {
       reduced.push_back(axis);
       if (x.dim(axis) != 1) before.append(std::exchange(after, {}));
     } else {
@@ -98,6 +100,25 @@ Tensor reduceMiddle(Builder& b, ReduceOp op, int64_t columnBlock) {
   return transpose(reshape(result, shape), inverse(order));
 }
 
+// A few neighbours at many places, as in group norm, are too short a run to read at speed. Such a
+// reduction goes over the places first.
+Tensor reduceInOrder(const Tensor& x, ReduceOp op, int64_t columnBlock) {
+  Axes order = memoryOrder(x.value());
+  llvm::erase_if(order, [&](int64_t axis) { return x.dim(axis) == 1; });
+  Axes places(op.getAxes());
+  if (order.size() < 3 || !llvm::is_contained(places, order.back()) ||
+      llvm::is_contained(places, order[order.size() - 2]) ||
+      x.dim(order.back()).constant().value_or(kShortRun) >= kShortRun)
+    return reduceMiddle(x, places, op, columnBlock);
+  llvm::erase(places, order.back());
+  if (const std::optional<int64_t> count = extentOf(x, places).constant();
+      count && *count < kShortRun)
+    return reduceMiddle(x, op.getAxes(), op, columnBlock);
+  const int64_t left =
+      order.back() - llvm::count_if(places, [&](int64_t gone) { return gone < order.back(); });
+  return reduceMiddle(reduceMiddle(x, places, op, columnBlock), left, op, columnBlock);
+}
+
 }  // namespace
 
 void assignLayouts(Pass& pass) {
@@ -105,8 +126,8 @@ void assignLayouts(Pass& pass) {
     pass.b.moveBefore(op);
     Tensor replacement;
     if (auto reduction = llvm::dyn_cast<ReduceOp>(op); reduction && !reduction.getBlock()) {
-      replacement =
-          reduceMiddle(pass.b, reduction, pass.recipe.isCuda() ? kGpuColumnBlock : kColumnBlock);
+      replacement = reduceInOrder(pass.b(reduction.getOperand()), reduction,
+                                  pass.recipe.isCuda() ? kGpuColumnBlock : kColumnBlock);
     } else if (op->hasTrait<AxisWise>() && llvm::isa<Elemental>(op)) {
       const Axes order = preferredOrder(op);
       if (!llvm::is_sorted(order)) replacement = computeInOrder(pass.b, op, order);

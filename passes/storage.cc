@@ -25,6 +25,8 @@ constexpr int64_t kNearby = 24;
 constexpr int64_t kMostInlined = 400;
 // Each reshape in a chain of views may double the length of an address.
 constexpr int kMostReshapes = 6;
+constexpr int64_t kShortRun = 32;
+constexpr int64_t kOften = 8;
 
 bool isGenerator(Operation* op) {
   return llvm::isa<Elemental>(op) && op->getNumOperands() == 0 && !op->hasTrait<ComputedOnce>();
@@ -37,12 +39,16 @@ class StorageChooser {
   llvm::DenseSet<Value> run() && {
     cutLongViews();
     for (Operation* op : pass_.ops()) {
-      if (llvm::isa<EndRepeatOp>(op)) copies_.clear();
+      if (llvm::isa<EndRepeatOp>(op)) {
+        copies_.clear();
+        tables_.clear();
+      }
       if (llvm::isa<View>(op)) continue;
       for (mlir::OpOperand& operand : op->getOpOperands()) {
         const bool updated =
             op->hasTrait<UpdatesOperands>() && operand.getOperandNumber() < op->getNumResults();
         if (updated || !isFusible(op)) provide(operand);
+        if (op->hasTrait<Pointwise>()) straighten(operand);
       }
     }
     for (auto [place, op] : llvm::enumerate(pass_.body()))
@@ -118,6 +124,50 @@ class StorageChooser {
       operand.set(made);
     }
     stored_.insert(baseOf(operand.get()));
+  }
+
+  // A small tensor that is broadcast over a large one is read very often. If a run of the large one
+  // would not read a run of it, as with a transposed table or a group's statistic, it is first
+  // copied into a form that does.
+  void straighten(mlir::OpOperand& operand) {
+    const Value base = baseOf(operand.get());
+    if (base == operand.get() || isGenerator(base.getDefiningOp())) return;
+    const std::optional<Strided> strided = stridesOf(operand.get());
+    if (!strided) return;
+    const Shape shape(typeOf(operand.get()).getShape());
+    Axes moving;
+    for (const auto [axis, extent] : llvm::enumerate(shape)) {
+      if (extent != 1) moving.push_back(static_cast<int64_t>(axis));
+    }
+    if (moving.size() < 2) return;
+    const int64_t last = moving.pop_back_val();
+    const bool isShort = shape[last].constant().value_or(kShortRun) < kShortRun;
+    if (strided->strides[last] == 1 ||
+        (strided->strides[last] == 0 && (!isShort || strided->strides[moving.back()] == 0)))
+      return;
+
+    Builder& b = pass_.b;
+    Shape small = shape;
+    int64_t repeats = 1;
+    for (const int64_t axis : moving) {
+      if (strided->strides[axis] != 0) continue;
+      small[axis] = 1;
+      repeats *= std::min(shape[axis].constant().value_or(kOften), kOften);
+    }
+    if (repeats < kOften) return;
+    b.moveBefore(operand.getOwner());
+    Shape key = small;
+    key.append(strided->strides);
+    key.push_back(strided->offset);
+    Value& table = tables_[{base, ShapeAttr::get(b.getContext(), key)}];
+    if (!table) {
+      Tensor part = b(operand.get());
+      for (const int64_t axis : moving) {
+        if (small[axis] == 1) part = slice(part, axis, 0, 1);
+      }
+      stored_.insert(table = copy(part).value());
+    }
+    operand.set(broadcastTo(b(table), shape).value());
   }
 
   // Whether the elements of `value` are wanted by several ops, or several times by one.
@@ -215,6 +265,8 @@ class StorageChooser {
   llvm::DenseMap<Value, Work> work_;
   llvm::DenseMap<Operation*, int64_t> places_;
   llvm::DenseMap<Value, Value> copies_;
+  llvm::DenseMap<std::pair<Value, mlir::Attribute>, Value>
+      tables_;  // by what they hold of which tensor
 };
 
 }  // namespace

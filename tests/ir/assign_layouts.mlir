@@ -65,3 +65,15 @@ ls.program do {
   %y = ls.exp %t {axis = 70000000} : f32[2, 3]
   ls.output %y {name = "y"} : f32[2, 3]
 }
+
+// -----
+
+// A group's few channels are summed last, so that the long sum reads whole rows.
+// CHECK-LABEL: ls.program
+// CHECK: ls.reduce %{{.*}} {axes = [1], kind = "sum"} : f32[n, 64, 32] -> f32[n, 32]
+// CHECK: ls.reduce %{{.*}} {axes = [1], kind = "sum"} : f32[8*n, 4, 1] -> f32[8*n, 1]
+ls.program do {
+  %x = ls.input {name = "x"} : f32[n, 64, 8, 4]
+  %y = ls.reduce %x {axes = [1, 3], kind = "sum"} : f32[n, 64, 8, 4] -> f32[n, 8]
+  ls.output %y {name = "y"} : f32[n, 8]
+}

@@ -120,3 +120,20 @@ ls.program do {
   %y = ls.reduce %x {axes = [0], kind = "sum"} : f32[n] -> f32[]
   ls.output %y {name = "y"} : f32[]
 }
+
+// -----
+
+// A transposed table is put in order once, however many rows and ops read it.
+// CHECK-LABEL: ls.program
+// CHECK: ls.fusion %{{.*}} {space = <[512, 1, 1]>}
+// CHECK: ls.copy
+// CHECK-NOT: ls.copy
+ls.program do {
+  %x = ls.input {name = "x"} : f32[n, 16, 32]
+  %table = ls.input {name = "table"} : f32[32, 16]
+  %t = ls.transpose %table {order = [1, 0]} : f32[32, 16] -> f32[16, 32]
+  %all = ls.broadcast %t {axes = [0]} : f32[16, 32] -> f32[n, 16, 32]
+  %y = ls.mul %x, %all : f32[n, 16, 32]
+  %z = ls.add %y, %all : f32[n, 16, 32]
+  ls.output %z {name = "z"} : f32[n, 16, 32]
+}

@@ -36,6 +36,7 @@ class Depthwise final : public Call {
   struct Block {
     std::array<int64_t, kPixels> places;
     std::vector<int64_t> taps, reached;
+    int64_t repeats = 1;
   };
 
   [[nodiscard]] const Dims& walked() const { return backward_ ? s_.input : s_.output; }
@@ -56,15 +57,16 @@ class Depthwise final : public Call {
     return s_.strides[1] == 1 && s_.dilations[1] == 1 && width % 2 == 1 && width <= 7 ? width : 1;
   }
 
-  [[nodiscard]] Block BlockAt(int64_t first, int64_t step) const {
+  [[nodiscard]] Block BlockAt(int64_t first) const {
     Block block;
     for (int64_t p = 0; p < kPixels; ++p)
-      block.places[p] = first + p * step < walked()[2] ? first + p * step : kOutside;
+      block.places[p] =
+          first + p * walked_step_ < walked()[2] ? first + p * walked_step_ : kOutside;
     for (int64_t start = 0; start < s_.filter[3]; start += width_) {
       const auto tap = [&](int64_t t) { return start + (backward_ ? width_ - 1 - t : t); };
       std::vector<int64_t> reached;
       for (int64_t i = 0; i < width_ + kPixels - 1; ++i)
-        reached.push_back(Reach(1, first + i * step, tap(0)));
+        reached.push_back(Reach(1, first + i * walked_step_, tap(0)));
       if (std::ranges::max(reached) == kOutside) continue;
       block.reached.insert(block.reached.end(), reached.begin(), reached.end());
       for (int64_t t = 0; t < width_; ++t) block.taps.push_back(tap(t));
@@ -72,13 +74,29 @@ class Depthwise final : public Call {
     return block;
   }
 
-  // Pixels of the input that are a stride apart have the same taps.
+  // Whether `next` is what one more repeat of `block` would be.
+  [[nodiscard]] bool Continues(const Block& block, const Block& next) const {
+    const auto by = [&](int64_t step) {
+      return [shift = block.repeats * kPixels * step](int64_t a, int64_t b) {
+        return a != kOutside && b == a + shift;
+      };
+    };
+    return block.taps == next.taps &&
+           std::ranges::equal(block.places, next.places, by(walked_step_)) &&
+           std::ranges::equal(block.reached, next.reached, by(other_step_));
+  }
+
   [[nodiscard]] std::vector<Block> Blocks() const {
-    const int64_t step = backward_ ? s_.strides[1] : 1;
     std::vector<Block> blocks;
-    for (int64_t start = 0; start < walked()[2]; start += kPixels * step) {
-      for (int64_t first = start; first < std::min(start + step, walked()[2]); ++first)
-        blocks.push_back(BlockAt(first, step));
+    for (int64_t phase = 0; phase < walked_step_; ++phase) {
+      for (int64_t first = phase; first < walked()[2]; first += kPixels * walked_step_) {
+        Block block = BlockAt(first);
+        if (!blocks.empty() && Continues(blocks.back(), block)) {
+          ++blocks.back().repeats;
+        } else {
+          blocks.push_back(std::move(block));
+        }
+      }
     }
     return blocks;
   }
@@ -117,8 +135,7 @@ class Depthwise final : public Call {
         for (const int64_t tap : block.taps) taps[count++] = filter + tap * row_;
       }
       routine({pixels.data(), reached.data(), taps.data(), count / width_, width_, channels_,
-               backward_ ? ahead * s_.strides[1] : ahead,
-               backward_ ? ahead : ahead * s_.strides[1]});
+               block.repeats, ahead * walked_step_, ahead * other_step_});
     }
   }
 
@@ -166,6 +183,9 @@ class Depthwise final : public Call {
   const int threads_;
   const bool backward_ = s_.kind == Kind::InputGradient;
   const int64_t width_ = GroupWidth();
+  // From one pixel of a block to the next. Those of the input have the same taps a stride apart.
+  const int64_t walked_step_ = backward_ ? s_.strides[1] : 1,
+                other_step_ = backward_ ? 1 : s_.strides[1];
   const std::vector<Block> blocks_ = Blocks();
   int64_t zeros_ = 0, spares_ = 0;
 };

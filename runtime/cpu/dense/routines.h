@@ -70,7 +70,8 @@ struct PixelBlock {
   float* const* taps;           // likewise
   int64_t groups, width;        // the width is 1, 3, 5 or 7
   int64_t channels;
-  int64_t pixels_ahead, reached_ahead;  // from these to the next block's
+  int64_t repeats;                      // how many such blocks follow each other
+  int64_t pixels_ahead, reached_ahead;  // from one to the next
 };
 
 struct Routines {
