@@ -41,6 +41,16 @@ Dims ElementsSpanned(const MatMulShape& shape) {
   return spans;
 }
 
+// A sequence is an image one pixel high.
+ConvolutionShape AsImage(ConvolutionShape shape) {
+  if (shape.strides.size() != 1) return shape;
+  for (Dims* tensor : {&shape.input, &shape.output}) tensor->insert(tensor->begin() + 1, 1);
+  shape.filter.insert(shape.filter.begin() + 2, 1);
+  for (Dims* steps : {&shape.strides, &shape.dilations}) steps->insert(steps->begin(), 1);
+  shape.padding.insert(shape.padding.begin(), 0);
+  return shape;
+}
+
 class CpuDevice final : public Device {
  public:
   using Prepared = absl::StatusOr<std::shared_ptr<LibraryCall>>;
@@ -124,9 +134,10 @@ class CpuDevice final : public Device {
 
  private:
   Prepared InFloat32(const ConvolutionShape& shape) {
+    const ConvolutionShape image = AsImage(shape);
     for (const auto prepare : {dense::PreparePointwise, dense::PrepareDepthwise,
                                dense::PrepareWinograd, dense::PrepareUnfolded}) {
-      if (std::shared_ptr<LibraryCall> call = prepare(team_, shape)) return call;
+      if (std::shared_ptr<LibraryCall> call = prepare(team_, image)) return call;
     }
     return PrepareConvolution(library_, shape);
   }

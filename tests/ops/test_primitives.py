@@ -87,6 +87,8 @@ def samples():
         yield name, lambda x, y, w=widths: torch.cat(x.split(w, 1)[::-1], 1) + y, randn(3, 128), randn(128)
     yield "groups", lambda x: (x - x.amax((0, 2), keepdim=True)) * x.mean((0, 2), keepdim=True), randn(40, 3, 5)
     yield "transposed table", lambda x, t: x * t.T[1:] + t.flip(0).T[:4], randn(9, 4, 6), randn(6, 5)
+    yield "sequence by channel", lambda x, w: F.conv1d(x, w, padding=7, groups=5), randn(2, 5, 29), randn(5, 1, 15)
+    yield "strided sequence", lambda x, w: F.conv1d(x, w, stride=2, padding=1), randn(2, 3, 11), randn(32, 3, 4)
     yield "long rows", lambda x: x.log_softmax(1), randn(3, 1030)
     yield "softmax", lambda x: (x.softmax(0), x.log_softmax(1)), rows
     hidden = torch.tensor([[True, False, True], [False, False, False]])

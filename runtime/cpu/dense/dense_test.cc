@@ -167,8 +167,8 @@ TEST_P(Dense, Winograd) {
 TEST_P(Dense, Depthwise) {
   for (int round = 0; round < 60; ++round) {
     const int64_t channels = 1 + Upto(90);
-    CheckConvolution({.input = {Upto(3), 8 + Upto(9), 14 + Upto(30), channels},
-                      .filter = {channels, 1, Upto(5), Upto(8)},
+    CheckConvolution({.input = {Upto(3), 8 + Upto(9), 19 + Upto(25), channels},
+                      .filter = {channels, 1, Upto(5), Upto(10)},
                       .strides = {Upto(3), round % 2 == 0 ? 1 : Upto(3)},
                       .padding = {Upto(4) - 1, Upto(6) - 1},
                       .dilations = {Upto(2), round % 2 == 0 ? 1 : Upto(2)},

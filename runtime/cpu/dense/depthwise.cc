@@ -53,8 +53,10 @@ class Depthwise final : public Call {
 
   // Neighbouring pixels share what their taps reach, unless there are gaps.
   [[nodiscard]] int64_t GroupWidth() const {
-    const int64_t width = s_.filter[3];
-    return s_.strides[1] == 1 && s_.dilations[1] == 1 && width % 2 == 1 && width <= 7 ? width : 1;
+    if (s_.strides[1] != 1 || s_.dilations[1] != 1) return 1;
+    int64_t width = kWidestGroup;
+    while (s_.filter[3] % width != 0) width -= 2;
+    return width;
   }
 
   [[nodiscard]] Block BlockAt(int64_t first) const {

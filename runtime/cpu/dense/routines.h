@@ -61,6 +61,7 @@ struct Scores {
 };
 
 inline constexpr int64_t kPixels = 4;
+inline constexpr int kWidestGroup = 7;
 
 // A few pixels of a depthwise convolution. Its taps come in groups of `width`, and a group reaches
 // `width + kPixels - 1` pixels of the other tensor: tap t of pixel p reaches number p + t.
@@ -68,7 +69,7 @@ struct PixelBlock {
   float* const* pixels;
   const float* const* reached;  // by group
   float* const* taps;           // likewise
-  int64_t groups, width;        // the width is 1, 3, 5 or 7
+  int64_t groups, width;        // the width is odd
   int64_t channels;
   int64_t repeats;                      // how many such blocks follow each other
   int64_t pixels_ahead, reached_ahead;  // from one to the next

@@ -17,7 +17,7 @@ struct VectorDepthwise : Vectors<Set> {
   // Calls `body` for a few vectors of channels at a time. It gets the width and their count as
   // constants, their place in the taps, the pixels and what those reach, and the lanes of a vector
   // that count.
-  template <int kWidth = 7, typename Body>
+  template <int kWidth = kWidestGroup, typename Body>
   [[gnu::always_inline]] static void ForChannels(const PixelBlock& block, const Body& body) {
     if constexpr (kWidth > 1) {
       if (block.width != kWidth) return ForChannels<kWidth - 2>(block, body);
