@@ -82,16 +82,32 @@ def scenes(rows: int, height: int, width: int) -> Batch:
     return {"image": image, "mask": mask, "boxes": boxes, "labels": labels, "count": count}
 
 
-def eager_losses(model: nn.Module, data: list[Batch]) -> list[float]:
+def eager_losses(model: nn.Module, data: list[Batch], warmup_steps: int) -> list[float]:
     groups = [
         {"params": [p for name, p in model.named_parameters() if ("backbone" in name) == slow], "lr": lr}
         for slow, lr in ((False, 1e-5), (True, 1e-6))
     ]
     optimizer = torch.optim.AdamW(groups, weight_decay=1e-4)
-    return [eager_step(model, optimizer, batch, clip_norm=0.1) for batch in data]
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / warmup_steps))
+    losses = []
+    for batch in data:
+        losses.append(eager_step(model, optimizer, batch, clip_norm=0.1))
+        schedule.step()
+    return losses
 
 
-def run(detr: transformers.DetrForObjectDetection, sizes: list[tuple[int, int]], steps: int) -> dict[str, float]:
+def nudged(model: nn.Module) -> nn.Module:
+    """A copy with half of the weights changed in their last bit. It shows how far rounding alone carries a run."""
+    other = copy.deepcopy(model)
+    with torch.no_grad():
+        for weight in other.parameters():
+            weight.copy_(weight.where(torch.rand_like(weight) < 0.5, weight.nextafter(2 * weight)))
+    return other
+
+
+def run(
+    detr: transformers.DetrForObjectDetection, sizes: list[tuple[int, int]], steps: int, warmup_steps: int
+) -> dict[str, float]:
     model = Detector(detr).eval()  # which switches dropout off; this model's batch norm is frozen anyway
     data = [scenes(4, 160 + 16 * (step % 3), 208 - 24 * (step % 2)) for step in range(steps)]
     recipe: dict[str, Any] = {
@@ -99,6 +115,7 @@ def run(detr: transformers.DetrForObjectDetection, sizes: list[tuple[int, int]],
         "lr": 1e-5,
         "weight_decay": 1e-4,
         "clip_norm": 0.1,
+        "warmup_steps": warmup_steps,
         "group": ["*backbone*:lr=1e-6"],
     }
     gaps, curves = {}, {}
@@ -112,17 +129,20 @@ def run(detr: transformers.DetrForObjectDetection, sizes: list[tuple[int, int]],
                 gaps[f"{height}x{width}"] = gap = largest_gap(trainer.evaluate(batch), model(**batch))
             print(f"{height} x {width}: logits and boxes are at most {gap:.1e} from PyTorch's", flush=True)
         curves[f"on {devices}"] = [trainer.step(batch) for batch in data]
-    curves["PyTorch in float32"] = eager_losses(copy.deepcopy(model), data)
-    exact = eager_losses(model.double(), data)
-    for name, curve in curves.items():
-        report(f"{name}, the first 5 steps against float64", curve[:5], exact[:5])
-    return gaps | {name: report(f"{name}, against float64", curve, exact) for name, curve in curves.items()}
+    theirs = eager_losses(copy.deepcopy(model), data, warmup_steps)
+    gaps |= {name: report(f"{name}, against PyTorch", curve, theirs) for name, curve in curves.items()}
+    report("PyTorch, against itself nudged", theirs, eager_losses(nudged(model), data, warmup_steps))
+    report("PyTorch, against itself in float64", theirs, eager_losses(model.double(), data, warmup_steps))
+    return gaps
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the scenes")
-    seed = parser.parse_args().seed
+    parser.add_argument("--warmup-steps", type=int, default=20, help="1 for none")
+    arguments = parser.parse_args()
+    if arguments.warmup_steps < 1:
+        parser.error("--warmup-steps must be at least 1")
     pretrained = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50", auxiliary_loss=True)
-    torch.manual_seed(seed)
-    run(pretrained, [(480, 640), (333, 500), (800, 601), (97, 131)], steps=20)
+    torch.manual_seed(arguments.seed)
+    run(pretrained, [(480, 640), (333, 500), (800, 601), (97, 131)], steps=20, warmup_steps=arguments.warmup_steps)
