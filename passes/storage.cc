@@ -265,8 +265,8 @@ class StorageChooser {
   llvm::DenseMap<Value, Work> work_;
   llvm::DenseMap<Operation*, int64_t> places_;
   llvm::DenseMap<Value, Value> copies_;
-  llvm::DenseMap<std::pair<Value, mlir::Attribute>, Value>
-      tables_;  // by what they hold of which tensor
+  // By the tensor that they copy, and their shape, strides and offset in it.
+  llvm::DenseMap<std::pair<Value, mlir::Attribute>, Value> tables_;
 };
 
 }  // namespace

@@ -112,8 +112,8 @@ class Depthwise final : public Call {
 
   void WalkRow(int64_t row, const Operands& x, void (*routine)(const PixelBlock&)) const {
     const auto [image, y] = std::div(row, walked()[1]);
-    absl::InlinedVector<std::pair<const float*, float*>, 8>
-        lines;  // of the other tensor, and of the filter
+    // Of the other tensor, and of the filter.
+    absl::InlinedVector<std::pair<const float*, float*>, 8> lines;
     for (int64_t tap = 0; tap < s_.filter[2]; ++tap) {
       if (const int64_t place = Reach(0, y, tap); place != kOutside)
         lines.emplace_back(x.other + (image * other()[1] + place) * other()[2] * channels_,

@@ -9,7 +9,7 @@ constexpr int64_t kMostDepth = 256;
 constexpr int64_t kBlockFloatsALane = 8 * 1024;
 constexpr int64_t kRowsPackedAtOnce = 8 * kSliver;
 constexpr int64_t kFewPanels = 8;
-constexpr int64_t kThin = 64, kShortRow = 256;
+constexpr int64_t kThin = 64, kShortRow = 256;  // for MultiplyUnpacked
 constexpr int64_t kCachedFloats = 64 * 1024;
 
 // The length of the fewest equal pieces of at most `most`, rounded up.

@@ -40,33 +40,23 @@ class Windows {
   // An odd number of lines, so that rows do not evict each other.
   [[nodiscard]] int64_t stride() const { return RoundUp(columns(), kLine) | kLine; }
 
-  // `visit` gets each part of the rows that lies in one line of an image: the image, the line, the
-  // pixels along it, and how many rows came before.
-  template <typename Visit>
-  void ForLines(int64_t first, int64_t count, const Visit& visit) const {
+  void Unfold(const float* tensor, int64_t first, int64_t count, float* to) const {
+    const int64_t length = across_.taps * channels_;
     for (int64_t done = 0; done < count;) {
       const auto [line, begin] = std::div(first + done, across_.pixels);
       const int64_t end = std::min(across_.pixels, begin + count - done);
-      visit(line / down_.pixels, line % down_.pixels, begin, end, done);
+      const float* image = tensor + line / down_.pixels * down_.extent * across_.extent * channels_;
+      for (int64_t tap = 0; tap < down_.taps; ++tap) {
+        const int64_t y = line % down_.pixels * down_.stride + tap * down_.gap + down_.shift;
+        float* out = to + done * stride() + tap * length;
+        if (y < 0 || y >= down_.extent) {
+          routines_.copy_pieces(nullptr, 0, end - begin, length, out, stride());
+        } else {
+          UnfoldLine(image + y * across_.extent * channels_, begin, end, out);
+        }
+      }
       done += end - begin;
     }
-  }
-
-  void Unfold(const float* tensor, int64_t first, int64_t count, float* to) const {
-    const int64_t length = across_.taps * channels_;
-    ForLines(first, count,
-             [&](int64_t image, int64_t line, int64_t begin, int64_t end, int64_t done) {
-               for (int64_t tap = 0; tap < down_.taps; ++tap) {
-                 const int64_t y = line * down_.stride + tap * down_.gap + down_.shift;
-                 float* out = to + done * stride() + tap * length;
-                 if (y < 0 || y >= down_.extent) {
-                   routines_.copy_pieces(nullptr, 0, end - begin, length, out, stride());
-                 } else {
-                   UnfoldLine(tensor + (image * down_.extent + y) * across_.extent * channels_,
-                              begin, end, out);
-                 }
-               }
-             });
   }
 
  private:
@@ -110,8 +100,8 @@ Windows WindowsOf(const Routines& routines, const ConvolutionShape& s) {
   return {routines, s.input[0], along(0), along(1), s.input[3]};
 }
 
-// With many pixels, each thread sums its share of them. Otherwise the threads divide the output's
-// channels, and each unfolds for itself.
+// The pixels are cut into shares, but none so small that its sums outweigh its windows. Threads
+// that have the same share divide the output's channels, and each unfolds for itself.
 class FilterGradient final : public Call {
  public:
   FilterGradient(const Team& team, const ConvolutionShape& shape)
@@ -121,9 +111,8 @@ class FilterGradient final : public Call {
         in_(shape.input[3]),
         out_(shape.output[3]),
         threads_(team.ThreadsFor(1.0 * windows_.rows() * windows_.columns() * out_)),
-        slabs_(windows_.rows() >= 2 * out_ ? 1 : threads_),
-        shares_(std::min<int64_t>(threads_ / slabs_, windows_.rows())),
-        slab_(CeilDiv(out_, slabs_)),
+        shares_(std::clamp<int64_t>(windows_.rows() / out_, 1, threads_)),
+        slab_(CeilDiv(out_, threads_ / shares_)),
         chunk_(std::min<int64_t>(out_ <= kFewChannels ? kShortChunk : kChunk,
                                  CeilDiv(windows_.rows(), shares_))) {
     Reserve(chunk_ * windows_.stride());
@@ -171,9 +160,9 @@ class FilterGradient final : public Call {
   const Windows windows_;
   const int64_t in_, out_;
   const int threads_;
-  const int64_t slabs_, shares_, slab_, chunk_;
-  int64_t by_channel_ = 0, sums_ = 0, scratch_ = 0,
-          each_ = 0;  // places in a thread's workspace, and its size
+  const int64_t shares_, slab_, chunk_;
+  // Places in a thread's workspace, and its size.
+  int64_t by_channel_ = 0, sums_ = 0, scratch_ = 0, each_ = 0;
   int64_t partials_ = 0;
 };
 

@@ -114,7 +114,7 @@ struct VectorProducts : Vectors<Set> {
     Upcoming next = block.upcoming;
     const float* a = block.a + first / kSliver * block.a_sliver + first % kSliver * block.a_row;
     for (int64_t i = first; i < end; i += kSliver, a += block.a_sliver) {
-      // Its rows are too short for the processor to foresee.
+      // The next sliver's rows are too short for the processor to foresee.
       if (block.upcoming.rows == 0 && block.a_step == 1)
         next = {a + block.a_sliver, Least(kSliver, block.m - i - kSliver), block.a_row, block.k,
                 lines};

@@ -88,7 +88,10 @@ struct VectorSoftmax : Vectors<Set> {
     };
     int64_t i = 0;
     for (; i + kLanes <= count; i += kLanes) take(i, kLanes);
-    if (i < count) take(i, count - i), i += kLanes;
+    if (i < count) {
+      take(i, count - i);
+      i += kLanes;
+    }
     for (; i < end; i += kLanes) Store(scores + i, V(-kInfinity));
     return largest;
   }

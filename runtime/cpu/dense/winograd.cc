@@ -197,7 +197,8 @@ class FilterGradient final : public Call {
         threads_(team.threads),
         in_(t_.from[3]),
         out_(t_.to[3]),
-        crews_(t_.tiles >= 2 * threads_ * out_ ? threads_ : 1),
+        crews_(t_.tiles >= threads_ * (out_ / kLine < threads_ ? kLeastShare : 2 * out_) ? threads_
+                                                                                         : 1),
         members_(threads_ / crews_),
         share_(CeilDiv(t_.tiles, crews_)),
         chunk_(CeilDiv(share_, CeilDiv(share_, crews_ > 1 ? kChunk / 2 : kChunk))),
@@ -214,6 +215,8 @@ class FilterGradient final : public Call {
  private:
   static constexpr int64_t kChunk = 256;
   static constexpr int64_t kSlab = 48;  // of output channels
+  // Of tiles, where there are too few channels for one crew to keep every thread busy.
+  static constexpr int64_t kLeastShare = 32;
 
   struct Chunk {
     int64_t first, count;  // of tiles
