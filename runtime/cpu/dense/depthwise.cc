@@ -66,9 +66,9 @@ class Depthwise final : public Call {
           first + p * walked_step_ < walked()[2] ? first + p * walked_step_ : kOutside;
     for (int64_t start = 0; start < s_.filter[3]; start += width_) {
       const auto tap = [&](int64_t t) { return start + (backward_ ? width_ - 1 - t : t); };
-      std::vector<int64_t> reached;
-      for (int64_t i = 0; i < width_ + kPixels - 1; ++i)
-        reached.push_back(Reach(1, first + i * walked_step_, tap(0)));
+      std::vector<int64_t> reached(width_ + kPixels - 1);
+      for (int64_t i = 0; i < std::ssize(reached); ++i)
+        reached[i] = Reach(1, first + i * walked_step_, tap(0));
       if (std::ranges::max(reached) == kOutside) continue;
       block.reached.insert(block.reached.end(), reached.begin(), reached.end());
       for (int64_t t = 0; t < width_; ++t) block.taps.push_back(tap(t));

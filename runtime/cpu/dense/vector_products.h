@@ -179,11 +179,10 @@ struct VectorProducts : Vectors<Set> {
   }
 
   // A piece's last move overlaps the one before.
-  template <typename T>
+  template <typename T, int64_t kEach>
   [[gnu::always_inline]] static void CopyPiecesBy(const float* from, int64_t from_step,
                                                   int64_t count, int64_t length, float* to,
                                                   int64_t to_step) {
-    constexpr int64_t kEach = sizeof(T) / sizeof(float);
     for (int64_t piece = 0; piece < count; ++piece) {
       const auto move = [&](int64_t i) __attribute__((always_inline)) {
         Store(
@@ -199,9 +198,10 @@ struct VectorProducts : Vectors<Set> {
 
   static void CopyPieces(const float* from, int64_t from_step, int64_t count, int64_t length,
                          float* to, int64_t to_step) {
-    if (length >= kLanes) return CopyPiecesBy<V>(from, from_step, count, length, to, to_step);
-    if (length >= 4) return CopyPiecesBy<Four>(from, from_step, count, length, to, to_step);
-    if (length >= 1) CopyPiecesBy<float>(from, from_step, count, length, to, to_step);
+    if (length >= kLanes)
+      return CopyPiecesBy<V, kLanes>(from, from_step, count, length, to, to_step);
+    if (length >= 4) return CopyPiecesBy<Four, 4>(from, from_step, count, length, to, to_step);
+    if (length >= 1) CopyPiecesBy<float, 1>(from, from_step, count, length, to, to_step);
   }
 
   // Eight rows of four columns.
