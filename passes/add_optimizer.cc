@@ -64,7 +64,7 @@ class Optimizer {
     // An optimiser state, which becomes `keep` of itself plus `added`.
     auto accumulate = [&](llvm::StringRef name, const Tensor& keep, const Tensor& added) {
       const Tensor state = addState(b_, ("optimizer." + name + "." + parameter.firstName()).str(),
-                                    "optimizer", g.type(), 0);
+                                    "optimizer", weight.type(), 0);
       if (dispersed) {
         state.value().getDefiningOp<StateOp>().setWholeAttr(
             ShapeAttr::get(b_.getContext(), Shape(parameter.getType().getShape())));

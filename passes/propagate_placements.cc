@@ -196,9 +196,11 @@ class Propagator {
 }  // namespace
 
 void propagatePlacements(Pass& pass) {
+  const auto isPlaced = [](Value x) { return !placementOf(x).isReplicated(); };
   for (Operation& op : pass.body()) {
-    if (!llvm::isa<RegardOp>(op) &&
-        !llvm::all_of(op.getResults(), [](Value x) { return placementOf(x).isReplicated(); })) {
+    // An op may have copied the type of an operand that was regarded as placed. It is placed anew.
+    if (!llvm::isa<RegardOp>(op) && llvm::none_of(op.getOperands(), isPlaced) &&
+        llvm::any_of(op.getResults(), isPlaced)) {
       pass.fail(&op, "this tensor already has a placement",
                 "placements follow from the inputs' batch axes; leave them out");
     }

@@ -116,12 +116,20 @@ def test_coupled_rows_are_refused_at_their_line_unless_inexact(export):
     assert line_of(Normalised.forward, "x.mean(0)") in message
     assert "--inexact-micro-batch" in message
 
-    results = exported.run(exported.compile(lr=1, micro_batch=3, inexact_micro_batch=True), [batch])
     loss = sum(exported.model(part) * len(part) for part in batch["x"].split(3)) / 5
     loss.backward()
-    assert results.losses == [pytest.approx(loss.item())]
     stepped = {name: (weight - weight.grad).detach() for name, weight in exported.model.named_parameters()}
-    torch.testing.assert_close(results.weights, stepped)
+    for zero, split in (0, (1,)), (1, (3, 2)), (2, (3, 2)), (3, (3, 0, 2)):
+        plan = exported.compile(lr=1, micro_batch=3, inexact_micro_batch=True, zero=zero, momentum=0.9, clip_norm=1e6)
+        results = exported.run(plan, [batch], **layout(split))
+        assert results.losses == [pytest.approx(loss.item())]
+        torch.testing.assert_close(results.weights, stepped)
+    adam = {"optimizer": "adamw", "eps": 1e-3, "micro_batch": 3, "inexact_micro_batch": True}
+    first, *others = (
+        exported.run(exported.compile(**adam, zero=zero), [batch] * 2, **layout((3, 2))) for zero in range(4)
+    )
+    for results in others:
+        torch.testing.assert_close(results.weights, first.weights)
 
 
 def test_saving_plans_repeat_bit_for_bit(stack):
