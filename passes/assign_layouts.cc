@@ -15,6 +15,7 @@
 #include "ops/repetition.h"
 #include "ops/views.h"
 #include "passes/passes.h"
+#include "passes/storage.h"
 
 namespace lockstep {
 namespace {
@@ -24,7 +25,6 @@ constexpr int64_t kRowBlock = 4096;
 constexpr int64_t kColumnBlock = 32;
 // On a GPU several threads share a column.
 constexpr int64_t kGpuColumnBlock = 256;
-constexpr int64_t kShortRun = 32;
 
 // The order of the operand that says most about it. A transposed one wins a tie, since row-major is
 // also what a tensor gets when nothing decided.

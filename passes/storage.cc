@@ -25,7 +25,6 @@ constexpr int64_t kNearby = 24;
 constexpr int64_t kMostInlined = 400;
 // Each reshape in a chain of views may double the length of an address.
 constexpr int kMostReshapes = 6;
-constexpr int64_t kShortRun = 32;
 constexpr int64_t kOften = 8;
 
 bool isGenerator(Operation* op) {

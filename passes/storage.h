@@ -13,6 +13,9 @@
 
 namespace lockstep {
 
+// Fewer neighbouring elements than this are too short a run to read at speed.
+inline constexpr int64_t kShortRun = 32;
+
 // Whether the op runs inside a generated kernel.
 bool isFusible(mlir::Operation* op);
 

@@ -24,7 +24,7 @@ class Attention final : public Call {
                         (s_.causal || s_.bias_batch > 0) && s_.queries <= 2 * kMostScoreRows
                             ? kQueries
                             : kMostScoreRows)),
-        row_(RoundUp(s_.keys, kLine) | kLine) {
+        row_(OddLines(s_.keys)) {
     Reserve(RoundUp(block_, kScoreGroup) * row_);
     keys_across_ = Reserve(gemm_.PackedFloats(s_.width, s_.keys));
     along_ = Reserve(gemm_.PackedFloats(s_.keys, s_.width));
@@ -157,7 +157,7 @@ class Attention final : public Call {
   const AttentionShape s_;
   const int threads_;
   const int64_t block_;
-  const int64_t row_;  // of scores: an odd number of lines, so that rows do not evict each other
+  const int64_t row_;  // of scores
   // Places in a thread's workspace, and its size.
   int64_t keys_across_ = 0, along_ = 0, values_across_ = 0, slopes_ = 0, scratch_ = 0, each_ = 0;
 };

@@ -20,7 +20,7 @@ class Depthwise final : public Call {
         s_(shape),
         channels_(s_.groups),
         taps_(s_.filter[2] * s_.filter[3]),
-        row_(RoundUp(channels_, kLine) | kLine),
+        row_(OddLines(channels_)),
         threads_(team.ThreadsFor(4.0 * ElementsOf(s_.output) * taps_)) {
     Reserve((s_.kind == Kind::FilterGradient ? 2 * threads_ : 1) * taps_ * row_);
     zeros_ = Reserve(row_);

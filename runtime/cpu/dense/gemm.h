@@ -12,6 +12,9 @@
 
 namespace lockstep::runtime::dense {
 
+// A stride of an odd number of lines, so that rows do not evict each other.
+inline int64_t OddLines(int64_t floats) { return RoundUp(floats, kLine) | kLine; }
+
 // One of the two strides is 1, unless its axis has a single element.
 struct Matrix {
   [[nodiscard]] Matrix From(int64_t i, int64_t j) const {

@@ -37,8 +37,7 @@ class Windows {
 
   [[nodiscard]] int64_t rows() const { return images_ * down_.pixels * across_.pixels; }
   [[nodiscard]] int64_t columns() const { return down_.taps * across_.taps * channels_; }
-  // An odd number of lines, so that rows do not evict each other.
-  [[nodiscard]] int64_t stride() const { return RoundUp(columns(), kLine) | kLine; }
+  [[nodiscard]] int64_t stride() const { return OddLines(columns()); }
 
   void Unfold(const float* tensor, int64_t first, int64_t count, float* to) const {
     const int64_t length = across_.taps * channels_;

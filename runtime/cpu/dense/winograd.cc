@@ -21,9 +21,6 @@ constexpr int64_t kTaps = 9;
 constexpr int64_t kLeastChannels = 32;
 constexpr int64_t kLeastTiles = 12;
 
-// An odd number of lines, so that the terms do not evict each other.
-int64_t TermStride(int64_t floats) { return RoundUp(floats, kLine) | kLine; }
-
 // The tiles of a convolution from one tensor to another.
 struct Tiling {
   // The pixels of a tile's square, which starts `before` up and to the left. Those outside are
@@ -178,8 +175,8 @@ class Convolution final : public Call {
   const bool shares_filter_;
   const int64_t block_;
   const int64_t blocks_ = CeilDiv(t_.tiles, block_), groups_ = CeilDiv(out_, kGroup);
-  const int64_t input_term_ = TermStride(block_ * in_), filter_term_ = TermStride(in_ * kGroup),
-                product_term_ = TermStride(block_ * kGroup);
+  const int64_t input_term_ = OddLines(block_ * in_), filter_term_ = OddLines(in_ * kGroup),
+                product_term_ = OddLines(block_ * kGroup);
   int64_t own_ = 0, spare_ = 0, each_ = 0;  // places in a thread's workspace, and its size
   int64_t shared_ = 0, zeros_ = 0;
 };
@@ -303,8 +300,8 @@ class FilterGradient final : public Call {
   const int64_t in_, out_;
   const int crews_, members_;
   const int64_t share_, chunk_, slabs_;
-  const int64_t input_term_ = TermStride(gemm_.PackedFloats(chunk_, in_)),
-                gradient_term_ = TermStride(chunk_ * kSlab), sum_term_ = TermStride(kSlab * in_);
+  const int64_t input_term_ = OddLines(gemm_.PackedFloats(chunk_, in_)),
+                gradient_term_ = OddLines(chunk_ * kSlab), sum_term_ = OddLines(kSlab * in_);
   int64_t gradients_ = 0, sums_ = 0, partials_ = 0, zeros_ = 0;
 };
 
