@@ -132,8 +132,8 @@ def run(
     theirs = eager_losses(copy.deepcopy(model), data, warmup_steps)
     gaps |= {name: report(f"{name}, against PyTorch", curve, theirs) for name, curve in curves.items()}
     report("PyTorch, against itself nudged", theirs, eager_losses(nudged(model), data, warmup_steps))
-    report("PyTorch, against itself in float64", theirs, eager_losses(model.double(), data, warmup_steps))
-    return gaps
+    exact = eager_losses(model.double(), data, warmup_steps)
+    return gaps | {"float64": report("PyTorch, against itself in float64", theirs, exact)}
 
 
 if __name__ == "__main__":
