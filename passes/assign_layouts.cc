@@ -1,19 +1,22 @@
 // Chooses the order in which each tensor's axes lie in memory, and makes it part of the graph.
 //
 // Every stored tensor is row-major, so a layout is a pair of transposes around the op that computes
-// it; neighbouring pairs cancel. An elementwise op follows its operands. Convolutions and pools are
-// channels-last by definition, so that layout spreads from them to everything in between.
+// it; neighbouring pairs cancel. An elementwise op follows its operands, and a product the rows of
+// its own. Convolutions and pools are channels-last by definition, so that layout spreads from them
+// to everything in between.
 //
 // A reduction becomes one over the middle axis of [a, r, b], in its operand's memory order. A long
 // one is done in blocks and then over the blocks, which gives threads work to share, keeps the
 // rounding error small, and makes the result independent of the number of threads.
 
 #include "mlir/IR/IRMapping.h"
+#include "ops/contraction_ops.h"
 #include "ops/core/addressing.h"
 #include "ops/reduction_ops.h"
 #include "ops/reductions.h"
 #include "ops/repetition.h"
 #include "ops/views.h"
+#include "passes/crossed_rows.h"
 #include "passes/passes.h"
 #include "passes/storage.h"
 
@@ -126,8 +129,10 @@ void assignLayouts(Pass& pass) {
     pass.b.moveBefore(op);
     Tensor replacement;
     if (auto reduction = llvm::dyn_cast<ReduceOp>(op); reduction && !reduction.getBlock()) {
-      replacement = reduceInOrder(pass.b(reduction.getOperand()), reduction,
-                                  pass.recipe.isCuda() ? kGpuColumnBlock : kColumnBlock);
+      replacement = reduceInOrder(uncrossedFor(pass.b(reduction.getOperand()), reduction.getAxes()),
+                                  reduction, pass.recipe.isCuda() ? kGpuColumnBlock : kColumnBlock);
+    } else if (llvm::isa<MatMulOp>(op)) {
+      replacement = multiplyUncrossed(pass.b, op);
     } else if (op->hasTrait<AxisWise>() && llvm::isa<Elemental>(op)) {
       const Axes order = preferredOrder(op);
       if (!llvm::is_sorted(order)) replacement = computeInOrder(pass.b, op, order);

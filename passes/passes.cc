@@ -12,6 +12,8 @@ llvm::ArrayRef<Stage> sharedStages() {
       {"infer-shapes", "Unify sizes, and turn what stays unknown into checks", inferShapes},
       {"legalize-views", "Decide which views alias, and make writes pure", legalizeViews},
       {"find-attention", "Give attention that was written out to the library", findAttention},
+      {"hoist-slices", "Take slices before transposes, so that gradients lie as their tensors do",
+       hoistSlices},
       {"resolve-broadcasts", "Spell out each broadcast with its axes", resolveBroadcasts},
       {"differentiate", "Append the backward pass", differentiate},
       {"decompose", "Replace composite ops by their parts", decompose},

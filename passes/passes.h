@@ -13,6 +13,7 @@ void configure(Pass& pass);
 void inferShapes(Pass& pass);
 void legalizeViews(Pass& pass);
 void findAttention(Pass& pass);
+void hoistSlices(Pass& pass);
 void resolveBroadcasts(Pass& pass);
 void differentiate(Pass& pass);
 void decompose(Pass& pass);

@@ -77,3 +77,48 @@ ls.program do {
   %y = ls.reduce %x {axes = [1, 3], kind = "sum"} : f32[n, 64, 8, 4] -> f32[n, 8]
   ls.output %y {name = "y"} : f32[n, 8]
 }
+
+// -----
+
+// Products take rows in memory's order, whether they keep them or sum over them.
+// CHECK-LABEL: ls.program
+// CHECK-DAG: %[[X:.*]] = ls.input {name = "x"}
+// CHECK-DAG: %[[W:.*]] = ls.input {name = "w"}
+// CHECK-NEXT: %[[ROWS:.*]] = ls.reshape %[[X]]
+// CHECK-NEXT: %[[P:.*]] = ls.matmul %[[ROWS]], %[[W]]
+// CHECK-NEXT: %[[Y:.*]] = ls.reshape %[[P]] {{.*}} -> f32[n, t, 4]
+// CHECK: ls.output
+// CHECK-NEXT: %[[TURNED:.*]] = ls.transpose %[[ROWS]]
+// CHECK-NEXT: ls.matmul %[[TURNED]], %[[ROWS]]
+ls.program do {
+  %x = ls.input {name = "x"} : f32[n, t, 8]
+  %w = ls.input {name = "w"} : f32[8, 4]
+  %first = ls.transpose %x {order = [1, 0, 2]} : f32[n, t, 8] -> f32[t, n, 8]
+  %rows = ls.reshape %first : f32[t, n, 8] -> f32[n*t, 8]
+  %p = ls.matmul %rows, %w : f32[n*t, 8], f32[8, 4] -> f32[n*t, 4]
+  %y = ls.reshape %p : f32[n*t, 4] -> f32[t, n, 4]
+  ls.output %y {name = "y"} : f32[t, n, 4]
+  %turned = ls.transpose %rows {order = [1, 0]} : f32[n*t, 8] -> f32[8, n*t]
+  %g = ls.matmul %turned, %rows : f32[8, n*t], f32[n*t, 8] -> f32[8, 8]
+  ls.output %g {name = "g"} : f32[8, 8]
+}
+
+// -----
+
+// Not if the result is wanted with its rows merged, or if only one operand's lie that way.
+// CHECK-LABEL: ls.program
+// CHECK: %[[FIRST:.*]] = ls.transpose
+// CHECK-NEXT: %[[ROWS:.*]] = ls.reshape %[[FIRST]]
+// CHECK-NEXT: ls.matmul %[[ROWS]]
+// CHECK: %[[TURNED:.*]] = ls.transpose %[[ROWS]]
+// CHECK-NEXT: ls.matmul %[[TURNED]]
+ls.program do {
+  %x = ls.input {name = "x"} : f32[n, t, 8]
+  %w = ls.input {name = "w"} : f32[8, 4]
+  %first = ls.transpose %x {order = [1, 0, 2]} : f32[n, t, 8] -> f32[t, n, 8]
+  %rows = ls.reshape %first : f32[t, n, 8] -> f32[n*t, 8]
+  %p = ls.matmul %rows, %w : f32[n*t, 8], f32[8, 4] -> f32[n*t, 4]
+  %turned = ls.transpose %rows {order = [1, 0]} : f32[n*t, 8] -> f32[8, n*t]
+  %g = ls.matmul %turned, %p : f32[8, n*t], f32[n*t, 4] -> f32[8, 4]
+  ls.output %g {name = "g"} : f32[8, 4]
+}

@@ -1,0 +1,19 @@
+// A matrix has crossed rows if it merges axes that lie in memory in another order, as when a model
+// puts the sequence before the batch. No strides describe it, so a product would need a copy. But a
+// product does the same to every row, and a sum takes them in any order, so both can follow memory.
+
+#ifndef PASSES_CROSSED_ROWS_H_
+#define PASSES_CROSSED_ROWS_H_
+
+#include "ops/core/builder.h"
+
+namespace lockstep {
+
+// The product's result, computed from the rows in memory's order; or null if that is no gain.
+Tensor multiplyUncrossed(Builder& b, mlir::Operation* product);
+// The operand of a reduction over `axes`, with its rows in memory's order if they are among those.
+Tensor uncrossedFor(const Tensor& x, llvm::ArrayRef<int64_t> axes);
+
+}  // namespace lockstep
+
+#endif  // PASSES_CROSSED_ROWS_H_
