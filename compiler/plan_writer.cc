@@ -340,6 +340,7 @@ class PlanWriter {
       made.bias = static_cast<int32_t>(bufferOf(bias));
       made.bias_batch = sizes_(typeOf(bias).dim(0));
       made.bias_heads = sizes_(typeOf(bias).dim(1));
+      made.bias_shared = typeOf(bias).dim(2) != query.dim(1);
     }
     return made;
   }

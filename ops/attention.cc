@@ -49,7 +49,8 @@ void inferBias(ShapeInference& s, mlir::Value bias) {
   expect(shape.size() == 4 && typeOf(bias).getElement() == query.getElement(),
          "a bias needs four axes and the queries' type");
   const Shape wanted = {shape[0] == 1 ? 1 : query.dim(0), shape[1] == 1 ? 1 : query.dim(2),
-                        query.dim(1), s.operand(1).dim(1)};
+                        shape[2] == 1 && query.getElement().isF32() ? 1 : query.dim(1),
+                        s.operand(1).dim(1)};
   s.same(shape, wanted, [&] { return "the mask " + str(shape) + " must match " + str(wanted); });
 }
 
@@ -141,7 +142,8 @@ Tensor fuseAttention(Builder& b, AttentionOp op, bool half) {
   Tensor seesAny;
   if (Tensor mask = b(op.getMask())) {
     while (mask.rank() < 4) mask = unsqueeze(mask, 0);
-    mask = broadcastTo(mask, {mask.dim(0), mask.dim(1), query.dim(2), b(op.getKey()).dim(2)});
+    mask = broadcastTo(mask, {mask.dim(0), mask.dim(1), half || mask.dim(2) != 1 ? query.dim(2) : 1,
+                              b(op.getKey()).dim(2)});
     const Tensor added = isBool(mask.element())
                              ? select(mask, scalar(b, query.element(), 0), -kInfinity)
                              : cast(mask, query.element());

@@ -15,8 +15,8 @@ class FusedAttention<string mnemonic, list<Trait> traits = []>
 def FusedAttentionOp : FusedAttention<"fused_attention", [Implements<Differentiable>]> {
   let summary = "The same by a library, which stores no scores, on [batch, places, heads, width]";
   let description = [{
-    `bias` is finite unless it is float32, and is [batch or 1, heads or 1, queries, keys]. `statistics` is float32
-    [batch, heads, queries], and serves only the gradient.
+    `bias` is [batch or 1, heads or 1, queries, keys]. Only in float32 may it hold -inf, or one row
+    for all queries. `statistics` is float32 [batch, heads, queries], and serves only the gradient.
   }];
   let arguments = (ins Tensor:$query, Tensor:$key, Tensor:$value, Optional<Tensor>:$bias,
       F64Attr:$scale, UnitAttr:$causal);

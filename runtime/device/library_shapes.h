@@ -71,6 +71,9 @@ struct AttentionShape {
   bool gradient = false;
   Dims query_strides, key_strides, value_strides;  // of [batch, position, head, width]
   int64_t bias_batch = 0, bias_heads = 0;          // 0 if there is no bias
+  bool bias_shared = false;                        // by all queries
+
+  [[nodiscard]] int64_t bias_rows() const { return bias_shared ? 1 : queries; }
 
   bool operator==(const AttentionShape&) const = default;
 
@@ -78,7 +81,7 @@ struct AttentionShape {
   friend Hash AbslHashValue(Hash hash, const AttentionShape& s) {
     return Hash::combine(std::move(hash), s.dtype, s.batch, s.heads, s.queries, s.keys, s.width,
                          s.scale, s.causal, s.gradient, s.query_strides, s.key_strides,
-                         s.value_strides, s.bias_batch, s.bias_heads);
+                         s.value_strides, s.bias_batch, s.bias_heads, s.bias_shared);
   }
 };
 

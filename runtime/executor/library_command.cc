@@ -158,7 +158,8 @@ absl::Status LibraryCommand::Resolve(const plan::Attention& attention, const Siz
                              .key_strides = Evaluate(*attention.key()->strides(), sizes),
                              .value_strides = Evaluate(*attention.value()->strides(), sizes),
                              .bias_batch = biased ? sizes[attention.bias_batch()] : 0,
-                             .bias_heads = biased ? sizes[attention.bias_heads()] : 0};
+                             .bias_heads = biased ? sizes[attention.bias_heads()] : 0,
+                             .bias_shared = attention.bias_shared()};
   const Dims queries = {shape.batch, shape.queries, shape.heads, shape.width};
   const Dims keys = {shape.batch, shape.keys, shape.heads, shape.width};
   LOCKSTEP_RETURN_IF_ERROR(AddStrided(*attention.query(), shape.dtype, queries, sizes));
@@ -167,7 +168,7 @@ absl::Status LibraryCommand::Resolve(const plan::Attention& attention, const Siz
   if (biased) {
     LOCKSTEP_RETURN_IF_ERROR(
         AddDense(attention.bias(), shape.dtype,
-                 {shape.bias_batch, shape.bias_heads, shape.queries, shape.keys}));
+                 {shape.bias_batch, shape.bias_heads, shape.bias_rows(), shape.keys}));
   }
   LOCKSTEP_RETURN_IF_ERROR(AddDense(attention.out(), shape.dtype, queries));
   LOCKSTEP_RETURN_IF_ERROR(AddDense(attention.statistics(), plan::DType::F32,

@@ -278,6 +278,8 @@ class Verifier {
       Use(attention.bias());
       Size(attention.bias_batch());
       Size(attention.bias_heads());
+      Expect(!attention.bias_shared() || attention.dtype() == plan::DType::F32,
+             "its queries share a bias that is not float32");
     }
     const std::span<const uint32_t> gradients = SpanOf(attention.gradients());
     if (gradients.empty()) {

@@ -38,7 +38,9 @@ void AttendOnce(const AttentionShape& s, const Operands& in, const Dims& at, Res
   std::vector<double> weights(s.causal ? std::min(s.keys, at[2] + 1) : s.keys);
   double total = 0;
   for (int64_t j = 0; j < std::ssize(weights); ++j) {
-    const double bias = s.bias_batch == 0 ? 0 : in.bias[(at[0] * s.queries + at[2]) * s.keys + j];
+    const double bias = s.bias_batch == 0
+                            ? 0
+                            : in.bias[(at[0] * s.bias_rows() + at[2] % s.bias_rows()) * s.keys + j];
     total += weights[j] = std::exp(s.scale * dot(in.query, q, in.key, row(s.keys, j)) + bias);
   }
   out.statistics.push_back(static_cast<float>(std::log(total)));
@@ -72,7 +74,7 @@ void CheckAttention(AttentionShape s) {
   const int64_t queries = s.batch * s.query_strides[0];
   const int64_t keys = s.batch * s.key_strides[0];
   const Operands in{Small(queries, 0), Small(keys, 1), Small(keys, 2),
-                    Small(s.bias_batch * s.queries * s.keys, 3), Small(queries, 4)};
+                    Small(s.bias_batch * s.bias_rows() * s.keys, 3), Small(queries, 4)};
   Results want{Values(queries), {}, Values(queries), Values(keys), Values(keys)};
   for (int64_t i = 0; i < queries / s.width; ++i)
     AttendOnce(s, in, Unravel(i, {s.batch, s.heads, s.queries}), want);
@@ -109,6 +111,17 @@ TEST(Attention, Biased) {
                   .width = 32,
                   .bias_batch = 2,
                   .bias_heads = 1});
+}
+TEST(Attention, BiasedAlikeForAllQueries) {
+  if (OnGpu()) GTEST_SKIP() << "only float32 shares a bias";
+  CheckAttention({.batch = 2,
+                  .heads = 2,
+                  .queries = 101,
+                  .keys = 37,
+                  .width = 32,
+                  .bias_batch = 2,
+                  .bias_heads = 1,
+                  .bias_shared = true});
 }
 
 }  // namespace

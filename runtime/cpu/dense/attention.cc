@@ -20,10 +20,10 @@ class Attention final : public Call {
         gemm_(routines_),
         s_(shape),
         threads_(team.ThreadsFor(4.0 * s_.batch * s_.heads * s_.queries * s_.keys * s_.width)),
-        block_(std::min(s_.queries,
-                        (s_.causal || s_.bias_batch > 0) && s_.queries <= 2 * kMostScoreRows
-                            ? kQueries
-                            : kMostScoreRows)),
+        bias_row_(s_.bias_batch > 0 && !s_.bias_shared ? s_.keys : 0),
+        block_(std::min(s_.queries, (s_.causal || bias_row_ > 0) && s_.queries <= 2 * kMostScoreRows
+                                        ? kQueries
+                                        : kMostScoreRows)),
         row_(OddLines(s_.keys)) {
     Reserve(RoundUp(block_, kScoreGroup) * row_);
     keys_across_ = Reserve(gemm_.PackedFloats(s_.width, s_.keys));
@@ -61,7 +61,7 @@ class Attention final : public Call {
             matrix(tensors[1], s_.key_strides),
             matrix(tensors[2], s_.value_strides),
             biased ? tensors[3] + (row % s_.bias_batch * s_.bias_heads + head % s_.bias_heads) *
-                                      s_.queries * s_.keys
+                                      s_.bias_rows() * s_.keys
                    : nullptr,
             row * s_.queries * dense_row() + head * s_.width,
             row * s_.keys * dense_row() + head * s_.width,
@@ -72,7 +72,7 @@ class Attention final : public Call {
     const int64_t most = s_.causal ? std::min(s_.keys, query + 1) : s_.keys;
     if (head.bias == nullptr) return most;
     int64_t seen = most;
-    const float* bias = head.bias + query * s_.keys;
+    const float* bias = head.bias + query * bias_row_;
     const auto excluded = [](float x) { return x <= kExcluded; };
     constexpr int kAtOnce = 8;
     for (; seen >= kAtOnce; seen -= kAtOnce) {
@@ -88,12 +88,14 @@ class Attention final : public Call {
   int64_t Weigh(const Head& head, const Packed& keys, int64_t first, int64_t rows,
                 float* own) const {
     std::array<int64_t, kMostScoreRows> seen{};
-    for (int64_t i = 0; i < rows; ++i) seen[i] = KeysSeen(head, first + i);
+    const bool alike = !s_.causal && bias_row_ == 0;
+    for (int64_t i = 0; i < rows; ++i)
+      seen[i] = alike && i > 0 ? seen[0] : KeysSeen(head, first + i);
     const int64_t count = *std::max_element(seen.begin(), seen.begin() + rows);
     gemm_.Multiply(head.query.From(first, 0), keys,
                    {rows, RoundUp(count, routines_.lanes), s_.width}, {own, row_});
     routines_.softmax({own, rows, row_, seen.data(), count, s_.scale,
-                       head.bias == nullptr ? nullptr : head.bias + first * s_.keys, s_.keys},
+                       head.bias == nullptr ? nullptr : head.bias + first * bias_row_, bias_row_},
                       s_.gradient ? nullptr : head.statistics + first);
     return count;
   }
@@ -156,6 +158,7 @@ class Attention final : public Call {
   const Gemm gemm_;
   const AttentionShape s_;
   const int threads_;
+  const int64_t bias_row_;  // a stride
   const int64_t block_;
   const int64_t row_;  // of scores
   // Places in a thread's workspace, and its size.
