@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <random>
+#include "absl/functional/function_ref.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "runtime/cpu/dense/calls.h"
@@ -46,9 +47,50 @@ class Dense : public testing::TestWithParam<const Routines*> {
     EXPECT_THAT(std::span(workspace).last(kGuard), testing::Each(testing::IsNan()));
   }
 
+  // With either operand transposed or not. `change` may alter them first.
+  bool MultipliesRight(
+      MatMulShape s, absl::FunctionRef<void(Values&, Values&)> change = [](Values&, Values&) {}) {
+    const auto strides = [&](int64_t rows, int64_t columns) {
+      return Upto(2) == 1 ? Dims{rows * (columns + 3), columns + 3, 1}
+                          : Dims{rows * columns, 1, rows};
+    };
+    s.a_strides = strides(s.m, s.k);
+    s.b_strides = strides(s.k, s.n);
+    Values a = Random(s.batch[0] * s.a_strides[0]);
+    Values b = Random(s.batch[0] * s.b_strides[0]);
+    change(a, b);
+    Values bias = Random(s.n);
+    Values wanted(s.batch[0] * s.m * s.n);
+    for (int64_t at = 0; at < std::ssize(wanted); ++at) {
+      const int64_t item = at / s.n / s.m;
+      float sum = s.bias ? bias[at % s.n] : 0;
+      for (int64_t i = 0; i < s.k; ++i) {
+        sum += a[item * s.a_strides[0] + at / s.n % s.m * s.a_strides[1] + i * s.a_strides[2]] *
+               b[item * s.b_strides[0] + i * s.b_strides[1] + at % s.n * s.b_strides[2]];
+      }
+      wanted[at] = s.relu ? std::max(sum, 0.0F) : sum;
+    }
+    Values out(wanted.size(), NAN);
+    Run(*PrepareMatMul(SomeTeam(), s), {&a, &b, &bias, &out});
+    return std::ranges::equal(
+        out, wanted, [](float x, float y) { return x == y || (std::isnan(x) && std::isnan(y)); });
+  }
+
+  static double RelativeError(const Values& got, const Values& wanted) {
+    double error = 0;
+    double size = 0;
+    for (size_t i = 0; i < got.size(); ++i) {
+      error += std::pow(got[i] - wanted[i], 2);
+      size += std::pow(wanted[i], 2);
+    }
+    return error == 0 ? 0 : std::sqrt(error / size);
+  }
+
+  // The result must be exact, and so must the gradients unless they are allowed `rounding`.
   void CheckConvolution(
       ConvolutionShape s, decltype(PrepareWinograd) prepare,
-      std::span<const plan::ConvolutionKind> kinds = plan::EnumValuesConvolutionKind()) {
+      std::span<const plan::ConvolutionKind> kinds = plan::EnumValuesConvolutionKind(),
+      double rounding = 0) {
     s.output = {s.input[0], 0, 0, s.filter[0]};
     for (size_t i = 0; i < 2; ++i)
       s.output[i + 1] =
@@ -86,7 +128,8 @@ class Dense : public testing::TestWithParam<const Routines*> {
       const std::shared_ptr<LibraryCall> call = prepare(SomeTeam(), s);
       ASSERT_NE(call, nullptr);
       Run(*call, {&given[order[0]], &given[order[1]], &result});
-      EXPECT_TRUE(result == wanted[order[2]])
+      EXPECT_LE(RelativeError(result, wanted[order[2]]),
+                kind == plan::ConvolutionKind::Forward ? 0 : rounding)
           << plan::EnumNameConvolutionKind(kind) << testing::PrintToString(s.input)
           << testing::PrintToString(s.filter);
     }
@@ -107,28 +150,27 @@ TEST_P(Dense, Multiplies) {
         .batch = {Upto(3)}, .m = extent(0), .n = extent(1), .k = extent(2), .bias = Upto(2) == 1};
     if (round % 10 == 2) s.n = kLine * Upto(5);  // which a long, thin product reads unpacked
     s.relu = s.bias && Upto(2) == 1;
-    const auto strides = [&](int64_t rows, int64_t columns) {
-      return Upto(2) == 1 ? Dims{rows * (columns + 3), columns + 3, 1}
-                          : Dims{rows * columns, 1, rows};
-    };
-    s.a_strides = strides(s.m, s.k);
-    s.b_strides = strides(s.k, s.n);
-    Values a = Random(s.batch[0] * s.a_strides[0]);
-    Values b = Random(s.batch[0] * s.b_strides[0]);
-    Values bias = Random(s.n);
-    Values wanted(s.batch[0] * s.m * s.n);
-    for (int64_t at = 0; at < std::ssize(wanted); ++at) {
-      const int64_t item = at / s.n / s.m;
-      float sum = s.bias ? bias[at % s.n] : 0;
-      for (int64_t i = 0; i < s.k; ++i) {
-        sum += a[item * s.a_strides[0] + at / s.n % s.m * s.a_strides[1] + i * s.a_strides[2]] *
-               b[item * s.b_strides[0] + i * s.b_strides[1] + at % s.n * s.b_strides[2]];
-      }
-      wanted[at] = s.relu ? std::max(sum, 0.0F) : sum;
-    }
-    Values out(wanted.size(), NAN);
-    Run(*PrepareMatMul(SomeTeam(), s), {&a, &b, &bias, &out});
-    ASSERT_TRUE(out == wanted) << "round " << round;
+    ASSERT_TRUE(MultipliesRight(s)) << "round " << round;
+  }
+}
+
+TEST_P(Dense, MultipliesWithManyZeros) {
+  for (int round = 0; round < 32; ++round) {
+    const auto extent = [&](int axis) { return 100 + Upto(round % 3 == axis ? 600 : 70); };
+    MatMulShape s{
+        .batch = {1}, .m = extent(0), .n = extent(1), .k = extent(2), .bias = Upto(3) == 1};
+    s.relu = s.bias && Upto(2) == 1;
+    ASSERT_TRUE(MultipliesRight(s,
+                                [&](Values& a, Values& b) {
+                                  for (float& x : round % 2 == 0 ? a : b) x = std::max(x, 0.0F);
+                                  // Zero times either of these is a NaN.
+                                  for (Values* operand : {&a, &b}) {
+                                    if (round % 4 >= 2)
+                                      (*operand)[Upto(std::ssize(*operand)) - 1] =
+                                          Upto(2) == 1 ? INFINITY : NAN;
+                                  }
+                                }))
+        << "round " << round;
   }
 }
 
@@ -148,6 +190,8 @@ TEST_P(Dense, ReluKeepsANan) {
 }
 
 TEST_P(Dense, Winograd) {
+  // Tall tiles divide by other numbers than 2. A direct sum of such lengths rounds about as much.
+  constexpr double kTallRounding = 1e-6;
   for (const auto& [input, out, padding] :
        std::vector<std::tuple<Dims, int64_t, Dims>>{{{3, 7, 6, 32}, 48, {1, 1}},
                                                     {{2, 27, 21, 48}, 32, {0, 2}},
@@ -160,7 +204,7 @@ TEST_P(Dense, Winograd) {
                       .strides = {1, 1},
                       .padding = padding,
                       .dilations = {1, 1}},
-                     PrepareWinograd);
+                     PrepareWinograd, plan::EnumValuesConvolutionKind(), kTallRounding);
   }
 }
 

@@ -12,17 +12,6 @@ constexpr int64_t kFewPanels = 8;
 constexpr int64_t kThin = 64, kShortRow = 256;  // for MultiplyUnpacked
 constexpr int64_t kCachedFloats = 64 * 1024;
 
-// The length of the fewest equal pieces of at most `most`, rounded up.
-int64_t Piece(int64_t total, int64_t most, int64_t unit) {
-  return RoundUp(CeilDiv(total, CeilDiv(total, most)), unit);
-}
-
-// From column `j` on, for the first or the last piece of the depth, or one between.
-Result PartOf(const Result& c, int64_t j, bool first, bool last) {
-  return {c.data + j, c.row, c.accumulate || !first,
-          last && c.bias != nullptr ? c.bias + j : nullptr, last && c.relu};
-}
-
 Upcoming PartOf(const Matrix& x, int64_t rows, int64_t columns) {
   return x.column == 1 ? Upcoming{x.data, rows, x.row, columns}
                        : Upcoming{x.data, columns, x.column, rows};
@@ -57,7 +46,7 @@ void Gemm::ForEachBlock(const Extents& size, const Result& c, const Visit& visit
   for (int64_t j = 0; j < size.n; j += block.n) {
     for (int64_t i = 0; i < size.k; i += block.k) {
       visit(i, j, Extents{size.m, std::min(block.n, size.n - j), std::min(block.k, size.k - i)},
-            PartOf(c, j, i == 0, i + block.k >= size.k));
+            c.From(0, j).Part(i == 0, i + block.k >= size.k));
     }
   }
 }
@@ -118,7 +107,7 @@ void Gemm::MultiplyUnpacked(const Matrix& a, const Matrix& b, const Extents& siz
     const int64_t next = i + block.k;
     const int64_t more = std::min(depth, size.k - next);
     routines_.multiply({a.From(0, i).data, 1, a.column, kSliver, b.From(i, 0).data, routines_.panel,
-                        b.row, PartOf(c, 0, i == 0, more == 0), block.m, block.n, block.k,
+                        b.row, c.Part(i == 0, more == 0), block.m, block.n, block.k,
                         During(block, size.m < size.n ? PartOf(b.From(next, 0), more, size.n)
                                                       : PartOf(a.From(0, next), size.m, more))});
   }

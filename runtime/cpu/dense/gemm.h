@@ -15,6 +15,11 @@ namespace lockstep::runtime::dense {
 // A stride of an odd number of lines, so that rows do not evict each other.
 inline int64_t OddLines(int64_t floats) { return RoundUp(floats, kLine) | kLine; }
 
+// The length of the fewest equal pieces of at most `most`, rounded up.
+inline int64_t Piece(int64_t total, int64_t most, int64_t unit) {
+  return RoundUp(CeilDiv(total, CeilDiv(total, most)), unit);
+}
+
 // One of the two strides is 1, unless its axis has a single element.
 struct Matrix {
   [[nodiscard]] Matrix From(int64_t i, int64_t j) const {

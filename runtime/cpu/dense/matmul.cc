@@ -2,8 +2,8 @@
 
 #include <cmath>
 #include "runtime/cpu/dense/calls.h"
-#include "runtime/cpu/dense/gemm.h"
 #include "runtime/cpu/dense/partials.h"
+#include "runtime/cpu/dense/sparse_gemm.h"
 #include "runtime/cpu/parallel.h"
 
 namespace lockstep::runtime::dense {
@@ -125,7 +125,7 @@ class MatMul final : public Call {
   }
 
   const Routines& routines_;
-  const Gemm gemm_;
+  const SparseGemm gemm_;
   const MatMulShape shape_;
   const bool swapped_;
   const int64_t items_;

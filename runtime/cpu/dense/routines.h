@@ -17,6 +17,14 @@ inline constexpr int64_t kSliver = 6;
 inline constexpr int64_t kLine = 16;
 
 struct Result {
+  [[nodiscard]] Result From(int64_t i, int64_t j) const {
+    return {data + i * row + j, row, accumulate, bias != nullptr ? bias + j : nullptr, relu};
+  }
+  // For the first or the last piece of the depth, or one between.
+  [[nodiscard]] Result Part(bool first, bool last) const {
+    return {data, row, accumulate || !first, last ? bias : nullptr, last && relu};
+  }
+
   float* data;
   int64_t row;  // the stride of rows
   bool accumulate = false;
@@ -43,6 +51,20 @@ struct Block {
   Result c;
   int64_t m, n, k;
   Upcoming upcoming;  // if there are no rows, the next sliver of `a`
+};
+
+// A strip of a product whose left operand has many zeros: [m, word] times [word, kStrip vectors].
+// Bit i of a row's mark is set unless its element i can be left out.
+inline constexpr int kStrip = 8;
+
+struct Strip {
+  const float* a;
+  int64_t a_row;
+  const uint64_t* marks;
+  uint64_t always;  // counts as set in every mark
+  const float* b;
+  Result c;
+  int64_t m;
 };
 
 inline constexpr int64_t kMostScoreRows = 16 * kSliver;
@@ -75,10 +97,24 @@ struct PixelBlock {
   int64_t pixels_ahead, reached_ahead;  // from one to the next
 };
 
+// Winograd's, for tiles of `height` by 2 outputs, on channels in whole lines. A tile's terms lie
+// `term` apart.
+struct Transforms {
+  int64_t height;
+  // These leave each run of `run` channels `jump` after the one before.
+  using Spread = void (*)(const float* const* pixels, int64_t count, float* to, int64_t term,
+                          int64_t run, int64_t jump);
+  Spread spread_input, spread_gradient;
+  void (*spread_filter)(const float* taps, int64_t tap, int64_t count, float* to, int64_t term);
+  void (*gather_output)(const float* from, int64_t term, int64_t count, float* const* pixels);
+  void (*gather_filter)(const float* from, int64_t term, int64_t count, float* taps, int64_t tap);
+};
+
 struct Routines {
   const char* name;
   int64_t lanes;
   int64_t panel;
+  int64_t word;  // the depth of a Strip
 
   void (*multiply)(const Block& block);
   // From [k, n], with rows `step` apart, to Block::b.
@@ -87,6 +123,12 @@ struct Routines {
   void (*pack_slivers)(const float* from, int64_t step, int64_t k, int64_t m, float* to);
   void (*transpose)(const float* from, int64_t from_row, int64_t rows, int64_t columns, float* to,
                     int64_t to_row);
+
+  void (*multiply_strip)(const Strip& strip);
+  // Marks what is not zero in [m, k]. The marks are [words, m].
+  void (*mark)(const float* from, int64_t row, int64_t m, int64_t k, uint64_t* marks);
+  // `count` is in whole strips.
+  bool (*all_finite)(const float* from, int64_t count);
 
   // Copies `count` pieces of `length` floats, `from_step` and `to_step` apart. Null stands for
   // zeros.
@@ -99,14 +141,7 @@ struct Routines {
   void (*softmax)(const Scores& scores, float* logarithms);
   void (*softmax_gradient)(const Scores& weights, float* gradient);
 
-  // The transforms of winograd.cc, on channels in whole lines. A tile's 16 terms lie `term` apart.
-  // The first two leave each run of `run` channels `jump` after the one before.
-  using Spread = void (*)(const float* const* pixels, int64_t count, float* to, int64_t term,
-                          int64_t run, int64_t jump);
-  Spread spread_input, spread_gradient;
-  void (*spread_filter)(const float* taps, int64_t tap, int64_t count, float* to, int64_t term);
-  void (*gather_output)(const float* from, int64_t term, int64_t count, float* const* pixels);
-  void (*gather_filter)(const float* from, int64_t term, int64_t count, float* taps, int64_t tap);
+  Transforms square, tall;
 
   // For each channel, the first sets each pixel to the sum of its taps times what they reach. The
   // second adds to each tap the pixels times what it reaches from them.

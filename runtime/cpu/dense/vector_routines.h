@@ -7,6 +7,7 @@
 #include "runtime/cpu/dense/vector_depthwise.h"
 #include "runtime/cpu/dense/vector_products.h"
 #include "runtime/cpu/dense/vector_softmax.h"
+#include "runtime/cpu/dense/vector_sparse.h"
 #include "runtime/cpu/dense/vector_winograd.h"
 
 namespace lockstep::runtime::dense {
@@ -15,22 +16,23 @@ namespace lockstep::runtime::dense {
 template <typename Set>
 constexpr Routines RoutinesFor(const char* name) noexcept {
   using Products = VectorProducts<Set>;
-  using Winograd = VectorWinograd<Set>;
+
   return {.name = name,
           .lanes = Set::kLanes,
           .panel = Products::kPanel,
+          .word = VectorSparse<Set>::kWord,
           .multiply = Products::Multiply,
           .pack_panels = Products::PackPanels,
           .pack_slivers = Products::PackSlivers,
           .transpose = Products::Transpose,
+          .multiply_strip = VectorSparse<Set>::MultiplyStrip,
+          .mark = VectorSparse<Set>::Mark,
+          .all_finite = VectorSparse<Set>::AllFinite,
           .copy_pieces = Products::CopyPieces,
           .softmax = VectorSoftmax<Set>::Softmax,
           .softmax_gradient = VectorSoftmax<Set>::SoftmaxGradient,
-          .spread_input = Winograd::template Spread<4, Winograd::InputRule>,
-          .spread_gradient = Winograd::template Spread<2, Winograd::GradientRule>,
-          .spread_filter = Winograd::SpreadFilter,
-          .gather_output = Winograd::GatherOutput,
-          .gather_filter = Winograd::GatherFilter,
+          .square = VectorWinograd<Set, 2>::kTransforms,
+          .tall = VectorWinograd<Set, 4>::kTransforms,
           .sum_products = VectorDepthwise<Set>::SumProducts,
           .add_products = VectorDepthwise<Set>::AddProducts};
 }

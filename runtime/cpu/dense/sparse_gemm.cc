@@ -1,0 +1,135 @@
+#include "runtime/cpu/dense/sparse_gemm.h"
+#include <array>
+
+namespace lockstep::runtime::dense {
+namespace {
+
+// Of a block. One word of one strip of B stays in the first-level cache while these rows pass.
+constexpr int64_t kRows = 128, kDepth = 256, kBlockFloats = 48 * 1024;
+constexpr int64_t kMostWords = kDepth / 32, kMostTiles = kBlockFloats / 2048;
+// Of a result that is made transposed.
+constexpr int64_t kTurnedRows = 256, kTurnedColumns = 128;
+
+// With half, a product takes about three quarters of the time.
+constexpr double kLeastZeros = 0.4;
+
+// From short runs that are spread evenly over the rows and over the columns.
+double ShareOfZeros(const Matrix& x, int64_t rows, int64_t columns) {
+  if (x.column != 1) return x.row == 1 ? ShareOfZeros(x.Transposed(), columns, rows) : 0;
+  constexpr int64_t kRuns = 32, kRun = 8, kShuffle = 13;
+  int zeros = 0;
+  for (int64_t i = 0; i < kRuns; ++i) {
+    const float* run =
+        x.From(rows * i / kRuns, (columns - kRun) * (i * kShuffle % kRuns) / kRuns).data;
+    for (int64_t j = 0; j < kRun; ++j) zeros += run[j] == 0 ? 1 : 0;
+  }
+  return 1.0 * zeros / (kRuns * kRun);
+}
+
+Extents Transposed(const Extents& size) { return {size.n, size.m, size.k}; }
+
+}  // namespace
+
+bool SparseGemm::Repays(const Extents& size) const {
+  return size.m >= 24 && size.n >= width_ && size.k >= 32 && size.m * size.n * size.k >= 1 << 19;
+}
+
+int64_t SparseGemm::SkippingFloats(const Extents& size) const {
+  const int64_t depth = std::min(RoundUp(size.k, word_), kDepth);
+  return std::max(gemm_.ScratchFloats(size), std::min(size.m, kRows) * OddLines(depth) +
+                                                 std::min(depth * size.n, kBlockFloats));
+}
+
+int64_t SparseGemm::ScratchFloats(const Extents& size) const {
+  int64_t floats = Repays(size) ? SkippingFloats(size) : gemm_.ScratchFloats(size);
+  if (Repays(Transposed(size))) {
+    const Extents part = {std::min(size.n, kTurnedRows), std::min(size.m, kTurnedColumns), size.k};
+    floats = std::max(floats, part.m * OddLines(part.n) + SkippingFloats(part));
+  }
+  return RoundUp(floats, kLine);
+}
+
+void SparseGemm::MultiplyBlock(const Matrix& a, const Matrix& b, const Extents& size,
+                               const Result& c, float* scratch) const {
+  const int64_t words = CeilDiv(size.k, word_);
+  const auto tile = [&](int64_t j, int64_t word) { return j / width_ * words + word; };
+  std::array<uint64_t, kMostTiles> always;
+  for (int64_t j = 0; j < size.n; j += width_) {
+    float* to = scratch + tile(j, 0) * word_ * width_;
+    if (b.column == 1) {
+      routines_.copy_pieces(b.From(0, j).data, b.row, size.k, width_, to, width_);
+    } else {
+      routines_.transpose(b.From(0, j).data, b.column, width_, size.k, to, width_);
+    }
+    for (int64_t word = 0; word < words; ++word) {
+      const int64_t depth = std::min(word_, size.k - word * word_);
+      always[tile(j, word)] = routines_.all_finite(to + word * word_ * width_, depth * width_)
+                                  ? 0
+                                  : ~uint64_t{0} >> (64 - depth);
+    }
+  }
+  float* turned = scratch + words * word_ * size.n;
+  std::array<uint64_t, kMostWords * kRows> marks;
+  const int64_t each = Piece(size.m, kRows, 1);
+  for (int64_t i = 0; i < size.m; i += each) {
+    const int64_t rows = std::min(each, size.m - i);
+    Matrix left = a.From(i, 0);
+    if (a.column != 1) {
+      routines_.transpose(left.data, a.column, size.k, rows, turned, OddLines(size.k));
+      left = {turned, OddLines(size.k), 1};
+    }
+    routines_.mark(left.data, left.row, rows, size.k, marks.data());
+    for (int64_t j = 0; j < size.n; j += width_) {
+      for (int64_t word = 0; word < words; ++word) {
+        routines_.multiply_strip({left.data + word * word_, left.row, &marks[word * rows],
+                                  always[tile(j, word)], scratch + tile(j, word) * word_ * width_,
+                                  c.From(i, j).Part(word == 0, word + 1 == words), rows});
+      }
+    }
+  }
+}
+
+// Columns past the last whole strip are done densely.
+void SparseGemm::SkipLeft(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
+                          float* scratch) const {
+  const int64_t whole = size.n / width_ * width_;
+  if (whole < size.n)
+    gemm_.Multiply(a, b.From(0, whole), {size.m, size.n - whole, size.k}, c.From(0, whole),
+                   scratch);
+  if (whole == 0) return;
+  const int64_t depth = Piece(size.k, kDepth, word_);
+  const int64_t columns = Piece(whole, kBlockFloats / depth / width_ * width_, width_);
+  for (int64_t j = 0; j < whole; j += columns) {
+    for (int64_t i = 0; i < size.k; i += depth) {
+      MultiplyBlock(a.From(0, i), b.From(i, j),
+                    {size.m, std::min(columns, whole - j), std::min(depth, size.k - i)},
+                    c.From(0, j).Part(i == 0, i + depth >= size.k), scratch);
+    }
+  }
+}
+
+void SparseGemm::SkipRight(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
+                           float* scratch) const {
+  for (int64_t i = 0; i < size.m; i += kTurnedColumns) {
+    for (int64_t j = 0; j < size.n; j += kTurnedRows) {
+      const Extents part = {std::min(kTurnedRows, size.n - j), std::min(kTurnedColumns, size.m - i),
+                            size.k};
+      const int64_t row = OddLines(part.n);
+      SkipLeft(b.From(0, j).Transposed(), a.From(i, 0).Transposed(), part, {scratch, row},
+               scratch + part.m * row);
+      routines_.transpose(scratch, row, part.m, part.n, c.From(i, j).data, c.row);
+    }
+  }
+}
+
+void SparseGemm::Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
+                          float* scratch) const {
+  if (Repays(size) && ShareOfZeros(a, size.m, size.k) >= kLeastZeros)
+    return SkipLeft(a, b, size, c, scratch);
+  const bool plain = !c.accumulate && c.bias == nullptr && !c.relu;
+  if (plain && Repays(Transposed(size)) && ShareOfZeros(b, size.k, size.n) >= kLeastZeros)
+    return SkipRight(a, b, size, c, scratch);
+  gemm_.Multiply(a, b, size, c, scratch);
+}
+
+}  // namespace lockstep::runtime::dense
