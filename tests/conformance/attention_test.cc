@@ -65,7 +65,8 @@ void ExpectNear(const Values& got, const Values& expected, const char* name) {
       << name;
 }
 
-void CheckAttention(AttentionShape s) {
+// The last `padded` queries of the batch get no gradient.
+void CheckAttention(AttentionShape s, int64_t padded = 0) {
   Bench bench;
   s.scale = 0.25;
   s.dtype = OnGpu() ? plan::DType::BF16 : plan::DType::F32;
@@ -73,8 +74,9 @@ void CheckAttention(AttentionShape s) {
   s.key_strides = s.value_strides = {s.keys * s.heads * s.width, s.heads * s.width, s.width, 1};
   const int64_t queries = s.batch * s.query_strides[0];
   const int64_t keys = s.batch * s.key_strides[0];
-  const Operands in{Small(queries, 0), Small(keys, 1), Small(keys, 2),
-                    Small(s.bias_batch * s.bias_rows() * s.keys, 3), Small(queries, 4)};
+  Operands in{Small(queries, 0), Small(keys, 1), Small(keys, 2),
+              Small(s.bias_batch * s.bias_rows() * s.keys, 3), Small(queries, 4)};
+  std::fill_n(in.gradient.rbegin(), padded * s.query_strides[1], 0.0F);
   Results want{Values(queries), {}, Values(queries), Values(keys), Values(keys)};
   for (int64_t i = 0; i < queries / s.width; ++i)
     AttendOnce(s, in, Unravel(i, {s.batch, s.heads, s.queries}), want);
@@ -99,6 +101,9 @@ void CheckAttention(AttentionShape s) {
 
 TEST(Attention, Plain) {
   CheckAttention({.batch = 2, .heads = 3, .queries = 5, .keys = 70, .width = 16});
+}
+TEST(Attention, Padded) {
+  CheckAttention({.batch = 3, .heads = 2, .queries = 40, .keys = 21, .width = 16}, 40 + 13);
 }
 TEST(Attention, Causal) {
   CheckAttention({.batch = 1, .heads = 2, .queries = 67, .keys = 67, .width = 64, .causal = true});

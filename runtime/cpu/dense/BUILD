@@ -63,6 +63,8 @@ cc_library(
         "winograd.h",
         "winograd_convolution.cc",
         "winograd_filter_gradient.cc",
+        "zeros.cc",
+        "zeros.h",
     ],
     hdrs = ["calls.h"],
     deps = [

@@ -3,6 +3,7 @@
 
 #include "runtime/cpu/dense/calls.h"
 #include "runtime/cpu/dense/gemm.h"
+#include "runtime/cpu/dense/zeros.h"
 #include "runtime/cpu/parallel.h"
 
 namespace lockstep::runtime::dense {
@@ -111,6 +112,20 @@ class Attention final : public Call {
     }
   }
 
+  // Padding leaves the last queries no gradient. They give none either, if all that they meet is
+  // finite.
+  [[nodiscard]] int64_t QueriesThatCount(const Head& head, const float* gradient) const {
+    const Rows given = {gradient + head.of_queries, s_.queries, dense_row(), s_.width};
+    int64_t count = s_.queries;
+    while (count > 0 && IsEmpty(routines_, given, count - 1)) --count;
+    const int64_t left = s_.queries - count;
+    const bool safe = left > 0 && IsFinite(routines_, {head.statistics + count, 0, 1}, 1, left) &&
+                      IsFinite(routines_, head.query.From(count, 0), left, s_.width) &&
+                      IsFinite(routines_, head.key, s_.keys, s_.width) &&
+                      IsFinite(routines_, head.value, s_.keys, s_.width);
+    return safe ? count : s_.queries;
+  }
+
   // `gradients` are of the result, the query, the key and the value.
   void Backward(const Head& head, std::span<float* const> gradients, float* own) const {
     const Packed keys_across =
@@ -120,13 +135,14 @@ class Attention final : public Call {
     const Packed keys = gemm_.Pack(head.key, s_.keys, s_.width, own + along_);
     const Result of_key{gradients[2] + head.of_keys, dense_row(), true};
     const Result of_value{gradients[3] + head.of_keys, dense_row(), true};
-    for (int64_t i = 0; i < s_.keys; ++i) {
-      std::fill_n(of_key.data + i * dense_row(), s_.width, 0.0F);
-      std::fill_n(of_value.data + i * dense_row(), s_.width, 0.0F);
-    }
+    for (float* sums : {of_key.data, of_value.data})
+      routines_.copy_pieces(nullptr, 0, s_.keys, s_.width, sums, dense_row());
+    const int64_t queries = QueriesThatCount(head, gradients[0]);
+    routines_.copy_pieces(nullptr, 0, s_.queries - queries, s_.width,
+                          gradients[1] + head.of_queries + queries * dense_row(), dense_row());
     float* slopes = own + slopes_;
-    for (int64_t first = 0; first < s_.queries; first += block_) {
-      const int64_t rows = std::min(block_, s_.queries - first);
+    for (int64_t first = 0; first < queries; first += block_) {
+      const int64_t rows = std::min(block_, queries - first);
       const int64_t count = Weigh(head, keys_across, first, rows, own);
       const int64_t place = head.of_queries + first * dense_row();
       const Matrix given{gradients[0] + place, dense_row(), 1};

@@ -174,6 +174,24 @@ TEST_P(Dense, MultipliesWithManyZeros) {
   }
 }
 
+TEST_P(Dense, MultipliesWithEmptyRows) {
+  for (int round = 0; round < 32; ++round) {
+    const auto extent = [&](int axis) { return 100 + Upto(round % 2 == axis ? 500 : 40); };
+    ASSERT_TRUE(MultipliesRight(
+        {.batch = {1}, .m = extent(0), .n = extent(2), .k = extent(1)},
+        [&](Values& a, Values& b) {
+          for (int64_t gap = Upto(5); gap > 0; --gap) {
+            const int64_t begin = gap == 2 ? 0 : Upto(std::ssize(a)) - 1;
+            std::fill_n(a.begin() + begin, std::min(Upto(std::ssize(a) / 2), std::ssize(a) - begin),
+                        0.0F);
+          }
+          if (round % 7 == 0) std::ranges::fill(a, -0.0F);
+          if (round % 3 == 0) b[Upto(std::ssize(b)) - 1] = INFINITY;
+        }))
+        << "round " << round;
+  }
+}
+
 TEST_P(Dense, ReluKeepsANan) {
   Values a = {NAN};
   Values b = {1};

@@ -1,5 +1,6 @@
 // Divides a batch of products among threads: by item, and then along m, n or k.
 
+#include <array>
 #include <cmath>
 #include "runtime/cpu/dense/calls.h"
 #include "runtime/cpu/dense/partials.h"
@@ -49,7 +50,7 @@ class MatMul final : public Call {
         threads_(team.ThreadsFor(1.0 * items_ * shape_.m * shape_.n * shape_.k)) {
     Divide();
     if (threads_ > 1) Subdivide();
-    scratch_ = gemm_.ScratchFloats(piece_);
+    scratch_ = gemm_.ScratchFloats({shape_.m, piece_.n, shape_.k});
     Reserve(threads_ * scratch_);
     partials_ = Reserve((parts_.k - 1) * items_ * shape_.m * shape_.n);
   }
@@ -97,28 +98,44 @@ class MatMul final : public Call {
     return {data, strides[strides.size() - 2], strides.back()};
   }
 
+  // Where the pieces begin along m and along k, and where the last ones end.
+  [[nodiscard]] std::array<Bounds, 2> Cut(const Matrix& a) const {
+    std::array<Bounds, 2> cuts;
+    for (int64_t i = 0; i <= parts_.m; ++i) cuts[0].push_back(std::min(i * piece_.m, shape_.m));
+    for (int64_t i = 0; i <= parts_.k; ++i) cuts[1].push_back(std::min(i * piece_.k, shape_.k));
+    Bounds& along_rows = cuts[a.column == 1 ? 0 : 1];
+    const int64_t parts = std::ssize(along_rows) - 1;
+    const std::optional<Rows> rows = RowsWorthSkipping(a, {shape_.m, shape_.n, shape_.k});
+    if (rows && items_ == 1 && !shape_.bias && parts > 1) {
+      if (Bounds even = EvenCuts(*rows, parts); !even.empty()) along_rows = std::move(even);
+    }
+    return cuts;
+  }
+
   void Compute(std::span<float* const> tensors, float* workspace) const override {
     const int64_t all = items_ * shape_.m * shape_.n;
     const float* bias = shape_.bias ? tensors[2] : nullptr;
     const bool whole = parts_.k == 1;
+    const auto [rows, depths] = Cut(ItemOf(tensors[swapped_ ? 1 : 0], 0, shape_.a_strides));
     BalancedFor(
         threads_, items_ * parts_.m * parts_.n * parts_.k,
         [&](int thread, int64_t begin, int64_t end) {
           for (int64_t task = begin; task < end; ++task) {
             const int64_t j = task % parts_.n * piece_.n;
-            const int64_t i = task / parts_.n % parts_.m * piece_.m;
+            const int64_t band = task / parts_.n % parts_.m;
+            const int64_t i = rows[band];
             const int64_t part = task / parts_.n / parts_.m % parts_.k;
             const int64_t item = task / parts_.n / parts_.m / parts_.k;
-            const int64_t inner = part * piece_.k;
+            const int64_t inner = depths[part];
             float* out = (part == 0 ? tensors.back() : workspace + partials_ + (part - 1) * all) +
                          (item * shape_.m + i) * shape_.n + j;
-            gemm_.Multiply(ItemOf(tensors[swapped_ ? 1 : 0], item, shape_.a_strides).From(i, inner),
-                           ItemOf(tensors[swapped_ ? 0 : 1], item, shape_.b_strides).From(inner, j),
-                           {std::min(piece_.m, shape_.m - i), std::min(piece_.n, shape_.n - j),
-                            std::min(piece_.k, shape_.k - inner)},
-                           {out, shape_.n, false, part == 0 && bias != nullptr ? bias + j : nullptr,
-                            whole && shape_.relu},
-                           workspace + thread * scratch_);
+            gemm_.Multiply(
+                ItemOf(tensors[swapped_ ? 1 : 0], item, shape_.a_strides).From(i, inner),
+                ItemOf(tensors[swapped_ ? 0 : 1], item, shape_.b_strides).From(inner, j),
+                {rows[band + 1] - i, std::min(piece_.n, shape_.n - j), depths[part + 1] - inner},
+                {out, shape_.n, false, part == 0 && bias != nullptr ? bias + j : nullptr,
+                 whole && shape_.relu},
+                workspace + thread * scratch_);
           }
         });
     AddPartials(threads_, workspace + partials_, parts_.k - 1, all, tensors.back(), shape_.relu);

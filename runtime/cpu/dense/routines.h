@@ -127,8 +127,8 @@ struct Routines {
   void (*multiply_strip)(const Strip& strip);
   // Marks what is not zero in [m, k]. The marks are [words, m].
   void (*mark)(const float* from, int64_t row, int64_t m, int64_t k, uint64_t* marks);
-  // `count` is in whole strips.
-  bool (*all_finite)(const float* from, int64_t count);
+  // Whether `factor` times each element of [m, n] is zero.
+  bool (*vanishes)(const float* from, int64_t row, int64_t m, int64_t n, float factor);
 
   // Copies `count` pieces of `length` floats, `from_step` and `to_step` apart. Null stands for
   // zeros.

@@ -1,5 +1,6 @@
 #include "runtime/cpu/dense/sparse_gemm.h"
 #include <array>
+#include <utility>
 
 namespace lockstep::runtime::dense {
 namespace {
@@ -8,27 +9,24 @@ namespace {
 constexpr int64_t kRows = 128, kDepth = 256, kBlockFloats = 48 * 1024;
 constexpr int64_t kMostWords = kDepth / 32, kMostTiles = kBlockFloats / 2048;
 // Of a result that is made transposed.
-constexpr int64_t kTurnedRows = 256, kTurnedColumns = 128;
+constexpr int64_t kTurnedRows = 256, kTurnedColumns = 128, kTurnedDepth = 128;
 
 // With half, a product takes about three quarters of the time.
 constexpr double kLeastZeros = 0.4;
 
-// From short runs that are spread evenly over the rows and over the columns.
-double ShareOfZeros(const Matrix& x, int64_t rows, int64_t columns) {
-  if (x.column != 1) return x.row == 1 ? ShareOfZeros(x.Transposed(), columns, rows) : 0;
-  constexpr int64_t kRuns = 32, kRun = 8, kShuffle = 13;
-  int zeros = 0;
-  for (int64_t i = 0; i < kRuns; ++i) {
-    const float* run =
-        x.From(rows * i / kRuns, (columns - kRun) * (i * kShuffle % kRuns) / kRuns).data;
-    for (int64_t j = 0; j < kRun; ++j) zeros += run[j] == 0 ? 1 : 0;
-  }
-  return 1.0 * zeros / (kRuns * kRun);
-}
+bool IsPlain(const Result& c) { return !c.accumulate && c.bias == nullptr && !c.relu; }
 
 Extents Transposed(const Extents& size) { return {size.n, size.m, size.k}; }
 
 }  // namespace
+
+std::optional<Rows> RowsWorthSkipping(const Matrix& a, const Extents& size) {
+  constexpr int64_t kLeastWork = 8192;
+  if (a.column != 1 && a.row != 1) return std::nullopt;
+  const Rows rows =
+      a.column == 1 ? Rows{a.data, size.m, a.row, size.k} : Rows{a.data, size.k, a.column, size.m};
+  return rows.length * size.n >= kLeastWork ? std::optional(rows) : std::nullopt;
+}
 
 bool SparseGemm::Repays(const Extents& size) const {
   return size.m >= 24 && size.n >= width_ && size.k >= 32 && size.m * size.n * size.k >= 1 << 19;
@@ -63,9 +61,10 @@ void SparseGemm::MultiplyBlock(const Matrix& a, const Matrix& b, const Extents& 
     }
     for (int64_t word = 0; word < words; ++word) {
       const int64_t depth = std::min(word_, size.k - word * word_);
-      always[tile(j, word)] = routines_.all_finite(to + word * word_ * width_, depth * width_)
-                                  ? 0
-                                  : ~uint64_t{0} >> (64 - depth);
+      always[tile(j, word)] =
+          IsFinite(routines_, {to + word * word_ * width_, 0, 1}, 1, depth * width_)
+              ? 0
+              : ~uint64_t{0} >> (64 - depth);
     }
   }
   float* turned = scratch + words * word_ * size.n;
@@ -122,14 +121,57 @@ void SparseGemm::SkipRight(const Matrix& a, const Matrix& b, const Extents& size
   }
 }
 
-void SparseGemm::Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                          float* scratch) const {
+void SparseGemm::SkipElements(const Matrix& a, const Matrix& b, const Extents& size,
+                              const Result& c, float* scratch) const {
   if (Repays(size) && ShareOfZeros(a, size.m, size.k) >= kLeastZeros)
     return SkipLeft(a, b, size, c, scratch);
-  const bool plain = !c.accumulate && c.bias == nullptr && !c.relu;
-  if (plain && Repays(Transposed(size)) && ShareOfZeros(b, size.k, size.n) >= kLeastZeros)
+  if (IsPlain(c) && size.k >= kTurnedDepth && Repays(Transposed(size)) &&
+      ShareOfZeros(b, size.k, size.n) >= kLeastZeros)
     return SkipRight(a, b, size, c, scratch);
   gemm_.Multiply(a, b, size, c, scratch);
+}
+
+bool SparseGemm::SkipRows(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
+                          float* scratch) const {
+  auto gaps = Gaps(routines_, {a.data, size.m, a.row, size.k});
+  if (gaps.empty() || !IsFinite(routines_, b, size.k, size.n)) return false;
+  gaps.push_back({size.m, size.m});
+  int64_t i = 0;
+  for (const auto [begin, end] : gaps) {
+    if (i < begin)
+      SkipElements(a.From(i, 0), b, {begin - i, size.n, size.k}, c.From(i, 0), scratch);
+    routines_.copy_pieces(nullptr, 0, end - begin, size.n, c.From(begin, 0).data, c.row);
+    i = end;
+  }
+  return true;
+}
+
+bool SparseGemm::SkipDepth(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
+                           float* scratch) const {
+  auto gaps = Gaps(routines_, {a.data, size.k, a.column, size.m});
+  const auto is_safe = [&](const Span& gap) {
+    return IsFinite(routines_, b.From(gap.begin, 0), gap.end - gap.begin, size.n);
+  };
+  if (gaps.empty() || !std::ranges::all_of(gaps, is_safe)) return false;
+  gaps.push_back({size.k, size.k});
+  int64_t i = 0;
+  bool first = true;
+  for (const auto [begin, end] : gaps) {
+    if (i < begin)
+      SkipElements(a.From(0, i), b.From(i, 0), {size.m, size.n, begin - i},
+                   c.Part(std::exchange(first, false), true), scratch);
+    i = end;
+  }
+  if (first) routines_.copy_pieces(nullptr, 0, size.m, size.n, c.data, c.row);
+  return true;
+}
+
+void SparseGemm::Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
+                          float* scratch) const {
+  if (IsPlain(c) && RowsWorthSkipping(a, size) &&
+      (a.column == 1 ? SkipRows(a, b, size, c, scratch) : SkipDepth(a, b, size, c, scratch)))
+    return;
+  SkipElements(a, b, size, c, scratch);
 }
 
 }  // namespace lockstep::runtime::dense

@@ -1,15 +1,18 @@
-// Products on one thread that leave out the zeros of one operand. A ReLU makes half of an
-// activation and of its gradient zeros, and padding makes whole rows so.
-//
-// The result is the dense product's but for the order of its sums: a zero that meets an infinity or
-// a NaN is not left out.
+// Products on one thread that leave out the zeros of one operand. The result is the dense product's
+// but for the order of its sums: a zero that meets an infinity or a NaN is not left out.
 
 #ifndef RUNTIME_CPU_DENSE_SPARSE_GEMM_H_
 #define RUNTIME_CPU_DENSE_SPARSE_GEMM_H_
 
+#include <optional>
 #include "runtime/cpu/dense/gemm.h"
+#include "runtime/cpu/dense/zeros.h"
 
 namespace lockstep::runtime::dense {
+
+// A's rows in memory, which are its columns if it is transposed. Null if the product uses each too
+// little to look for empty ones.
+std::optional<Rows> RowsWorthSkipping(const Matrix& a, const Extents& size);
 
 class SparseGemm {
  public:
@@ -21,13 +24,20 @@ class SparseGemm {
 
   // Enough for any smaller product too.
   [[nodiscard]] int64_t ScratchFloats(const Extents& size) const;
-  // Looks at a sample of each operand, and leaves the product to Gemm unless one has many zeros.
+  // Leaves to Gemm whatever has few zeros.
   void Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
                 float* scratch) const;
 
  private:
   [[nodiscard]] bool Repays(const Extents& size) const;
   [[nodiscard]] int64_t SkippingFloats(const Extents& size) const;
+  // Each is false, and does nothing, if it finds nothing to skip.
+  bool SkipRows(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
+                float* scratch) const;
+  bool SkipDepth(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
+                 float* scratch) const;
+  void SkipElements(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
+                    float* scratch) const;
   void SkipLeft(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
                 float* scratch) const;
   void SkipRight(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,

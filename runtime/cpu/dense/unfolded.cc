@@ -5,8 +5,8 @@
 
 #include <algorithm>
 #include "runtime/cpu/dense/calls.h"
-#include "runtime/cpu/dense/gemm.h"
 #include "runtime/cpu/dense/partials.h"
+#include "runtime/cpu/dense/sparse_gemm.h"
 #include "runtime/cpu/parallel.h"
 
 namespace lockstep::runtime::dense {
@@ -155,7 +155,7 @@ class FilterGradient final : public Call {
   }
 
   const Routines& routines_;
-  const Gemm gemm_;
+  const SparseGemm gemm_;
   const Windows windows_;
   const int64_t in_, out_;
   const int threads_;

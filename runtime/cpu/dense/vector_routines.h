@@ -27,7 +27,7 @@ constexpr Routines RoutinesFor(const char* name) noexcept {
           .transpose = Products::Transpose,
           .multiply_strip = VectorSparse<Set>::MultiplyStrip,
           .mark = VectorSparse<Set>::Mark,
-          .all_finite = VectorSparse<Set>::AllFinite,
+          .vanishes = VectorSparse<Set>::Vanishes,
           .copy_pieces = Products::CopyPieces,
           .softmax = VectorSoftmax<Set>::Softmax,
           .softmax_gradient = VectorSoftmax<Set>::SoftmaxGradient,

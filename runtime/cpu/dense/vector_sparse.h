@@ -75,13 +75,17 @@ struct VectorSparse : Vectors<Set> {
     }
   }
 
-  static bool AllFinite(const float* from, int64_t count) {
-    V sums[kStrip] = {};
-    for (int64_t i = 0; i < count; i += kWidth)
-      ForVectors([&](int j) { sums[j] += 0 * Load(from + i + j * kLanes); });
-    uint64_t nans = 0;
-    ForVectors([&](int j) { nans |= NotZero(sums[j]); });
-    return nans == 0;
+  static bool Vanishes(const float* from, int64_t row, int64_t m, int64_t n, float factor) {
+    using Ints = Vectors<Set>::Ints;
+    Ints bits = 0;
+    for (int64_t i = 0; i < m; ++i, from += row) {
+      int64_t j = 0;
+#pragma unroll 4
+      for (; j + kLanes <= n; j += kLanes)
+        bits |= __builtin_bit_cast(Ints, factor * Load(from + j));
+      if (j < n) bits |= __builtin_bit_cast(Ints, factor * LoadSome(from + j, n - j));
+    }
+    return (__builtin_reduce_or(bits) & INT32_MAX) == 0;
   }
 };
 
