@@ -34,6 +34,7 @@ cc_library(
         [
             "-mavx2",
             "-mfma",
+            "-mprfchw",
         ],
     ),
     (
@@ -41,6 +42,7 @@ cc_library(
         [
             "-mavx512f",
             "-mfma",
+            "-mprfchw",
             "-mprefer-vector-width=512",
         ],
     ),

@@ -32,7 +32,6 @@ class Attention final : public Call {
     if (s_.gradient) {
       values_across_ = Reserve(gemm_.PackedFloats(s_.width, s_.keys));
       slopes_ = Reserve(RoundUp(block_, kScoreGroup) * row_);
-      scratch_ = Reserve(gemm_.ScratchFloats({s_.keys, s_.width, block_}));
     }
     each_ = Reserve(0);
     Reserve((threads_ - 1) * each_);
@@ -152,9 +151,8 @@ class Attention final : public Call {
           {.data = own, .rows = rows, .row = row_, .keys = count, .scale = s_.scale}, slopes);
       gemm_.Multiply({slopes, row_, 1}, keys, {rows, s_.width, count},
                      {gradients[1] + place, dense_row()});
-      gemm_.Multiply({slopes, 1, row_}, head.query.From(first, 0), {count, s_.width, rows}, of_key,
-                     own + scratch_);
-      gemm_.Multiply({own, 1, row_}, given, {count, s_.width, rows}, of_value, own + scratch_);
+      gemm_.Multiply({slopes, 1, row_}, head.query.From(first, 0), {count, s_.width, rows}, of_key);
+      gemm_.Multiply({own, 1, row_}, given, {count, s_.width, rows}, of_value);
     }
   }
 
@@ -178,7 +176,7 @@ class Attention final : public Call {
   const int64_t block_;
   const int64_t row_;  // of scores
   // Places in a thread's workspace, and its size.
-  int64_t keys_across_ = 0, along_ = 0, values_across_ = 0, slopes_ = 0, scratch_ = 0, each_ = 0;
+  int64_t keys_across_ = 0, along_ = 0, values_across_ = 0, slopes_ = 0, each_ = 0;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "runtime/cpu/dense/gemm.h"
 #include <array>
+#include <memory>
 
 namespace lockstep::runtime::dense {
 namespace {
@@ -18,6 +19,12 @@ Upcoming PartOf(const Matrix& x, int64_t rows, int64_t columns) {
 }
 
 }  // namespace
+
+Scratch& Scratch::OfThisThread() {
+  static_assert(kBlockFloatsALane * kLine <= std::tuple_size_v<decltype(packed)>);
+  thread_local const std::unique_ptr<Scratch> kOwn = std::make_unique_for_overwrite<Scratch>();
+  return *kOwn;
+}
 
 Packed Gemm::Pack(const Matrix& b, int64_t k, int64_t n, float* to) const {
   const int64_t panel = routines_.panel;
@@ -90,12 +97,6 @@ void Gemm::Multiply(const Matrix& a, const Packed& b, const Extents& size, const
   });
 }
 
-// Enough for any smaller product too.
-int64_t Gemm::ScratchFloats(const Extents& size) const {
-  return std::min(PackedFloats(std::min(size.k, kMostDepth), size.n),
-                  kBlockFloatsALane * routines_.lanes);
-}
-
 // As in the gradient of a narrow layer's weight: each element is used too little to repay a copy,
 // and the rows are short enough for a few to stay in the cache together.
 void Gemm::MultiplyUnpacked(const Matrix& a, const Matrix& b, const Extents& size,
@@ -113,12 +114,12 @@ void Gemm::MultiplyUnpacked(const Matrix& a, const Matrix& b, const Extents& siz
   }
 }
 
-void Gemm::Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                    float* scratch) const {
+void Gemm::Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const {
   if (a.row == 1 && b.column == 1 && size.n % routines_.lanes == 0 && size.k > kMostDepth &&
       std::min(size.m, size.n) <= kThin && std::min(a.column, b.row) > 0 &&
       std::max(a.column, b.row) <= kShortRow)
     return MultiplyUnpacked(a, b, size, c);
+  float* scratch = Scratch::OfThisThread().packed.data();
   ForEachBlock(size, c, [&](int64_t i, int64_t j, const Extents& block, const Result& part) {
     const int64_t next = i + block.k;
     const int64_t more = std::min(block.k, size.k - next);

@@ -7,6 +7,7 @@
 #define RUNTIME_CPU_DENSE_GEMM_H_
 
 #include <algorithm>
+#include <array>
 #include "runtime/base/rounding.h"
 #include "runtime/cpu/dense/routines.h"
 
@@ -41,6 +42,15 @@ struct Packed {
   int64_t depth;
 };
 
+// Where a thread packs its operands. A call's workspace would do, but that is memory which another
+// thread may have written last, and would first have to leave that one's cache.
+struct alignas(64) Scratch {
+  static Scratch& OfThisThread();
+
+  std::array<float, 128 * 1024> packed;
+  std::array<float, 256 * 144> result;
+};
+
 class Gemm {
  public:
   explicit Gemm(const Routines& routines) : routines_(routines) {}
@@ -52,9 +62,7 @@ class Gemm {
   // May use just the first rows and columns of `b`.
   void Multiply(const Matrix& a, const Packed& b, const Extents& size, const Result& c) const;
 
-  [[nodiscard]] int64_t ScratchFloats(const Extents& size) const;
-  void Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                float* scratch) const;
+  void Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
 
  private:
   template <typename Visit>

@@ -50,9 +50,7 @@ class MatMul final : public Call {
         threads_(team.ThreadsFor(1.0 * items_ * shape_.m * shape_.n * shape_.k)) {
     Divide();
     if (threads_ > 1) Subdivide();
-    scratch_ = gemm_.ScratchFloats({shape_.m, piece_.n, shape_.k});
-    Reserve(threads_ * scratch_);
-    partials_ = Reserve((parts_.k - 1) * items_ * shape_.m * shape_.n);
+    Reserve((parts_.k - 1) * items_ * shape_.m * shape_.n);
   }
 
   [[nodiscard]] std::string_view algorithm() const override { return "gemm"; }
@@ -118,8 +116,7 @@ class MatMul final : public Call {
     const bool whole = parts_.k == 1;
     const auto [rows, depths] = Cut(ItemOf(tensors[swapped_ ? 1 : 0], 0, shape_.a_strides));
     BalancedFor(
-        threads_, items_ * parts_.m * parts_.n * parts_.k,
-        [&](int thread, int64_t begin, int64_t end) {
+        threads_, items_ * parts_.m * parts_.n * parts_.k, [&](int, int64_t begin, int64_t end) {
           for (int64_t task = begin; task < end; ++task) {
             const int64_t j = task % parts_.n * piece_.n;
             const int64_t band = task / parts_.n % parts_.m;
@@ -127,18 +124,17 @@ class MatMul final : public Call {
             const int64_t part = task / parts_.n / parts_.m % parts_.k;
             const int64_t item = task / parts_.n / parts_.m / parts_.k;
             const int64_t inner = depths[part];
-            float* out = (part == 0 ? tensors.back() : workspace + partials_ + (part - 1) * all) +
+            float* out = (part == 0 ? tensors.back() : workspace + (part - 1) * all) +
                          (item * shape_.m + i) * shape_.n + j;
             gemm_.Multiply(
                 ItemOf(tensors[swapped_ ? 1 : 0], item, shape_.a_strides).From(i, inner),
                 ItemOf(tensors[swapped_ ? 0 : 1], item, shape_.b_strides).From(inner, j),
                 {rows[band + 1] - i, std::min(piece_.n, shape_.n - j), depths[part + 1] - inner},
                 {out, shape_.n, false, part == 0 && bias != nullptr ? bias + j : nullptr,
-                 whole && shape_.relu},
-                workspace + thread * scratch_);
+                 whole && shape_.relu});
           }
         });
-    AddPartials(threads_, workspace + partials_, parts_.k - 1, all, tensors.back(), shape_.relu);
+    AddPartials(threads_, workspace, parts_.k - 1, all, tensors.back(), shape_.relu);
   }
 
   const Routines& routines_;
@@ -148,8 +144,6 @@ class MatMul final : public Call {
   const int64_t items_;
   const int threads_;
   Extents piece_{}, parts_{};
-  int64_t scratch_ = 0;  // a thread's
-  int64_t partials_ = 0;
 };
 
 }  // namespace

@@ -32,23 +32,11 @@ bool SparseGemm::Repays(const Extents& size) const {
   return size.m >= 24 && size.n >= width_ && size.k >= 32 && size.m * size.n * size.k >= 1 << 19;
 }
 
-int64_t SparseGemm::SkippingFloats(const Extents& size) const {
-  const int64_t depth = std::min(RoundUp(size.k, word_), kDepth);
-  return std::max(gemm_.ScratchFloats(size), std::min(size.m, kRows) * OddLines(depth) +
-                                                 std::min(depth * size.n, kBlockFloats));
-}
-
-int64_t SparseGemm::ScratchFloats(const Extents& size) const {
-  int64_t floats = Repays(size) ? SkippingFloats(size) : gemm_.ScratchFloats(size);
-  if (Repays(Transposed(size))) {
-    const Extents part = {std::min(size.n, kTurnedRows), std::min(size.m, kTurnedColumns), size.k};
-    floats = std::max(floats, part.m * OddLines(part.n) + SkippingFloats(part));
-  }
-  return RoundUp(floats, kLine);
-}
-
 void SparseGemm::MultiplyBlock(const Matrix& a, const Matrix& b, const Extents& size,
-                               const Result& c, float* scratch) const {
+                               const Result& c) const {
+  static_assert(kBlockFloats + kRows * (kDepth + kLine) <=
+                std::tuple_size_v<decltype(Scratch::packed)>);
+  float* scratch = Scratch::OfThisThread().packed.data();
   const int64_t words = CeilDiv(size.k, word_);
   const auto tile = [&](int64_t j, int64_t word) { return j / width_ * words + word; };
   std::array<uint64_t, kMostTiles> always;
@@ -89,12 +77,11 @@ void SparseGemm::MultiplyBlock(const Matrix& a, const Matrix& b, const Extents& 
 }
 
 // Columns past the last whole strip are done densely.
-void SparseGemm::SkipLeft(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                          float* scratch) const {
+void SparseGemm::SkipLeft(const Matrix& a, const Matrix& b, const Extents& size,
+                          const Result& c) const {
   const int64_t whole = size.n / width_ * width_;
   if (whole < size.n)
-    gemm_.Multiply(a, b.From(0, whole), {size.m, size.n - whole, size.k}, c.From(0, whole),
-                   scratch);
+    gemm_.Multiply(a, b.From(0, whole), {size.m, size.n - whole, size.k}, c.From(0, whole));
   if (whole == 0) return;
   const int64_t depth = Piece(size.k, kDepth, word_);
   const int64_t columns = Piece(whole, kBlockFloats / depth / width_ * width_, width_);
@@ -102,52 +89,53 @@ void SparseGemm::SkipLeft(const Matrix& a, const Matrix& b, const Extents& size,
     for (int64_t i = 0; i < size.k; i += depth) {
       MultiplyBlock(a.From(0, i), b.From(i, j),
                     {size.m, std::min(columns, whole - j), std::min(depth, size.k - i)},
-                    c.From(0, j).Part(i == 0, i + depth >= size.k), scratch);
+                    c.From(0, j).Part(i == 0, i + depth >= size.k));
     }
   }
 }
 
-void SparseGemm::SkipRight(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                           float* scratch) const {
+void SparseGemm::SkipRight(const Matrix& a, const Matrix& b, const Extents& size,
+                           const Result& c) const {
+  static_assert(kTurnedRows * (kTurnedColumns + kLine) <=
+                std::tuple_size_v<decltype(Scratch::result)>);
+  float* scratch = Scratch::OfThisThread().result.data();
   for (int64_t i = 0; i < size.m; i += kTurnedColumns) {
     for (int64_t j = 0; j < size.n; j += kTurnedRows) {
       const Extents part = {std::min(kTurnedRows, size.n - j), std::min(kTurnedColumns, size.m - i),
                             size.k};
       const int64_t row = OddLines(part.n);
-      SkipLeft(b.From(0, j).Transposed(), a.From(i, 0).Transposed(), part, {scratch, row},
-               scratch + part.m * row);
+      SkipLeft(b.From(0, j).Transposed(), a.From(i, 0).Transposed(), part, {scratch, row});
       routines_.transpose(scratch, row, part.m, part.n, c.From(i, j).data, c.row);
     }
   }
 }
 
 void SparseGemm::SkipElements(const Matrix& a, const Matrix& b, const Extents& size,
-                              const Result& c, float* scratch) const {
+                              const Result& c) const {
   if (Repays(size) && ShareOfZeros(a, size.m, size.k) >= kLeastZeros)
-    return SkipLeft(a, b, size, c, scratch);
+    return SkipLeft(a, b, size, c);
   if (IsPlain(c) && size.k >= kTurnedDepth && Repays(Transposed(size)) &&
       ShareOfZeros(b, size.k, size.n) >= kLeastZeros)
-    return SkipRight(a, b, size, c, scratch);
-  gemm_.Multiply(a, b, size, c, scratch);
+    return SkipRight(a, b, size, c);
+  gemm_.Multiply(a, b, size, c);
 }
 
-bool SparseGemm::SkipRows(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                          float* scratch) const {
+bool SparseGemm::SkipRows(const Matrix& a, const Matrix& b, const Extents& size,
+                          const Result& c) const {
   auto gaps = Gaps(routines_, {a.data, size.m, a.row, size.k});
   if (gaps.empty() || !IsFinite(routines_, b, size.k, size.n)) return false;
   gaps.push_back({size.m, size.m});
   int64_t i = 0;
   for (const auto [begin, end] : gaps) {
-    if (i < begin)
-      SkipElements(a.From(i, 0), b, {begin - i, size.n, size.k}, c.From(i, 0), scratch);
+    if (i < begin) SkipElements(a.From(i, 0), b, {begin - i, size.n, size.k}, c.From(i, 0));
     routines_.copy_pieces(nullptr, 0, end - begin, size.n, c.From(begin, 0).data, c.row);
     i = end;
   }
   return true;
 }
 
-bool SparseGemm::SkipDepth(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                           float* scratch) const {
+bool SparseGemm::SkipDepth(const Matrix& a, const Matrix& b, const Extents& size,
+                           const Result& c) const {
   auto gaps = Gaps(routines_, {a.data, size.k, a.column, size.m});
   const auto is_safe = [&](const Span& gap) {
     return IsFinite(routines_, b.From(gap.begin, 0), gap.end - gap.begin, size.n);
@@ -159,19 +147,19 @@ bool SparseGemm::SkipDepth(const Matrix& a, const Matrix& b, const Extents& size
   for (const auto [begin, end] : gaps) {
     if (i < begin)
       SkipElements(a.From(0, i), b.From(i, 0), {size.m, size.n, begin - i},
-                   c.Part(std::exchange(first, false), true), scratch);
+                   c.Part(std::exchange(first, false), true));
     i = end;
   }
   if (first) routines_.copy_pieces(nullptr, 0, size.m, size.n, c.data, c.row);
   return true;
 }
 
-void SparseGemm::Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                          float* scratch) const {
+void SparseGemm::Multiply(const Matrix& a, const Matrix& b, const Extents& size,
+                          const Result& c) const {
   if (IsPlain(c) && RowsWorthSkipping(a, size) &&
-      (a.column == 1 ? SkipRows(a, b, size, c, scratch) : SkipDepth(a, b, size, c, scratch)))
+      (a.column == 1 ? SkipRows(a, b, size, c) : SkipDepth(a, b, size, c)))
     return;
-  SkipElements(a, b, size, c, scratch);
+  SkipElements(a, b, size, c);
 }
 
 }  // namespace lockstep::runtime::dense

@@ -22,28 +22,19 @@ class SparseGemm {
         word_(routines.word),
         width_(kStrip * routines.lanes) {}
 
-  // Enough for any smaller product too.
-  [[nodiscard]] int64_t ScratchFloats(const Extents& size) const;
   // Leaves to Gemm whatever has few zeros.
-  void Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                float* scratch) const;
+  void Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
 
  private:
   [[nodiscard]] bool Repays(const Extents& size) const;
-  [[nodiscard]] int64_t SkippingFloats(const Extents& size) const;
+
   // Each is false, and does nothing, if it finds nothing to skip.
-  bool SkipRows(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                float* scratch) const;
-  bool SkipDepth(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                 float* scratch) const;
-  void SkipElements(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                    float* scratch) const;
-  void SkipLeft(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                float* scratch) const;
-  void SkipRight(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                 float* scratch) const;
-  void MultiplyBlock(const Matrix& a, const Matrix& b, const Extents& size, const Result& c,
-                     float* scratch) const;
+  bool SkipRows(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
+  bool SkipDepth(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
+  void SkipElements(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
+  void SkipLeft(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
+  void SkipRight(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
+  void MultiplyBlock(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
 
   const Routines& routines_;
   const Gemm gemm_;

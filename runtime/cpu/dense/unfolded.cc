@@ -117,7 +117,6 @@ class FilterGradient final : public Call {
     Reserve(chunk_ * windows_.stride());
     by_channel_ = Reserve(slab_ * windows_.stride());
     sums_ = Reserve(slab_ * windows_.stride());
-    scratch_ = Reserve(gemm_.ScratchFloats({windows_.columns(), slab_, chunk_}));
     each_ = Reserve(0);
     Reserve((threads_ - 1) * each_);
     partials_ = Reserve((shares_ - 1) * out_ * windows_.columns());
@@ -143,7 +142,7 @@ class FilterGradient final : public Call {
         const int64_t count = std::min(chunk_, end - first);
         windows_.Unfold(tensors[0], first, count, own);
         gemm_.Multiply({own, 1, windows_.stride()}, {tensors[1] + first * out_ + row, out_, 1},
-                       {depth, rows, count}, {own + sums_, rows, first > begin}, own + scratch_);
+                       {depth, rows, count}, {own + sums_, rows, first > begin});
       }
       routines_.transpose(own + sums_, rows, depth, rows, own + by_channel_, windows_.stride());
       float* filter = share == 0 ? tensors[2] : workspace + partials_ + (share - 1) * out_ * depth;
@@ -161,7 +160,7 @@ class FilterGradient final : public Call {
   const int threads_;
   const int64_t shares_, slab_, chunk_;
   // Places in a thread's workspace, and its size.
-  int64_t by_channel_ = 0, sums_ = 0, scratch_ = 0, each_ = 0;
+  int64_t by_channel_ = 0, sums_ = 0, each_ = 0;
   int64_t partials_ = 0;
 };
 

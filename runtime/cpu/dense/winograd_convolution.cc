@@ -77,9 +77,9 @@ class Convolution final : public Call {
   void Finish(const float* input, const float* filter, int64_t block, int64_t group, float* own,
               float* out) const {
     for (int64_t term = 0; term < t_.terms; ++term) {
-      gemm_.Multiply({input + term * input_term_, in_, 1}, {filter + term * filter_term_, in_},
-                     {TilesIn(block), ChannelsIn(group), in_},
-                     {own + term * product_term_, kGroup});
+      gemm_.Multiply(
+          {input + term * input_term_, in_, 1}, Packed{filter + term * filter_term_, in_},
+          {TilesIn(block), ChannelsIn(group), in_}, {own + term * product_term_, kGroup});
     }
     for (int64_t i = 0; i < TilesIn(block); ++i) {
       t_.transforms.gather_output(

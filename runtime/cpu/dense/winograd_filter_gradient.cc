@@ -81,7 +81,7 @@ class FilterGradient final : public Call {
       }
       for (int64_t term = 0; term < t_.terms; ++term) {
         gemm_.Multiply({spread + term * gradient_term_, 1, kSlab},
-                       {chunk.input + term * input_term_, chunk_}, {rows, in_, chunk.count},
+                       Packed{chunk.input + term * input_term_, chunk_}, {rows, in_, chunk.count},
                        {sums + term * sum_term_, in_, !chunk.opens});
       }
       if (chunk.closes) Gather(sums, rows, filter + row * in_ * kTaps);
