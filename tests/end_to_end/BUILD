@@ -17,6 +17,7 @@ pytest(
     name = "training_test",
     srcs = [
         "test_collectives.py",
+        "test_layouts.py",
         "test_optimizers.py",
         "test_processors.py",
         "test_repeatability.py",
