@@ -1,12 +1,13 @@
 // Mixed precision: products, convolutions and attention take and give half-precision tensors, in
-// both directions. Everything else stays float32, and reads their results through casts that fuse.
-// So weights, sums, normalisations and collectives keep their precision.
+// both directions. Everything else is computed in float32, and reads their results through casts
+// that fuse. So weights, reductions, normalisations and collectives keep their precision.
 //
 // A product that depends on no parameter, such as a table of rotary angles, is left alone.
 
 #include "ops/attention.h"
 #include "ops/core/addressing.h"
 #include "ops/pointwise.h"
+#include "passes/half_activations.h"
 #include "passes/passes.h"
 
 namespace lockstep {
@@ -49,6 +50,8 @@ void lowerPrecision(Pass& pass) {
       lower(pass.b, op, half);
     }
   }
+  // In f16 such a sum might overflow.
+  if (half.isBF16()) roundResidualSums(pass);
   simplify(pass);
 }
 

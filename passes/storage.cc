@@ -7,6 +7,7 @@
 #include "ops/repetition.h"
 #include "ops/view_ops.h"
 #include "ops/views.h"
+#include "passes/half_activations.h"
 
 namespace lockstep {
 namespace {
@@ -60,6 +61,7 @@ class StorageChooser {
         stored_.insert_range(op.getResults());
       }
     }
+    narrowExactTensors(pass_, stored_);
     return std::move(stored_);
   }
 
