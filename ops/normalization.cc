@@ -4,9 +4,11 @@
 
 #include "ops/core/interfaces.h"
 #include "ops/generators.h"
+#include "ops/matching.h"
 #include "ops/normalization_ops.h"
 #include "ops/pointwise.h"
 #include "ops/reductions.h"
+#include "ops/view_ops.h"
 
 #define GET_OP_CLASSES
 #include "ops/normalization.cc.inc"
@@ -50,6 +52,15 @@ std::pair<Tensor, Tensor> statistics(Builder& b, NormalizeOp op) {
   const Tensor wide = cast(x, b.getF64Type());
   const auto [first, second] = means(op, wide, wide * wide);
   return {cast(first, x.element()), cast(relu(second - first * first), x.element())};
+}
+
+// Splits `g` into a tensor and a factor that is the same all along `axes`, as batch norm's weight
+// is. The factor is null if there is none.
+std::pair<Tensor, Tensor> factorAlong(const Tensor& g, llvm::ArrayRef<int64_t> axes) {
+  mlir::Operation* product = madeBy(g.value(), "mul");
+  auto factor = product ? product->getOperand(1).getDefiningOp<BroadcastOp>() : nullptr;
+  if (!factor || factor.getAxes() != axes) return {g, {}};
+  return {g.builder()(product->getOperand(0)), g.builder()(factor.getOperand())};
 }
 
 TensorType withoutAxes(ShapeInference& s, llvm::ArrayRef<int64_t> axes) {
@@ -115,11 +126,21 @@ void NormalizeOp::inferShapes(ShapeInference& s) {
 Tensor NormalizeOp::gradient(Builder& b, unsigned, Tensor g) {
   const Tensor y = b(getResult());
   auto spread = [&](const Tensor& statistic) { return unreduce(statistic, y, getAxes()); };
-  const auto [shift, slope] = means(*this, g, g * y);
   // Local statistics are no result of the op; these ops will be merged with the forward pass's.
-  const Tensor variance = getLocal() ? statistics(b, *this).second : b(getVariance());
-  const Tensor scale = rsqrt(variance + getEpsilon().convertToDouble());
-  return (g - spread(shift) - y * spread(slope)) * spread(scale);
+  auto scale = [&] {
+    const Tensor variance = getLocal() ? statistics(b, *this).second : b(getVariance());
+    return rsqrt(variance + getEpsilon().convertToDouble());
+  };
+  // With the weight taken out, the two sums are those that its gradient and the bias's need anyway.
+  if (const auto [bare, weight] = factorAlong(g, getAxes()); weight && !getLocal()) {
+    const Tensor shift = sum(bare, getAxes());
+    const Tensor slope = sum(bare * y, getAxes());
+    const Tensor share = 1 / sizeValue(b, TensorType::of(y.element(), {}), extentOf(y, getAxes()));
+    const Tensor centred = bare - spread(shift * share) - y * spread(slope * share);
+    return centred * spread(scale()) * spread(weight);
+  }
+  const auto [shift, slope] = means(*this, g, g * y);
+  return (g - spread(shift) - y * spread(slope)) * spread(scale());
 }
 
 llvm::SmallVector<Tensor> NormalizeOp::decompose(Builder& b) {

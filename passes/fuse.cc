@@ -132,6 +132,11 @@ class Fuser {
         partners.insert_range(llvm::reverse(llvm::ArrayRef(readers).take_back(4)));
       }
       if (readers.empty() || readers.back() != op) readers.push_back(op);
+      // Reductions whose blocks share a kernel can also share the one that adds those up.
+      if (auto blocks = read.source.getDefiningOp<ReduceOp>(); blocks && blocks.getBlock()) {
+        if (Operation* other = std::exchange(blockReaders_[groupOf_.at(blocks)], op))
+          partners.insert(other);
+      }
     }
     for (Operation* partner : partners) tryMerge(groupOf_.at(partner), groupOf_.at(op));
   }
@@ -281,6 +286,7 @@ class Fuser {
   std::deque<Group> groups_;
   llvm::DenseMap<Operation*, Group*> groupOf_;
   llvm::DenseMap<Value, llvm::SmallVector<Operation*>> readers_;
+  llvm::DenseMap<Group*, Operation*> blockReaders_;  // the latest of each
   int64_t barrier_ = -1;  // nothing moves above a size's definition or its check
   int64_t span_ = 0;
   mlir::IRMapping fused_;

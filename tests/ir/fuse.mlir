@@ -137,3 +137,40 @@ ls.program do {
   %z = ls.add %y, %all : f32[n, 16, 32]
   ls.output %z {name = "z"} : f32[n, 16, 32]
 }
+
+// -----
+
+// Two reductions in blocks take two kernels in all.
+// CHECK-LABEL: ls.program
+// CHECK-COUNT-2: :2 = ls.fusion
+// CHECK-NOT: ls.fusion
+ls.program do {
+  %x = ls.input {name = "x"} : f32[1, 512, 8]
+  %sums = ls.reduce %x {axes = [1], block = 32, kind = "sum"} : f32[1, 512, 8] -> f32[1, 16, 8]
+  %sum = ls.reduce %sums {axes = [1], kind = "sum"} : f32[1, 16, 8] -> f32[1, 8]
+  %tops = ls.reduce %x {axes = [1], block = 32, kind = "max"} : f32[1, 512, 8] -> f32[1, 16, 8]
+  %top = ls.reduce %tops {axes = [1], kind = "max"} : f32[1, 16, 8] -> f32[1, 8]
+  ls.output %sum {name = "sum"} : f32[1, 8]
+  ls.output %top {name = "top"} : f32[1, 8]
+}
+
+// -----
+
+// What holds only half-precision numbers is stored as such.
+// CHECK-LABEL: ls.program
+// CHECK: ls.select
+// CHECK-NEXT: ls.cast {{.*}} -> bf16[n, n]
+// CHECK-NEXT: ls.yield
+ls.program do {
+  %in = ls.input {name = "x"} : f32[n, n]
+  %half = ls.cast %in : f32[n, n] -> bf16[n, n]
+  %x = ls.matmul %half, %half : bf16[n, n]
+  %keep = ls.input {name = "keep"} : i1[n, n]
+  %wide = ls.cast %x : bf16[n, n] -> f32[n, n]
+  %zero = ls.constant {value = 0.0 : f32} : f32[n, n]
+  %kept = ls.select %keep, %wide, %zero : i1[n, n], f32[n, n], f32[n, n] -> f32[n, n]
+  %t = ls.transpose %kept {order = [1, 0]} : f32[n, n]
+  %s = ls.sin %t : f32[n, n]
+  %y = ls.mul %kept, %s : f32[n, n]
+  ls.output %y {name = "y"} : f32[n, n]
+}
