@@ -69,7 +69,7 @@ class Scheduler {
     s_.rows = rows;
     chooseLanes();
     if (!rows) {
-      s_.group = length <= kShortColumn ? 1 : length <= kThreads ? 8 : 32;
+      s_.group = columnGroup(length);
     } else if (const double steps = length / s_.lanes;
                steps > 4 * kThreads ||
                (steps >= kThreads && estimate(kernel_.getExtents()) < kFewPoints)) {
@@ -78,7 +78,14 @@ class Scheduler {
       s_.group = std::clamp<int64_t>(std::bit_ceil(static_cast<uint64_t>(steps / 2)), 2, kWarp);
     }
     if (rows ? s_.group > kWarp : s_.group > 1)
-      s_.sharedBytes = (rows ? kThreads / kWarp : kThreads * s_.lanes) * sizeof(int64_t);
+      s_.sharedBytes = kThreads / kWarp * (rows ? 1 : s_.points()) * sizeof(int64_t);
+  }
+
+  // Few columns need long groups to occupy the GPU. The longest still read whole sectors.
+  int64_t columnGroup(double length) {
+    if (length <= kShortColumn) return 1;
+    const bool few = estimate(kernel_.getExtents()) / s_.lanes < kFewPoints * 2;
+    return length < 4 * kShortColumn ? 8 : few && length > kThreads ? kThreads / 2 : kWarp;
   }
 
   // Adds what must hold for `size` to be a multiple of `unit` at every index. False if it cannot.
@@ -125,9 +132,13 @@ class Scheduler {
         narrowest = 2;
     });
     Shape extents;
+    Shape longRows;  // which may leave a few elements over
     if (!s_.rows) extents.push_back(kernel_.getExtents().back());
     for (auto reduce : kernel_.getOps<kernel::ReduceOp>()) {
-      if (s_.rows) extents.push_back(reduce.getIndices().empty() ? 1 : reduce.getExtents().back());
+      if (!s_.rows) break;
+      const Shape own = reduce.getExtents();
+      const bool isLong = own.size() == 1 && own[0].constant().value_or(0) > kThreads;
+      (isLong ? longRows : extents).push_back(own.empty() ? 1 : own.back());
     }
     for (int64_t lanes = kAccessBytes / narrowest; lanes > 1 && !accesses.empty(); lanes /= 2) {
       std::vector<Condition> conditions;
@@ -135,12 +146,17 @@ class Scheduler {
             return requireMultiple(extent, lanes, conditions);
           }))
         continue;
+      llvm::DenseSet<Operation*> aligned;
       for (const auto& [op, first] : accesses) {
         std::vector<Condition> more = conditions;
         if (!requireMultiple(first, lanes, more)) continue;
-        s_.aligned.insert(op);
+        aligned.insert(op);
         conditions = std::move(more);
       }
+      if (aligned.size() < accesses.size() &&
+          llvm::any_of(longRows, [&](const Size& length) { return mod(length, lanes) != 0; }))
+        continue;
+      s_.aligned = std::move(aligned);
       s_.lanes = lanes;
       s_.vectorizable = allOf(conditions);
       return;

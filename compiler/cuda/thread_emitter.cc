@@ -128,34 +128,53 @@ class ThreadEmitter final : BodyEmitter {
                     byteWidth(element) * (place.consecutive && place.aligned ? lanes_ : 1));
   }
 
-  Placed load(Place place, Type element, size_t depth) {
-    const bool scattered = isScattered(place);
-    depth = std::max({depth, place.index.depth, place.active.depth});
+  // Whether all the lanes of `mask` are set, or with OR, any.
+  Placed across(const Placed& mask, mlir::vector::CombiningKind kind) {
+    return nest_.hoisted({mask}, [&](OpBuilder& b, mlir::ValueRange x) {
+      return b.create<mlir::vector::ReductionOp>(location_, kind, x[0]);
+    });
+  }
+
+  Value either(OpBuilder& b, Value condition, llvm::function_ref<Value(OpBuilder&)> chosen,
+               llvm::function_ref<Value(OpBuilder&)> otherwise) {
+    auto yield = [&](auto make) {
+      return [=](OpBuilder& at, mlir::Location where) {
+        at.create<mlir::scf::YieldOp>(where, make(at));
+      };
+    };
+    return b.create<mlir::scf::IfOp>(location_, condition, yield(chosen), yield(otherwise))
+        .getResult(0);
+  }
+
+  Placed load(const Place& place, Type element, size_t depth) {
+    using Kind = mlir::vector::CombiningKind;
+    // Lanes that differ only in whether they want an element need only one access.
+    const bool masked = place.active && place.active.isVector() && !place.index.isVector();
+    if (masked && !place.consecutive) {
+      const Placed value =
+          load({.base = place.base, .index = place.index, .active = across(place.active, Kind::OR)},
+               element, depth);
+      return zeroUnless(place.active, value);
+    }
+    const Placed whole = masked ? across(place.active, Kind::AND) : place.active;
+    Place each = place;
+    const bool scattered = isScattered(each);
+    depth = std::max({depth, each.index.depth, each.active.depth});
     OpBuilder b = nest_.at(depth);
     const Type type = storedType(element, scattered || place.consecutive);
     const Value zero = b.create<arith::ConstantOp>(location_, b.getZeroAttr(type));
-    const Value address = addressOf(b, place, element);
-    const unsigned alignment = alignmentOf(place, element);
     auto read = [&](OpBuilder& at) -> Value {
-      return at.create<LLVM::LoadOp>(location_, type, address, alignment);
+      return at.create<LLVM::LoadOp>(location_, type, addressOf(at, place, element),
+                                     alignmentOf(place, element));
     };
-    Value value;
-    if (scattered) {
-      value = b.create<LLVM::masked_gather>(location_, type, address, place.active.value, zero,
-                                            alignment);
-    } else if (place.active) {
-      value = b.create<mlir::scf::IfOp>(
-                   location_, place.active.value,
-                   [&](OpBuilder& at, mlir::Location) {
-                     at.create<mlir::scf::YieldOp>(location_, read(at));
-                   },
-                   [&](OpBuilder& at, mlir::Location) {
-                     at.create<mlir::scf::YieldOp>(location_, zero);
-                   })
-                  .getResult(0);
-    } else {
-      value = read(b);
-    }
+    auto gather = [&](OpBuilder& at) -> Value {
+      if (!scattered) return zero;
+      return at.create<LLVM::masked_gather>(location_, type, addressOf(at, each, element),
+                                            each.active.value, zero, alignmentOf(each, element));
+    };
+    const Value value = place.index.isVector() ? gather(b)
+                        : whole                ? either(b, whole.value, read, gather)
+                                               : read(b);
     return {
         isBool(element) ? b.create<arith::CmpIOp>(location_, Predicate::ne, value, zero) : value,
         depth};
@@ -229,34 +248,40 @@ class ThreadEmitter final : BodyEmitter {
 
   void emitReduce(kernel::ReduceOp op) override {
     const Shape indices = op.getIndices();
+    bool lanesCarried = true;
     auto body = [&](mlir::ValueRange before) {
       const llvm::SaveAndRestore outer(facts_, kernel::factsIn(op, facts_));
       Values after;
       for (auto [i, term] : llvm::enumerate(emitBody(op)))
-        after.push_back(combine(op, i, before[i], carry(term)));
+        after.push_back(combine(op, i, before[i], lanesCarried ? carry(term) : term.value));
       return after;
     };
     // Each position goes to the same thread in every pass, which may read what it wrote before.
     const int64_t each = s_.rows ? lanes_ : 1;
-    const Values totals =
-        s_.group == 1
-            ? emitLoops(op, 0, indices.size(), identities(op), body)
-            : nest_.loop(with<arith::MulIOp>(member_, each), evaluate(product(op.getExtents())),
-                         s_.group * each, identities(op),
-                         [&](const Placed& position, mlir::ValueRange carried) {
-                           defineAll(indices, op.getExtents(), position, s_.rows);
-                           return body(carried);
-                         });
-    for (size_t i = 0; i < totals.size(); ++i) {
-      Value total = totals[i];
-      if (s_.rows) {
-        total = combineInWarp(op, i, lanes_ > 1 ? combineLanes(op, i, total) : total);
-        if (s_.group > kWarp)
-          total = combineInBlock(op, i, total, with<arith::DivUIOp>(thread_, kWarp),
-                                 nest_.integer(0), s_.group / kWarp);
-      } else if (s_.group > 1) {
-        total = combineInBlock(op, i, total, member_, slot_, s_.group);
-      }
+    const Size length = product(op.getExtents());
+    const int64_t over = length.constant().value_or(0) % each;
+    Values totals = s_.group == 1
+                        ? emitLoops(op, 0, indices.size(), identities(op), body)
+                        : nest_.loop(with<arith::MulIOp>(member_, each), evaluate(length - over),
+                                     s_.group * each, identities(op),
+                                     [&](const Placed& position, mlir::ValueRange carried) {
+                                       defineAll(indices, op.getExtents(), position, s_.rows);
+                                       return body(carried);
+                                     });
+    if (each > 1) {
+      for (auto [i, total] : llvm::enumerate(totals)) total = combineLanes(op, i, total);
+    }
+    if (over > 0) {
+      lanesCarried = false;
+      totals = nest_.loop(add(evaluate(length - over), member_), evaluate(length), s_.group, totals,
+                          [&](const Placed& position, mlir::ValueRange carried) {
+                            defineAll(indices, op.getExtents(), position, false);
+                            return body(carried);
+                          });
+    }
+    for (auto [i, own] : llvm::enumerate(totals)) {
+      Value total = combineInWarp(op, i, own);
+      if (s_.rows ? s_.group > kWarp : s_.group > 1) total = combineInBlock(op, i, total);
       values_[op.getResult(i)] = {total, nest_.depth()};
     }
   }
@@ -265,6 +290,13 @@ class ThreadEmitter final : BodyEmitter {
   Value shuffled(Value x, int64_t bit) {
     mlir::ImplicitLocOpBuilder b(location_, nest_.here());
     const Type type = x.getType();
+    if (llvm::isa<mlir::VectorType>(type)) {
+      for (int64_t lane = 0; lane < lanes_; ++lane) {
+        const Value moved = shuffled(b.create<mlir::vector::ExtractOp>(x, lane), bit);
+        x = b.create<mlir::vector::InsertOp>(moved, x, lane);
+      }
+      return x;
+    }
     const Type bits = b.getIntegerType(type.getIntOrFloatBitWidth());
     const Value wide =
         b.createOrFold<arith::ExtUIOp>(b.getI64Type(), b.createOrFold<arith::BitcastOp>(bits, x));
@@ -284,36 +316,47 @@ class ThreadEmitter final : BodyEmitter {
         type, bits.isInteger(64) ? moved : b.create<arith::TruncIOp>(bits, moved));
   }
 
+  // How far apart the threads of a group are.
+  int64_t spacing() const { return s_.rows ? 1 : kThreads / s_.group; }
+
   Value combineInWarp(kernel::ReduceOp op, size_t result, Value total) {
-    for (int64_t bit = std::min(s_.group, kWarp) / 2; bit > 0; bit /= 2)
+    for (int64_t bit = std::min(s_.group * spacing(), kWarp) / 2; bit >= spacing(); bit /= 2)
       total = combine(op, result, total, shuffled(total, bit));
     return total;
   }
 
-  // Combines the `parts` totals of one `slot`, of which this thread has number `part`.
-  Value combineInBlock(kernel::ReduceOp op, size_t result, Value total, const Placed& part,
-                       const Placed& slot, int64_t parts) {
+  // Combines the totals of a group that has threads in every warp.
+  Value combineInBlock(kernel::ReduceOp op, size_t result, Value total) {
     const bool vector = llvm::isa<mlir::VectorType>(total.getType());
-    auto placeFor = [&](const Placed& which) {
-      const Placed index = add(with<arith::MulIOp>(which, kThreads / s_.group), slot);
+    auto placeFor = [&](const Placed& warp) {
+      const Placed index = add(with<arith::MulIOp>(warp, spacing()), slot_);
       return Place{arguments_.shared, with<arith::MulIOp>(index, vector ? lanes_ : 1), vector,
                    true};
     };
-    Place own = placeFor(part);
-    if (s_.rows)
-      own.active = nest_.make<arith::CmpIOp>(
-          {with<arith::RemUIOp>(thread_, kWarp), nest_.integer(0)}, Predicate::eq);
+    Place own = placeFor(with<arith::DivUIOp>(thread_, kWarp));
+    own.active = nest_.make<arith::CmpIOp>(
+        {with<arith::RemUIOp>(thread_, kWarp), nest_.integer(spacing())}, Predicate::slt);
     store(own, within({total}));
     barrier();
-    auto read = [&](const Placed& which) {
-      return load(placeFor(which), op.getResult(result).getType(), nest_.depth()).value;
-    };
-    const Values all = nest_.loop(nest_.integer(1), nest_.integer(parts), 1, read(nest_.integer(0)),
-                                  [&](const Placed& which, mlir::ValueRange before) {
-                                    return Values{combine(op, result, before[0], read(which))};
-                                  });
+    // After the last pass, only the thread that speaks needs the whole.
+    const bool last =
+        llvm::none_of(llvm::make_range(std::next(op->getIterator()), op->getBlock()->end()),
+                      llvm::IsaPred<kernel::ReduceOp>);
+    const Placed readers = nest_.integer(last ? 1 : s_.group);
+    // It runs once or not at all.
+    const Value all =
+        nest_.loop(member_, readers, s_.group, total, [&](const Placed&, mlir::ValueRange) {
+          Value sum;
+          for (int64_t warp = 0; warp < kThreads / kWarp; ++warp) {
+            const Value part =
+                load(placeFor(nest_.integer(warp)), op.getResult(result).getType(), nest_.depth())
+                    .value;
+            sum = sum ? combine(op, result, sum, part) : part;
+          }
+          return Values{sum};
+        })[0];
     barrier();
-    return all[0];
+    return all;
   }
 
   // ---------------------------------------------------------------------- scatters and transposes

@@ -3,6 +3,7 @@
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/SaveAndRestore.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/TypeUtilities.h"
 
 namespace lockstep {
 namespace {
@@ -129,6 +130,14 @@ Placed BodyEmitter::validity(Operation* op) {
   return valid ? nest_.evaluate(valid.getValue(), facts_) : Placed();
 }
 
+Placed BodyEmitter::zeroUnless(const Placed& valid, const Placed& value) {
+  const Placed zero =
+      nest_.constant(nest_.here().getZeroAttr(mlir::getElementTypeOrSelf(value.value)));
+  return nest_.hoisted({valid, value, zero}, [&](mlir::OpBuilder& b, mlir::ValueRange x) {
+    return b.create<arith::SelectOp>(location_, x[0], x[1], x[2]);
+  });
+}
+
 BodyEmitter::Values BodyEmitter::identities(kernel::ReduceOp op) {
   Values initial;
   for (size_t i = 0; i < op.getNumResults(); ++i) {
@@ -169,11 +178,7 @@ Placed BodyEmitter::emitValue(Operation* op) {
   if (auto guard = llvm::dyn_cast<kernel::GuardOp>(op)) {
     const Placed valid = validity(op);
     const Placed value = values_.at(guard.getValue());
-    if (!valid) return value;
-    return nest_.hoisted({valid, value, nest_.constant(nest_.here().getZeroAttr(guard.getType()))},
-                         [&](mlir::OpBuilder& b, mlir::ValueRange x) {
-                           return b.create<arith::SelectOp>(location_, x[0], x[1], x[2]);
-                         });
+    return valid ? zeroUnless(valid, value) : value;
   }
   expect(op->getNumOperands() > 0 && op->getNumResults() == 1 &&
              op->hasTrait<mlir::OpTrait::Elementwise>(),

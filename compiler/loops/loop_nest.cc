@@ -63,12 +63,13 @@ Placed LoopNest::both(const Placed& a, const Placed& b) {
 
 void LoopNest::define(const Size& symbol, const Placed& value) {
   symbols_[symbol.asSymbol()] = value;
+  if (symbol == laneSymbol_) firstLane_ = {};
 }
 
 void LoopNest::defineLanes(const Size& symbol, const Placed& first) {
+  define(symbol, make<arith::AddIOp>({first, laneNumbers(first.value.getType())}));
   laneSymbol_ = symbol;
   firstLane_ = first;
-  define(symbol, make<arith::AddIOp>({first, laneNumbers(first.value.getType())}));
 }
 
 Placed LoopNest::evaluate(const Atom& atom, const Facts& facts) {

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from tests.end_to_end.stack import assert_as_near_as_autocast, autocast, text
-from tests.end_to_end.wrappers import program
+from tests.end_to_end.wrappers import Classifier, labelled, program
 from tests.harness import layout, train
 
 
@@ -26,6 +27,29 @@ def test_convolutions_and_batch_norm(convnet, pictures, recipe):
     results = convnet.run(convnet.compile(lr=0.05, **recipe), pictures, **layout((1, 2)))
     assert_as_near_as_autocast(results, exact, mixed)
     assert results.weights["net.0.weight"].dtype == torch.float32
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return F.relu(x + super().forward(x))
+
+
+@pytest.mark.parametrize("saving", [{}, {"recompute": "net"}], ids=str)
+def test_residual_sums_and_their_maxima(export, saving):
+    blocks = [Residual(nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8)) for _ in range(3)]
+    model = Classifier(nn.Conv2d(2, 8, 1), *blocks, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+    batches = [labelled(rows, 2, 6, 6, classes=3) for rows in (32, 21)]
+    exported, recipe = export(model, batches[0]), {"lr": 0.01, "precision": "bf16"}
+    results = exported.run(exported.compile(**recipe, **saving), batches, **layout((1, 2)))
+    assert_as_near_as_autocast(results, train(model, batches, **recipe), autocast(model, batches, **recipe))
+
+
+def test_widths_that_tensor_cores_dislike(export):
+    model = Classifier(nn.Linear(131, 133), nn.ReLU(), nn.Linear(133, 301))
+    batches = [labelled(rows, 131, classes=301) for rows in (9, 4, 1)]
+    exported, recipe = export(model, batches[0]), {"lr": 0.05, "precision": "bf16"}
+    results = exported.run(exported.compile(**recipe), batches, **layout((1, 2)))
+    assert_as_near_as_autocast(results, train(model, batches, **recipe), autocast(model, batches, **recipe))
 
 
 def test_generated_attention(stack):

@@ -1,6 +1,7 @@
-// RUN: lockstep-opt --resolve-broadcasts --tune-library-calls %s | FileCheck %s
+// RUN: lockstep-opt --resolve-broadcasts --tune-library-calls -split-input-file %s | FileCheck %s
 
 // The bias and the ReLU become the product's epilogue.
+// CHECK-LABEL: ls.program
 // CHECK: %[[BIAS:.*]] = ls.input {name = "bias"}
 // CHECK-NEXT: %[[Y:.*]] = ls.matmul %{{.*}}, %{{.*}}, %[[BIAS]] {relu}
 // CHECK-NEXT: ls.output %[[Y]]
@@ -12,4 +13,21 @@ ls.program {recipe = "target = 'cuda'"} do {
   %z = ls.add %y, %bias : f32[n, 3], f32[3] -> f32[n, 3]
   %r = ls.relu %z : f32[n, 3]
   ls.output %r {name = "r"} : f32[n, 3]
+}
+
+// -----
+
+// Tensor cores get rows of whole 16 bytes. A matrix and its transpose share their padding.
+// CHECK-LABEL: ls.program
+// CHECK: ls.pad {{.*}} f32[301, 16] -> f32[304, 16]
+// CHECK: ls.matmul {{.*}} -> f32[n, 304]
+// CHECK-NOT: -> f32[304, 16]
+// CHECK: ls.matmul {{.*}} : f32[n, 304], f32[304, 16] -> f32[n, 16]
+ls.program {recipe = "target = 'cuda'\nprecision = 'bf16'"} do {
+  %x = ls.input {name = "x"} : f32[n, 16]
+  %w = ls.input {name = "w"} : f32[301, 16]
+  %t = ls.transpose %w {order = [1, 0]} : f32[301, 16] -> f32[16, 301]
+  %y = ls.matmul %x, %t : f32[n, 16], f32[16, 301] -> f32[n, 301]
+  %z = ls.matmul %y, %w : f32[n, 301], f32[301, 16] -> f32[n, 16]
+  ls.output %z {name = "z"} : f32[n, 16]
 }
