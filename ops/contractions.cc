@@ -210,7 +210,19 @@ ShardingRule ConvolutionOp::shardingRule() {
 }
 
 Tensor convolution(const Tensor& input, const Tensor& filter, const ConvolutionWindow& window) {
-  return moveAxis(convolve({moveAxis(input, 1, -1), filter}, kOutput, {}, window), -1, 1);
+  Tensor x = moveAxis(input, 1, -1);
+  ConvolutionWindow rest = window;
+  // A window of one place only skips inputs. Without those, all three directions are products.
+  const size_t places = window.strides.size();
+  if (x.rank() == filter.rank() && x.rank() == static_cast<int64_t>(places) + 2 &&
+      product(filter.shape().drop_front(2)) == 1 && window.padding == Axes(places, 0)) {
+    for (auto [axis, stride] : llvm::enumerate(rest.strides)) {
+      const auto along = static_cast<int64_t>(axis) + 1;
+      if (stride > 1) x = slice(x, along, 0, ceilDiv(x.dim(along), stride), stride);
+      stride = std::min<int64_t>(stride, 1);
+    }
+  }
+  return moveAxis(convolve({x, filter}, kOutput, {}, rest), -1, 1);
 }
 
 Tensor transposedConvolution(const Tensor& x, const Tensor& filter, Index places,

@@ -43,6 +43,12 @@ bool isCoefficient(Value value) {
                            typeOf(base).rank() == 1 && llvm::is_contained(shape, elements));
 }
 
+// Of a concatenation, which is a sum of pads.
+bool isPiece(Value value) {
+  Operation* pad = madeBy(baseOf(value), "pad");
+  return pad && pad->getAttrOfType<mlir::IntegerAttr>("step").getInt() == 1;
+}
+
 // Puts a cast to `half` and one back between `value` and its users. Returns the first.
 Value passThrough(Builder& b, Value value, mlir::Type half) {
   b.moveAfter(value.getDefiningOp());
@@ -83,11 +89,11 @@ void roundResidualSums(Pass& pass) {
     });
     if (!narrow || all.empty()) continue;
     Value result = op.getResult(0);
-    // Parameters' gradients have fixed sizes, and a sum of pads is a concatenation.
+    // Parameters' gradients have fixed sizes.
     const bool joins =
         isOneOf(&op, {"add"}) && apart == all.size() && !typeOf(result).elements().isConstant() &&
         llvm::all_of(op.getOperands(),
-                     [&](Value x) { return activations.contains(x) && !madeBy(baseOf(x), "pad"); });
+                     [&](Value x) { return activations.contains(x) && !isPiece(x); });
     activations[result] = std::move(all);
     if (!joins) continue;
     // Rounding commutes with a ReLU, whose result the next layer then reads as it is.

@@ -120,11 +120,9 @@ void SparseGemm::SkipElements(const Matrix& a, const Matrix& b, const Extents& s
   gemm_.Multiply(a, b, size, c);
 }
 
-bool SparseGemm::SkipRows(const Matrix& a, const Matrix& b, const Extents& size,
-                          const Result& c) const {
-  auto gaps = Gaps(routines_, {a.data, size.m, a.row, size.k});
-  if (gaps.empty() || !IsFinite(routines_, b, size.k, size.n)) return false;
-  gaps.push_back({size.m, size.m});
+bool SparseGemm::SkipRows(std::span<const Span> gaps, const Matrix& a, const Matrix& b,
+                          const Extents& size, const Result& c) const {
+  if (!IsFinite(routines_, b, size.k, size.n)) return false;
   int64_t i = 0;
   for (const auto [begin, end] : gaps) {
     if (i < begin) SkipElements(a.From(i, 0), b, {begin - i, size.n, size.k}, c.From(i, 0));
@@ -134,14 +132,12 @@ bool SparseGemm::SkipRows(const Matrix& a, const Matrix& b, const Extents& size,
   return true;
 }
 
-bool SparseGemm::SkipDepth(const Matrix& a, const Matrix& b, const Extents& size,
-                           const Result& c) const {
-  auto gaps = Gaps(routines_, {a.data, size.k, a.column, size.m});
+bool SparseGemm::SkipDepth(std::span<const Span> gaps, const Matrix& a, const Matrix& b,
+                           const Extents& size, const Result& c) const {
   const auto is_safe = [&](const Span& gap) {
     return IsFinite(routines_, b.From(gap.begin, 0), gap.end - gap.begin, size.n);
   };
-  if (gaps.empty() || !std::ranges::all_of(gaps, is_safe)) return false;
-  gaps.push_back({size.k, size.k});
+  if (!std::ranges::all_of(gaps, is_safe)) return false;
   int64_t i = 0;
   bool first = true;
   for (const auto [begin, end] : gaps) {
@@ -156,9 +152,13 @@ bool SparseGemm::SkipDepth(const Matrix& a, const Matrix& b, const Extents& size
 
 void SparseGemm::Multiply(const Matrix& a, const Matrix& b, const Extents& size,
                           const Result& c) const {
-  if (IsPlain(c) && RowsWorthSkipping(a, size) &&
-      (a.column == 1 ? SkipRows(a, b, size, c) : SkipDepth(a, b, size, c)))
-    return;
+  if (const std::optional<Rows> rows = RowsWorthSkipping(a, size); rows && IsPlain(c)) {
+    auto gaps = Gaps(routines_, *rows);
+    gaps.push_back({rows->count, rows->count});
+    if (gaps.size() > 1 &&
+        (a.column == 1 ? SkipRows(gaps, a, b, size, c) : SkipDepth(gaps, a, b, size, c)))
+      return;
+  }
   SkipElements(a, b, size, c);
 }
 

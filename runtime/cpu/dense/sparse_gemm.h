@@ -5,6 +5,7 @@
 #define RUNTIME_CPU_DENSE_SPARSE_GEMM_H_
 
 #include <optional>
+#include <span>
 #include "runtime/cpu/dense/gemm.h"
 #include "runtime/cpu/dense/zeros.h"
 
@@ -28,9 +29,12 @@ class SparseGemm {
  private:
   [[nodiscard]] bool Repays(const Extents& size) const;
 
-  // Each is false, and does nothing, if it finds nothing to skip.
-  bool SkipRows(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
-  bool SkipDepth(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
+  // The last gap is an empty one at the end. Each is false, and does nothing, if the gaps meet a
+  // part of B that is not finite.
+  bool SkipRows(std::span<const Span> gaps, const Matrix& a, const Matrix& b, const Extents& size,
+                const Result& c) const;
+  bool SkipDepth(std::span<const Span> gaps, const Matrix& a, const Matrix& b, const Extents& size,
+                 const Result& c) const;
   void SkipElements(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
   void SkipLeft(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
   void SkipRight(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;

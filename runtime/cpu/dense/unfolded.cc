@@ -116,7 +116,7 @@ class FilterGradient final : public Call {
                                  CeilDiv(windows_.rows(), shares_))) {
     Reserve(chunk_ * windows_.stride());
     by_channel_ = Reserve(slab_ * windows_.stride());
-    sums_ = Reserve(slab_ * windows_.stride());
+    sums_ = Reserve(OddLines(slab_) * windows_.columns());
     each_ = Reserve(0);
     Reserve((threads_ - 1) * each_);
     partials_ = Reserve((shares_ - 1) * out_ * windows_.columns());
@@ -142,9 +142,10 @@ class FilterGradient final : public Call {
         const int64_t count = std::min(chunk_, end - first);
         windows_.Unfold(tensors[0], first, count, own);
         gemm_.Multiply({own, 1, windows_.stride()}, {tensors[1] + first * out_ + row, out_, 1},
-                       {depth, rows, count}, {own + sums_, rows, first > begin});
+                       {depth, rows, count}, {own + sums_, OddLines(rows), first > begin});
       }
-      routines_.transpose(own + sums_, rows, depth, rows, own + by_channel_, windows_.stride());
+      routines_.transpose(own + sums_, OddLines(rows), depth, rows, own + by_channel_,
+                          windows_.stride());
       float* filter = share == 0 ? tensors[2] : workspace + partials_ + (share - 1) * out_ * depth;
       for (int64_t i = 0; i < rows; ++i)
         routines_.transpose(own + by_channel_ + i * windows_.stride(), in_, taps, in_,
