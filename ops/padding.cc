@@ -102,6 +102,12 @@ Tensor concatenate(llvm::ArrayRef<Tensor> parts, int64_t axis) {
   return whole;
 }
 
+std::optional<Padded> asPadded(const Tensor& x) {
+  auto op = x.value().getDefiningOp<PadOp>();
+  if (!op || op.getStep() != 1) return std::nullopt;
+  return Padded{x.builder()(op.getOperand()), op.getAxis(), op.getStart()};
+}
+
 // ----------------------------------------------------------------------------------------- fold
 
 Size countWindows(ShapeInference& s, const Size& extent, int64_t size, int64_t step,

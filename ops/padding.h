@@ -3,6 +3,8 @@
 #ifndef OPS_PADDING_H_
 #define OPS_PADDING_H_
 
+#include <optional>
+
 #include "ops/core/builder.h"
 
 namespace lockstep {
@@ -15,6 +17,13 @@ Tensor pad(const Tensor& x, int64_t axis, const Size& start, const Size& extent,
 Tensor padWith(const Tensor& x, llvm::ArrayRef<Size> before, llvm::ArrayRef<Size> after,
                double fill);
 Tensor concatenate(llvm::ArrayRef<Tensor> parts, int64_t axis);
+// What `pad` was given, if it made `x` with a step of 1, as for a part of a concatenation.
+struct Padded {
+  Tensor piece;
+  int64_t axis;
+  Size start;
+};
+std::optional<Padded> asPadded(const Tensor& x);
 // The transpose of `windows` on a tensor with `extent` places along `axis`. The last axis of `x`
 // runs through a window, and `axis` counts the others.
 Tensor fold(const Tensor& x, int64_t axis, const Size& extent, int64_t step, int64_t dilation = 1);

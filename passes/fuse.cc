@@ -153,6 +153,7 @@ class Fuser {
   void tryMerge(Group* x, Group* y) {
     if (x == y || !x->space || !y->space || x->span != y->span) return;
     if (x->members.size() + y->members.size() > kMostMembers) return;
+    if (streamsOf({x, y}) > kMostStreams * 3 / 2) return;
     if (x->time > y->time) std::swap(x, y);
     const Space space = x->space->reduces ? *x->space : *y->space;
     if (!fits(*x, space) || !fits(*y, space) || !readsInStep(*y, x, space)) return;
@@ -167,6 +168,21 @@ class Fuser {
       groupOf_[member.op] = x;
       x->members.push_back(std::move(member));
     }
+  }
+
+  // How many whole tensors the groups read from others.
+  size_t streamsOf(std::initializer_list<const Group*> groups) {
+    llvm::SmallPtrSet<Value, 16> sources;
+    for (const Group* group : groups) {
+      for (const Member& member : group->members) {
+        for (const Read& read : member.reads) {
+          if (member.domain != 1 && typeOf(read.source).elements() == member.domain &&
+              !llvm::is_contained(groups, groupOf_.at(read.source.getDefiningOp())))
+            sources.insert(read.source);
+        }
+      }
+    }
+    return sources.size();
   }
 
   static bool fits(const Group& group, const Space& space) {

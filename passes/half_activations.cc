@@ -3,7 +3,7 @@
 #include "llvm/ADT/SetVector.h"
 #include "ops/core/addressing.h"
 #include "ops/generators.h"
-#include "ops/matching.h"
+#include "ops/padding.h"
 #include "ops/pointwise.h"
 #include "passes/storage.h"
 
@@ -41,12 +41,6 @@ bool isCoefficient(Value value) {
   const llvm::ArrayRef<Size> shape = typeOf(value).getShape();
   return elements == 1 || (elements.isConstant() && elements != typeOf(value).elements() &&
                            typeOf(base).rank() == 1 && llvm::is_contained(shape, elements));
-}
-
-// Of a concatenation, which is a sum of pads.
-bool isPiece(Value value) {
-  Operation* pad = madeBy(baseOf(value), "pad");
-  return pad && pad->getAttrOfType<mlir::IntegerAttr>("step").getInt() == 1;
 }
 
 // Puts a cast to `half` and one back between `value` and its users. Returns the first.
@@ -89,11 +83,12 @@ void roundResidualSums(Pass& pass) {
     });
     if (!narrow || all.empty()) continue;
     Value result = op.getResult(0);
-    // Parameters' gradients have fixed sizes.
-    const bool joins =
-        isOneOf(&op, {"add"}) && apart == all.size() && !typeOf(result).elements().isConstant() &&
-        llvm::all_of(op.getOperands(),
-                     [&](Value x) { return activations.contains(x) && !isPiece(x); });
+    // Parameters' gradients have fixed sizes, and a sum of pads is a concatenation.
+    const bool joins = isOneOf(&op, {"add"}) && apart == all.size() &&
+                       !typeOf(result).elements().isConstant() &&
+                       llvm::all_of(op.getOperands(), [&](Value x) {
+                         return activations.contains(x) && !asPadded(pass.b(baseOf(x)));
+                       });
     activations[result] = std::move(all);
     if (!joins) continue;
     // Rounding commutes with a ReLU, whose result the next layer then reads as it is.

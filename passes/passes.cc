@@ -32,6 +32,7 @@ llvm::ArrayRef<Stage> sharedStages() {
        insertCollectives},
       {"partition", "Rewrite the program as one rank sees it", partition},
       {"schedule-gathers", "Gather sharded weights just ahead of their uses", scheduleGathers},
+      {"nest-pieces", "Join the pieces of a long concatenation a few at a time", nestPieces},
       {"tune-library-calls", "Give products their epilogues, and a GPU channels-last filters",
        tuneLibraryCalls},
       {"lower-precision", "Take products, convolutions and attention in half precision",

@@ -28,6 +28,7 @@ void microBatch(Pass& pass);
 void insertCollectives(Pass& pass);
 void partition(Pass& pass);
 void scheduleGathers(Pass& pass);
+void nestPieces(Pass& pass);
 void tuneLibraryCalls(Pass& pass);
 void lowerPrecision(Pass& pass);
 void assignLayouts(Pass& pass);

@@ -3,6 +3,7 @@
 #include "llvm/ADT/SetVector.h"
 #include "ops/collectives.h"
 #include "ops/core/addressing.h"
+#include "ops/matching.h"
 #include "ops/reduction_ops.h"
 #include "ops/repetition.h"
 #include "ops/view_ops.h"
@@ -195,6 +196,14 @@ class StorageChooser {
     });
   }
 
+  // Such a value is asked for all over the pad's result.
+  static bool isPadded(Value value) {
+    return llvm::any_of(value.getUsers(), [](Operation* user) {
+      return llvm::isa<View>(user) ? isPadded(user->getResult(0))
+                                   : user->getName().stripDialect() == "pad";
+    });
+  }
+
   // Where the value is last read, itself or through views and such trifles as adding a bias.
   int64_t lastUse(Value value, int depth = 0) const {
     constexpr int kDeepest = 10;
@@ -253,7 +262,10 @@ class StorageChooser {
         work.cost >= kSlight && typeOf(result).elements() != 1 && isBroadcast(result);
     const bool cheap =
         work.cost <= kCheap && work.fullReads.size() <= 1 && !work.readsGathered && !spread;
-    if (work.cost > kMostInlined ||
+    const bool crowded =
+        typeOf(result).elements() != 1 && madeBy(result, "add") &&
+        work.fullReads.size() >= (isPadded(result) ? kMostStreams / 2 : kMostStreams);
+    if (work.cost > kMostInlined || crowded ||
         (!cheap && isReused(result, onlyUser) && !isWorthRepeating(result, work))) {
       stored_.insert(result);
     } else {

@@ -16,6 +16,10 @@ namespace lockstep {
 // Fewer neighbouring elements than this are too short a run to read at speed.
 inline constexpr int64_t kShortRun = 32;
 
+// A processor follows only so many runs of memory at once. A longer sum is also added up as its
+// terms come, so that they need not all wait.
+inline constexpr size_t kMostStreams = 8;
+
 // Whether the op runs inside a generated kernel.
 bool isFusible(mlir::Operation* op);
 

@@ -102,3 +102,22 @@ def test_attention_among_queries_that_every_row_shares(export):
 
     batches = [{"x": torch.randn(rows, 2, 5, 8)} for rows in (4, 1, 7)]
     export(program(forward, queries=nn.Parameter(torch.randn(1, 2, 5, 8))), batches[0]).check_training(batches)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_many_pieces_and_overlapping_slices(export):
+    def forward(self, x):
+        steps = self.recur(x)[0]
+        return sum((steps[:, start : start + 3] * (start - 9)).sin().mean() for start in range(0, 67, 2))
+
+    model = program(forward, recur=nn.RNN(3, 4, batch_first=True))
+    batches = [{"x": torch.randn(rows, 70, 3)} for rows in (3, 2)]
+    export(model, batches[0]).check_training(batches, [(1, 1)], lr=0.001)
+
+
+def test_strided_pointwise_convolution_at_odd_and_even_sizes(export):
+    model = program(
+        lambda self, x: self.thin(self.first(x)).sin().mean(), first=nn.Conv2d(2, 3, 1), thin=nn.Conv2d(3, 4, 1, (2, 3))
+    )
+    batches = [{"x": torch.randn(3, 2, *size)} for size in ((8, 9), (7, 10), (1, 2), (2, 5))]
+    export(model, batches[0], {"x": (0, 2, 3)}).check_training(batches, [(1, 2)])

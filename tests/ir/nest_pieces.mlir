@@ -1,0 +1,43 @@
+// RUN: lockstep-opt --nest-pieces --fuse %s | FileCheck %s
+
+// Twelve pieces are joined six at a time, and those two joins are stored.
+// CHECK-COUNT-2: ls.fusion {{.*}} -> f32[n, 6] do
+// CHECK: ls.fusion {{.*}} : f32[n, 6], f32[n, 6] -> f32[n, 12] do
+ls.program do {
+  %x0 = ls.input {name = "x0"} : f32[n, 1]
+  %x1 = ls.input {name = "x1"} : f32[n, 1]
+  %x2 = ls.input {name = "x2"} : f32[n, 1]
+  %x3 = ls.input {name = "x3"} : f32[n, 1]
+  %x4 = ls.input {name = "x4"} : f32[n, 1]
+  %x5 = ls.input {name = "x5"} : f32[n, 1]
+  %x6 = ls.input {name = "x6"} : f32[n, 1]
+  %x7 = ls.input {name = "x7"} : f32[n, 1]
+  %x8 = ls.input {name = "x8"} : f32[n, 1]
+  %x9 = ls.input {name = "x9"} : f32[n, 1]
+  %x10 = ls.input {name = "x10"} : f32[n, 1]
+  %x11 = ls.input {name = "x11"} : f32[n, 1]
+  %s0 = ls.pad %x0 {axis = 1, start = <0>, step = 1} : f32[n, 1] -> f32[n, 12]
+  %p1 = ls.pad %x1 {axis = 1, start = <1>, step = 1} : f32[n, 1] -> f32[n, 12]
+  %s1 = ls.add %s0, %p1 : f32[n, 12]
+  %p2 = ls.pad %x2 {axis = 1, start = <2>, step = 1} : f32[n, 1] -> f32[n, 12]
+  %s2 = ls.add %s1, %p2 : f32[n, 12]
+  %p3 = ls.pad %x3 {axis = 1, start = <3>, step = 1} : f32[n, 1] -> f32[n, 12]
+  %s3 = ls.add %s2, %p3 : f32[n, 12]
+  %p4 = ls.pad %x4 {axis = 1, start = <4>, step = 1} : f32[n, 1] -> f32[n, 12]
+  %s4 = ls.add %s3, %p4 : f32[n, 12]
+  %p5 = ls.pad %x5 {axis = 1, start = <5>, step = 1} : f32[n, 1] -> f32[n, 12]
+  %s5 = ls.add %s4, %p5 : f32[n, 12]
+  %p6 = ls.pad %x6 {axis = 1, start = <6>, step = 1} : f32[n, 1] -> f32[n, 12]
+  %s6 = ls.add %s5, %p6 : f32[n, 12]
+  %p7 = ls.pad %x7 {axis = 1, start = <7>, step = 1} : f32[n, 1] -> f32[n, 12]
+  %s7 = ls.add %s6, %p7 : f32[n, 12]
+  %p8 = ls.pad %x8 {axis = 1, start = <8>, step = 1} : f32[n, 1] -> f32[n, 12]
+  %s8 = ls.add %s7, %p8 : f32[n, 12]
+  %p9 = ls.pad %x9 {axis = 1, start = <9>, step = 1} : f32[n, 1] -> f32[n, 12]
+  %s9 = ls.add %s8, %p9 : f32[n, 12]
+  %p10 = ls.pad %x10 {axis = 1, start = <10>, step = 1} : f32[n, 1] -> f32[n, 12]
+  %s10 = ls.add %s9, %p10 : f32[n, 12]
+  %p11 = ls.pad %x11 {axis = 1, start = <11>, step = 1} : f32[n, 1] -> f32[n, 12]
+  %s11 = ls.add %s10, %p11 : f32[n, 12]
+  ls.output %s11 {name = "all"} : f32[n, 12]
+}
