@@ -2,6 +2,7 @@
 
 import operator
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
