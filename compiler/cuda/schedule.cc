@@ -17,6 +17,8 @@ constexpr int64_t kShortRow = 16;
 constexpr int64_t kShortColumn = 32;
 constexpr int64_t kScatterThreads = 32768;
 constexpr size_t kMostTransposed = 4;
+// A loop with more would run out of registers at eight lanes.
+constexpr size_t kMostWideAccesses = 12;
 
 class Scheduler {
  public:
@@ -131,6 +133,7 @@ class Scheduler {
       if (isHalf(llvm::cast<mlir::TypeAttr>(kernel_.getBuffers()[buffer]).getValue()))
         narrowest = 2;
     });
+    if (survey_.hasLoops && accesses.size() > kMostWideAccesses) narrowest = sizeof(float);
     Shape extents;
     Shape longRows;  // which may leave a few elements over
     if (!s_.rows) extents.push_back(kernel_.getExtents().back());

@@ -7,6 +7,7 @@
 //
 // Whether sizes allow that is often known only at run time. The kernel then has a second body that
 // takes single elements, and chooses as it starts. Both cover the same points with the same block.
+// A long row of a fixed length may also end in a few single elements.
 
 #ifndef COMPILER_CUDA_SCHEDULE_H_
 #define COMPILER_CUDA_SCHEDULE_H_

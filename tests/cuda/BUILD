@@ -19,6 +19,7 @@ exports_files(["lockstep"])
 pytest(
     name = "runtime_test",
     srcs = glob(["*.py"]),
+    assemble = True,
     data = [
         "//tests/end_to_end:support",
         "//tests/mpi:support",

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tests.cuda.test_runtime import ON_CPU
-from tests.end_to_end.wrappers import program
+from tests.end_to_end.wrappers import Classifier, labelled, program
 from tests.harness import Results
 
 SHAPES = [(2, 4), (1, 1), (3, 33), (70, 128), (5, 1027), (2, 9000), (4100, 3), (260, 260)]
@@ -46,3 +46,11 @@ def test_ptx_has_wide_accesses_shuffles_and_shared_memory(stack):
     for instruction in (".target sm_80", "ld.global.v4", "st.global.v4", "shfl.sync.bfly", "st.shared", "bar.sync"):
         assert instruction in ptx.replace(".nc", "")
     assert "atom.global.add" not in ptx
+
+
+def test_batch_norm_in_half_precision_takes_wide_accesses_and_spills_nothing(export):
+    """The command under test fails if ptxas spills."""
+    stem = nn.Conv2d(3, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    model = Classifier(*stem, nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64), nn.ReLU(), nn.Flatten(), nn.Linear(1024, 3))
+    plan = export(model, labelled(4, 3, 10, 10, classes=3)).compile(precision="bf16")
+    assert "ld.global.v4.b32" in plan.with_suffix(".plan.ptx").read_text().replace(".nc", "")
