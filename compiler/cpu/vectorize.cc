@@ -86,22 +86,25 @@ bool hasLongChains(kernel::FuncOp kernel) {
 Schedule chooseSchedule(kernel::FuncOp kernel, const Target& target) {
   Schedule schedule{.width = target.lanes, .items = kernel.getExtents()};
   const AccessSurvey survey(kernel);
+  const int64_t widest = std::min(kWidest, 4 * target.lanes);
   if (survey.hasRows && (survey.alongRow >= survey.alongGrid || !survey.gridFits)) {
     schedule.lanes = Lanes::Reduction;
-    const auto isLong = [&](kernel::ReduceOp op) {
+    const auto fitsTwice = [&](kernel::ReduceOp op) {
       const Shape extents = op.getExtents();
-      return extents.empty() || (exactDiv(extents.back(), 2 * target.lanes) &&
-                                 extents.back().typical() >= 8 * target.lanes);
+      return extents.empty() || (exactDiv(extents.back(), 2 * schedule.width) &&
+                                 extents.back().typical() >= 8 * schedule.width);
     };
-    if (llvm::all_of(kernel.getBody()->getOps<kernel::ReduceOp>(), isLong)) schedule.width *= 2;
+    while (schedule.width < (hasLongChains(kernel) ? widest : 2 * target.lanes) &&
+           llvm::all_of(kernel.getBody()->getOps<kernel::ReduceOp>(), fitsTwice))
+      schedule.width *= 2;
   } else if (survey.gridFits && (!survey.ordered || survey.alongGrid > 0)) {
     schedule.lanes = Lanes::Grid;
     schedule.columns = survey.hasRows && !survey.ordered;
-    while (schedule.columns && schedule.width < std::min(kWidest, 4 * target.lanes) &&
+    while (schedule.columns && schedule.width < widest &&
            exactDiv(schedule.items.back(), 2 * schedule.width))
       schedule.width *= 2;
-    if (!survey.hasLoops && hasLongChains(kernel) &&
-        schedule.items.back().typical() >= 8 * target.lanes)
+    while (!survey.hasLoops && schedule.width < widest && hasLongChains(kernel) &&
+           schedule.items.back().typical() >= 8 * schedule.width)
       schedule.width *= 2;
 
     schedule.stretch = survey.hasLoops ? schedule.width : kStretch;
