@@ -12,8 +12,9 @@ namespace {
 
 using mlir::Operation;
 using mlir::Value;
-// The half-precision tensors that an activation is computed from, an element at a time.
-using Sources = llvm::SmallSetVector<Value, 2>;
+// The half-precision tensors that an activation is computed from, an element at a time. They go by
+// their locations, which a tensor shares with its recomputed copy.
+using Sources = llvm::SmallSetVector<mlir::Location, 2>;
 
 bool isOneOf(Operation* op, std::initializer_list<llvm::StringRef> names) {
   return llvm::is_contained(names, op->getName().stripDialect());
@@ -64,13 +65,13 @@ void roundResidualSums(Pass& pass) {
   llvm::DenseMap<Value, Sources> activations;
   for (Operation& op : pass.body()) {
     if (widenedFrom(&op)) {
-      activations[op.getResult(0)].insert(op.getOperand(0));
+      activations[op.getResult(0)].insert(op.getLoc());
       continue;
     }
     // The ops that autocast leaves in their operands' type.
     if (!llvm::isa<View>(op) &&
         !isOneOf(&op, {"add", "sub", "mul", "div", "neg", "relu", "select", "maximum", "minimum",
-                       "sigmoid", "tanh", "erf", "pad", "fold", "copy", "again"}))
+                       "sigmoid", "tanh", "erf", "pad", "fold", "copy"}))
       continue;
     Sources all;
     size_t apart = 0;
