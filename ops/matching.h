@@ -7,10 +7,15 @@
 
 namespace lockstep {
 
+// Whether the op's name is ls.NAME for one of the names.
+inline bool isOneOf(mlir::Operation* op, std::initializer_list<llvm::StringRef> names) {
+  return llvm::is_contained(names, op->getName().stripDialect());
+}
+
 // The op that makes `value`, if its name is ls.NAME. Otherwise null.
 inline mlir::Operation* madeBy(mlir::Value value, llvm::StringRef name) {
   mlir::Operation* op = value.getDefiningOp();
-  return op && op->getName().stripDialect() == name ? op : nullptr;
+  return op && isOneOf(op, {name}) ? op : nullptr;
 }
 
 }  // namespace lockstep

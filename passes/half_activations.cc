@@ -3,6 +3,7 @@
 #include "llvm/ADT/SetVector.h"
 #include "ops/core/addressing.h"
 #include "ops/generators.h"
+#include "ops/matching.h"
 #include "ops/padding.h"
 #include "ops/pointwise.h"
 #include "passes/storage.h"
@@ -15,10 +16,6 @@ using mlir::Value;
 // The half-precision tensors that an activation is computed from, an element at a time. They go by
 // their locations, which a tensor shares with its recomputed copy.
 using Sources = llvm::SmallSetVector<mlir::Location, 2>;
-
-bool isOneOf(Operation* op, std::initializer_list<llvm::StringRef> names) {
-  return llvm::is_contained(names, op->getName().stripDialect());
-}
 
 // The type that the op widens to float32 from, if that is a half. Otherwise null.
 mlir::Type widenedFrom(Operation* op) {

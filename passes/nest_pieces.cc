@@ -22,8 +22,7 @@ struct Piece {
 };
 
 bool isInnerSum(Value value) {
-  return madeBy(value, "add") && value.hasOneUse() &&
-         value.user_begin()->getName() == value.getDefiningOp()->getName();
+  return madeBy(value, "add") && value.hasOneUse() && isOneOf(*value.user_begin(), {"add"});
 }
 
 llvm::SmallVector<Value> termsOf(Operation* sum) {
@@ -99,9 +98,7 @@ void nest(Builder& b, Operation* sum) {
 
 void nestPieces(Pass& pass) {
   for (Operation* op : pass.ops()) {
-    if (op->getNumResults() == 1 && madeBy(op->getResult(0), "add") &&
-        !isInnerSum(op->getResult(0)))
-      nest(pass.b, op);
+    if (isOneOf(op, {"add"}) && !isInnerSum(op->getResult(0))) nest(pass.b, op);
   }
   removeDeadOps(pass.body());
 }

@@ -199,8 +199,7 @@ class StorageChooser {
   // Such a value is asked for all over the pad's result.
   static bool isPadded(Value value) {
     return llvm::any_of(value.getUsers(), [](Operation* user) {
-      return llvm::isa<View>(user) ? isPadded(user->getResult(0))
-                                   : user->getName().stripDialect() == "pad";
+      return llvm::isa<View>(user) ? isPadded(user->getResult(0)) : isOneOf(user, {"pad"});
     });
   }
 

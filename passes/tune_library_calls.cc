@@ -6,6 +6,7 @@
 #include "ops/collectives.h"
 #include "ops/contraction_ops.h"
 #include "ops/core/addressing.h"
+#include "ops/matching.h"
 #include "ops/padding.h"
 #include "ops/pointwise.h"
 #include "ops/view_ops.h"
@@ -26,7 +27,7 @@ mlir::OpOperand* onlyUse(Value value) {
 }
 
 bool isNamed(mlir::OpOperand* use, llvm::StringRef name) {
-  return use && use->getOwner()->getName().stripDialect() == name;
+  return use && isOneOf(use->getOwner(), {name});
 }
 
 void absorbEpilogue(Builder& b, MatMulOp op) {

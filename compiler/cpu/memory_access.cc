@@ -84,11 +84,7 @@ Placed emitLoad(LoopNest& nest, const Access& access, size_t depth) {
     value = p.b.create<arith::CmpIOp>(location, arith::CmpIPredicate::ne, value, zero);
   }
   if (p.vector || !access.active || !access.active.isVector()) return {value, p.depth};
-  const Placed none = nest.constant(p.b.getZeroAttr(access.element));
-  return nest.hoisted({access.active, {value, p.depth}, none},
-                      [&](mlir::OpBuilder& b, mlir::ValueRange x) {
-                        return b.create<arith::SelectOp>(location, x[0], x[1], x[2]);
-                      });
+  return nest.zeroUnless(access.active, {value, p.depth});
 }
 
 void emitStore(LoopNest& nest, const Access& access, const Placed& value) {

@@ -154,7 +154,7 @@ class ThreadEmitter final : BodyEmitter {
       const Placed value =
           load({.base = place.base, .index = place.index, .active = across(place.active, Kind::OR)},
                element, depth);
-      return zeroUnless(place.active, value);
+      return nest_.zeroUnless(place.active, value);
     }
     const Placed whole = masked ? across(place.active, Kind::AND) : place.active;
     Place each = place;

@@ -3,7 +3,6 @@
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/SaveAndRestore.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
-#include "mlir/IR/TypeUtilities.h"
 
 namespace lockstep {
 namespace {
@@ -130,14 +129,6 @@ Placed BodyEmitter::validity(Operation* op) {
   return valid ? nest_.evaluate(valid.getValue(), facts_) : Placed();
 }
 
-Placed BodyEmitter::zeroUnless(const Placed& valid, const Placed& value) {
-  const Placed zero =
-      nest_.constant(nest_.here().getZeroAttr(mlir::getElementTypeOrSelf(value.value)));
-  return nest_.hoisted({valid, value, zero}, [&](mlir::OpBuilder& b, mlir::ValueRange x) {
-    return b.create<arith::SelectOp>(location_, x[0], x[1], x[2]);
-  });
-}
-
 BodyEmitter::Values BodyEmitter::identities(kernel::ReduceOp op) {
   Values initial;
   for (size_t i = 0; i < op.getNumResults(); ++i) {
@@ -176,9 +167,7 @@ Placed BodyEmitter::emitValue(Operation* op) {
   if (auto index = llvm::dyn_cast<kernel::IndexOp>(op)) return evaluate(index.getValue());
   if (auto load = llvm::dyn_cast<kernel::LoadOp>(op)) return emitLoad(load);
   if (auto guard = llvm::dyn_cast<kernel::GuardOp>(op)) {
-    const Placed valid = validity(op);
-    const Placed value = values_.at(guard.getValue());
-    return valid ? zeroUnless(valid, value) : value;
+    return nest_.zeroUnless(validity(op), values_.at(guard.getValue()));
   }
   expect(op->getNumOperands() > 0 && op->getNumResults() == 1 &&
              op->hasTrait<mlir::OpTrait::Elementwise>(),

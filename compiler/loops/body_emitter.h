@@ -61,7 +61,6 @@ class BodyEmitter {
   Placed evaluate(const Size& size) { return nest_.evaluate(size, facts_); }
   // Null if the op has no condition.
   Placed validity(mlir::Operation* op);
-  Placed zeroUnless(const Placed& valid, const Placed& value);
   mlir::Value carry(const Placed& x) { return vectorized_ ? nest_.splat(x).value : x.value; }
 
   // For the results of a reduction.

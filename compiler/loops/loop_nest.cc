@@ -5,6 +5,7 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/TypeUtilities.h"
 
 namespace lockstep {
 
@@ -59,6 +60,14 @@ Placed LoopNest::splat(const Placed& x) {
 Placed LoopNest::both(const Placed& a, const Placed& b) {
   if (a && b) return make<arith::AndIOp>({a, b});
   return a ? a : b;
+}
+
+Placed LoopNest::zeroUnless(const Placed& valid, const Placed& value) {
+  if (!valid) return value;
+  const Placed zero = constant(here().getZeroAttr(mlir::getElementTypeOrSelf(value.value)));
+  return hoisted({valid, value, zero}, [&](mlir::OpBuilder& b, mlir::ValueRange x) {
+    return b.create<arith::SelectOp>(location_, x[0], x[1], x[2]);
+  });
 }
 
 void LoopNest::define(const Size& symbol, const Placed& value) {

@@ -45,6 +45,8 @@ class LoopNest {
   Placed splat(const Placed& x);
   // Either may be null, which is "true".
   Placed both(const Placed& a, const Placed& b);
+  // So may `valid`.
+  Placed zeroUnless(const Placed& valid, const Placed& value);
 
   // Symbols and Sizes. The symbol of the vector loop stands for `first`, `first` + 1, ..., where
   // `first` is a multiple of the lanes.
