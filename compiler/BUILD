@@ -12,6 +12,13 @@ mlir_library(
 )
 
 mlir_library(
+    name = "modes",
+    srcs = ["modes.cc"],
+    hdrs = ["modes.h"],
+    deps = ["//ops"],
+)
+
+mlir_library(
     name = "compiler",
     srcs = [
         "buffer_uses.cc",
@@ -29,6 +36,7 @@ mlir_library(
     ],
     deps = [
         ":model",
+        ":modes",
         "//compiler/cpu",
         "//compiler/cuda",
         "//ops",

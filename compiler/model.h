@@ -16,9 +16,9 @@
 namespace lockstep {
 
 struct Model {
-  // Holds one ls.program.
+  // Holds one ls.program, and perhaps the graph of another mode; see modes.h.
   mlir::OwningOpRef<mlir::ModuleOp> module;
-  // The row-major first value of each ls.state without an `init`, under its first name.
+  // The row-major first value of each ls.state without an `init`, under each of its names.
   std::map<std::string, std::span<const std::byte>> weights;
   // Parameters and buffers get no first values; whoever runs the plan must bring them.
   bool lacksWeights = false;

@@ -5,6 +5,7 @@
 #include "compiler/cpu/machine_code.h"
 #include "compiler/cpu/stages.h"
 #include "compiler/cuda/stages.h"
+#include "compiler/modes.h"
 #include "compiler/plan_writer.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Pass/PassManager.h"
@@ -63,6 +64,9 @@ std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const R
   const std::vector<Stage> stages = stagesFor(recipe);
   recipe.validate();
   size_t done = stagesDone(program, stages, recipe);
+  const Use use = recipe.eval ? Use::Evaluation : Use::Training;
+  if ((recipe.eval || recipe.trains()) && failed(checkUse(module, use))) return std::nullopt;
+  selectGraph(module, use);
 
   CompiledPlan plan;
   plan.program.recipe = recipe.toToml();
@@ -72,6 +76,7 @@ std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const R
   program.removeWeightsAttr();
   plan.program.graph = printModule(module);
   if (observe && failed(observe(done, program.getStage().value_or("import")))) return std::nullopt;
+  dropOtherUses(module);
   // The last pass only serves the machine code.
   while (done + (extent == Extent::Commands ? 1 : 0) < stages.size()) {
     const Stage& stage = stages[done++];

@@ -205,9 +205,9 @@ class ViewLegalizer {
     return alias.contents = contents;
   }
 
-  // An evaluation plan leaves the model as it is.
   void updateStates() {
-    if (pass_.recipe.eval) return;
+    // In a graph that was traced for training, the writes are taken to be training's.
+    if (pass_.recipe.eval && !pass_.program->getParentOp()->hasAttr("ls.traced_modes")) return;
     b_.setInsertionPointToEnd(&pass_.body());
     for (StateOp state : llvm::to_vector(pass_.body().getOps<StateOp>())) {
       const Alias& alias = aliases_.at(state);

@@ -43,7 +43,8 @@ std::optional<Model> loadDump(const fs::path& path, mlir::MLIRContext& context) 
                found->second.shape == wanted.shape,
            name.getValue() + " has no '" + state.firstName() + "' of type " +
                nameOf(state.getType().getElement()) + str(state.getType().getShape()));
-    model->weights[found->first] = found->second.bytes;
+    for (const llvm::StringRef alias : state.getNames().getAsValueRange<mlir::StringAttr>())
+      model->weights[alias.str()] = found->second.bytes;
   }
   return model;
 }
@@ -70,7 +71,8 @@ std::optional<Model> modelOf(const runtime::Plan& plan, const fs::path& path,
   model->lacksWeights = plan.program().lacks_weights();
   for (const plan::State* state : *plan.program().states()) {
     if (model->lacksWeights && runtime::IsWeight(*state)) continue;
-    model->weights[state->names()->Get(0)->str()] = plan.InitialValue(*state);
+    for (const std::string& name : runtime::TextsOf(state->names()))
+      model->weights[name] = plan.InitialValue(*state);
   }
   return model;
 }

@@ -19,6 +19,7 @@ mlir_library(
     visibility = ["//third_party:compiler_side"],
     deps = [
         "//compiler:model",
+        "//compiler:modes",
         "//ops",
         "//third_party:zip",
     ],

@@ -17,8 +17,12 @@ constexpr int64_t kSchemaVersion = 8;
 constexpr int64_t kStridedLayout = 7;
 
 constexpr size_t kMaxRank = 64;
+constexpr llvm::StringLiteral kNamedTuple = "collections.namedtuple";
 // What lockstep.export notes on the nodes inside a checkpoint.
 constexpr llvm::StringLiteral kCheckpointKey = "lockstep.checkpoint";
+// python/lockstep/_archive.py writes it.
+constexpr const char* kAnnotationsEntry = "extra/lockstep.json";
+constexpr int64_t kAnnotationsVersion = 1;
 
 // ----------------------------------------------------------------------------------------- JSON
 
@@ -147,30 +151,6 @@ Argument readArgument(const Json& json) {
   return readArgument(value.name().substr(3), value);
 }
 
-bool isInsideTorch(StringRef file) {
-  const StringRef inside = file.rsplit("/torch/").second;
-  return file.contains("-packages/torch/") || file.starts_with("<eval_with_key>") ||
-         llvm::any_of(std::initializer_list<StringRef>{"nn/", "_", "fx/", "export/", "functional"},
-                      [&](StringRef start) { return inside.starts_with(start); });
-}
-
-// The trace is Python's, innermost frame last.
-void readFrame(StringRef trace, SourceLine& source) {
-  bool outside = false;
-  for (StringRef line : llvm::split(trace, '\n')) {
-    line = line.ltrim();
-    if (!line.consume_front("File \"")) continue;
-    auto [file, rest] = line.rsplit("\", line ");
-    unsigned number = 0;
-    // The pass that adds assertions gives them its own line.
-    if (file.ends_with("fx/passes/runtime_assert.py")) continue;
-    if (rest.consumeInteger(10, number) || (outside && isInsideTorch(file))) continue;
-    outside = !isInsideTorch(file);
-    source.file = file.str();
-    source.line = number;
-  }
-}
-
 // The stack is "key,path,class;key,path,class;...". Keys and paths have commas only in brackets.
 std::string innermostModule(StringRef stack) {
   const StringRef frame = stack.substr(stack.rfind(';') + 1).rsplit(',').first;
@@ -200,8 +180,12 @@ Node readNode(const Json& json) {
   }
   const Json trace = json["metadata"]["stack_trace"];
   const Json modules = json["metadata"]["nn_module_stack"];
-  if (!trace.isNull()) readFrame(trace.text(), node.source);
-  if (!modules.isNull()) node.source.module = innermostModule(modules.text());
+  if (!trace.isNull()) node.frames = readFrames(trace.text());
+  if (const Frame* frame = usersFrame(node.frames)) node.source = {frame->file, frame->line};
+  if (!modules.isNull()) {
+    node.source.module = innermostModule(modules.text());
+    node.modules = modules.text().count(';') + 1;
+  }
   if (const Json custom = json["metadata"]["custom"];
       custom.isText() && custom.text().contains(kCheckpointKey)) {
     const json::Value notes = parse(custom.text(), custom.name());
@@ -238,7 +222,7 @@ std::vector<std::string> readKeys(const Json& tree, const Json& records) {
   };
   try {
     const Json context = tree["context"];
-    if (tree["type"].text() == "collections.namedtuple") {
+    if (tree["type"].text() == kNamedTuple) {
       add(records[context.text()]["field_names"]);
     } else if (!context.isText()) {
       add(context["dict_context"]);
@@ -262,8 +246,9 @@ void addLeaves(const Json& tree, const Json& records, Path& path, std::vector<Pa
   }
   const std::vector<std::string> keys = readKeys(tree, records);
   const std::vector<Json> children = tree["children_spec"].items();
+  const bool tuple = tree["type"].text() == kNamedTuple;
   for (size_t i = 0; i < children.size(); ++i) {
-    path.push_back({keys.size() == children.size() ? keys[i] : "", i});
+    path.push_back({keys.size() == children.size() ? keys[i] : "", i, tuple});
     addLeaves(children[i], records, path, leaves);
     path.pop_back();
   }
@@ -354,15 +339,7 @@ std::map<std::string, Payload> readPayloads(const Archive& archive, const std::s
   return payloads;
 }
 
-}  // namespace
-
-ExportedProgram readProgram(const Archive& archive) {
-  const std::vector<std::string> models = archive.models();
-  expect(models.size() == 1, "it holds several programs (" + llvm::join(models, ", ") +
-                                 "); save each with torch.export.save");
-  const std::string name = "models/" + models[0] + ".json";
-  const json::Value parsed = parse(archive.read(name), name);
-  const Json root(&parsed, name);
+ExportedProgram readProgram(const Json& root) {
   const int64_t version = root["schema_version"]["major"].integer();
   expect(version == kSchemaVersion, "its schema has version " + llvm::Twine(version) +
                                         ", and this release reads version " +
@@ -377,9 +354,62 @@ ExportedProgram readProgram(const Archive& archive) {
   if (const Json guards = root["guards_code"]; !guards.isNull()) {
     for (const Json& guard : guards.items()) program.guards.push_back(guard.text().str());
   }
-  program.weights = readPayloads(archive, models[0], "weights");
-  program.constants = readPayloads(archive, models[0], "constants");
   return program;
+}
+
+// ---------------------------------------------------------------------------------- annotations
+
+Annotations readAnnotations(const Json& json) {
+  Annotations annotations;
+  for (const Json& guard : json["guards"].items()) {
+    annotations.guards.push_back(
+        {guard["condition"].text().str(),
+         {guard["file"].text().str(), static_cast<unsigned>(guard["line"].integer())},
+         guard["branch"].truth()});
+  }
+  for (const Json& axis : json["batch_axes"].fields())
+    annotations.batchAxes[axis.name().str()] = axis.optionalInteger();
+  return annotations;
+}
+
+void addAnnotations(const Archive& archive, Programs& programs) {
+  const json::Value parsed = parse(archive.read(kAnnotationsEntry), kAnnotationsEntry);
+  const Json root(&parsed, kAnnotationsEntry);
+  expect(root["version"].integer() == kAnnotationsVersion,
+         "it was written by a later release of Lockstep");
+  programs.main.annotations = readAnnotations(root);
+  if (const Json refusal = root["evaluation_refusal"]; !refusal.isNull())
+    programs.evaluationRefusal = refusal.text();
+  if (const Json evaluation = root["evaluation"]; !evaluation.isNull()) {
+    ExportedProgram& program = programs.evaluation.emplace(readProgram(evaluation["program"]));
+    program.annotations = readAnnotations(evaluation);
+    program.weights = programs.main.weights;
+    program.constants = programs.main.constants;
+  }
+}
+
+}  // namespace
+
+bool isUsed(const Graph& graph, const std::string& name) {
+  auto is = [&](const Argument& x) { return x.kind == Argument::Kind::Name && x.text == name; };
+  return llvm::any_of(graph.outputs, is) || llvm::any_of(graph.nodes, [&](const Node& node) {
+           return llvm::any_of(node.inputs, [&](const auto& input) {
+             return is(input.second) || llvm::any_of(input.second.items, is);
+           });
+         });
+}
+
+Programs readPrograms(const Archive& archive) {
+  const std::vector<std::string> models = archive.models();
+  expect(models.size() == 1, "it holds several programs (" + llvm::join(models, ", ") +
+                                 "); save each with torch.export.save");
+  const std::string name = "models/" + models[0] + ".json";
+  const json::Value parsed = parse(archive.read(name), name);
+  Programs programs{readProgram(Json(&parsed, name))};
+  programs.main.weights = readPayloads(archive, models[0], "weights");
+  programs.main.constants = readPayloads(archive, models[0], "constants");
+  if (archive.contains(kAnnotationsEntry)) addAnnotations(archive, programs);
+  return programs;
 }
 
 }  // namespace lockstep::pt2

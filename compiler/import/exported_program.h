@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "compiler/import/archive.h"
+#include "compiler/import/stack_trace.h"
 #include "ops/core/location.h"
 
 namespace lockstep::pt2 {
@@ -51,6 +52,8 @@ struct Node {
   std::vector<std::pair<std::string, Argument>> inputs;
   std::vector<Argument> outputs;  // with lists flattened
   SourceLine source;
+  std::vector<Frame> frames;  // the calls of functions named `forward` around it
+  size_t modules = 0;         // how many calls of the model's modules are around it
 };
 
 struct Graph {
@@ -60,10 +63,14 @@ struct Graph {
   std::map<std::string, SymInt> integers;
 };
 
+// Whether a node reads the value of this name, or the graph returns it.
+bool isUsed(const Graph& graph, const std::string& name);
+
 // The way from a nest of lists, dicts and records to one leaf.
 struct PathStep {
   std::string key;  // empty in a list or a plain tuple
   size_t index = 0;
+  bool inTuple = false;  // a named one
 };
 using Path = std::vector<PathStep>;
 
@@ -94,6 +101,19 @@ struct Range {
   std::optional<int64_t> lower, upper;
 };
 
+// A condition on the archive's size symbols, as Python source.
+struct Guard {
+  std::string condition;
+  SourceLine source;
+  bool branch = false;  // the model's own Python asked; otherwise an op did
+};
+
+// What lockstep.export knows and torch.export does not record.
+struct Annotations {
+  std::vector<Guard> guards;                                // all that matter
+  std::map<std::string, std::optional<int64_t>> batchAxes;  // by input, where it is not 0
+};
+
 struct ExportedProgram {
   Graph graph;
   std::vector<InputSpec> inputs;    // one for each of the graph's
@@ -102,9 +122,17 @@ struct ExportedProgram {
   std::vector<std::string> guards;
   std::map<std::string, Payload> weights;    // the state_dict
   std::map<std::string, Payload> constants;  // every other stored tensor
+  std::optional<Annotations> annotations;
 };
 
-ExportedProgram readProgram(const Archive& archive);
+struct Programs {
+  ExportedProgram main;
+  // The model after `model.eval()`, if that is known to differ; or why it could not be captured.
+  std::optional<ExportedProgram> evaluation;
+  std::string evaluationRefusal;
+};
+
+Programs readPrograms(const Archive& archive);
 
 }  // namespace lockstep::pt2
 

@@ -33,15 +33,6 @@ void define(Scope& scope, llvm::ArrayRef<Argument> names, llvm::ArrayRef<Object>
   }
 }
 
-bool isUsed(const Graph& graph, const std::string& name) {
-  auto is = [&](const Argument& x) { return x.kind == Argument::Kind::Name && x.text == name; };
-  return llvm::any_of(graph.outputs, is) || llvm::any_of(graph.nodes, [&](const Node& node) {
-           return llvm::any_of(node.inputs, [&](const auto& input) {
-             return is(input.second) || llvm::any_of(input.second.items, is);
-           });
-         });
-}
-
 class GraphImporter {
  public:
   explicit GraphImporter(Context& context) : context_(context), b_(context.builder()) {}

@@ -222,11 +222,39 @@ void requireUnlessWaived(Context& context, const Waiver& waiver, const Condition
   }
 }
 
+Condition conditionOf(Context& context, StringRef source, Locals locals = nullptr) {
+  try {
+    return context.toCondition(evaluate(context, source, locals));
+  } catch (const ProgramError& error) {
+    throw ProgramError("the condition `" + source.take_front(300) +
+                       "` on its inputs is not understood: " + error.what());
+  }
+}
+
+void requireListed(Context& context, const Waiver& waiver, llvm::ArrayRef<Guard> guards) {
+  Builder& b = context.builder();
+  const mlir::Location before = b.location();
+  for (const Guard& guard : guards) {
+    b.setLocation(makeLocation(b.getContext(), guard.source));
+    const Condition condition = conditionOf(context, guard.condition);
+    if (guard.branch) {
+      context.require(
+          condition,
+          "the model goes another way at that size, and the archive has only the way "
+          "that the example took; avoid such batches, or use lockstep.compile, which follows both");
+    } else {
+      requireUnlessWaived(context, waiver, condition);
+    }
+  }
+  b.setLocation(before);
+}
+
 }  // namespace
 
 void requireGuards(Context& context, const ExportedProgram& program,
                    llvm::ArrayRef<Object> arguments) {
   const Waiver waiver(context, program);
+  if (program.annotations) return requireListed(context, waiver, program.annotations->guards);
   for (const auto& [source, range] : program.ranges) {
     // The graph has its own assertions for sizes that depend on data.
     const std::optional<Size> size = archiveSize(context, source);
@@ -244,12 +272,7 @@ void requireGuards(Context& context, const ExportedProgram& program,
   for (const StringRef guard : program.guards) {
     // Inputs arrive row-major, whatever the example's layout was.
     if (guard.contains(".stride(") || guard.contains(".storage_offset(")) continue;
-    try {
-      requireUnlessWaived(context, waiver, context.toCondition(evaluate(context, guard, locals)));
-    } catch (const ProgramError& error) {
-      throw ProgramError("the condition `" + guard.take_front(300) +
-                         "` on its inputs is not understood: " + error.what());
-    }
+    requireUnlessWaived(context, waiver, conditionOf(context, guard, locals));
   }
 }
 

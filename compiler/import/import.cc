@@ -7,8 +7,11 @@
 #include "compiler/import/exported_program.h"
 #include "compiler/import/graph_importer.h"
 #include "compiler/import/guards.h"
+#include "compiler/import/lost_backward.h"
 #include "compiler/import/op_table.h"
 #include "compiler/import/signature.h"
+#include "compiler/modes.h"
+#include "llvm/ADT/StringExtras.h"
 #include "mlir/IR/Diagnostics.h"
 #include "mlir/Interfaces/SideEffectInterfaces.h"
 #include "ops/program.h"
@@ -23,26 +26,82 @@ void eraseUnused(mlir::Block& body) {
   }
 }
 
-std::optional<Model> import(const std::filesystem::path& path, mlir::MLIRContext& mlirContext) {
-  const pt2::Archive archive(path);
-  const pt2::ExportedProgram program = pt2::readProgram(archive);
+// lockstep.export traces each mode, so what its graphs say of training is meant in both.
+void fixModes(mlir::ModuleOp module, mlir::Block& body) {
+  module->setAttr("ls.traced_modes", mlir::UnitAttr::get(module.getContext()));
+  for (IfTrainingOp choice : body.getOps<IfTrainingOp>())
+    choice.getEvaluationMutable().assign(choice.getTraining());
+}
 
-  Model model;
+// Null after an error has been reported. With a `model`, the weights are read into it.
+mlir::OwningOpRef<mlir::ModuleOp> importProgram(const pt2::ExportedProgram& program,
+                                                mlir::MLIRContext& mlirContext,
+                                                const pt2::Archive& archive, Model* model) {
   pt2::Context context(mlirContext, program);
   Builder& b = context.builder();
-  model.module = mlir::ModuleOp::create(b.location());
+  mlir::OwningOpRef<mlir::ModuleOp> module = mlir::ModuleOp::create(b.location());
   mlir::OperationState state(b.location(), ProgramOp::getOperationName());
   mlir::Block& body = state.addRegion()->emplaceBlock();
-  model.module->push_back(mlir::Operation::create(state));
+  module->push_back(mlir::Operation::create(state));
   b.setInsertionPointToEnd(&body);
 
   pt2::Signature signature(context, program);
-  const std::vector<pt2::Object> arguments = signature.begin(archive, model);
+  const std::vector<pt2::Object> arguments = signature.begin();
+  if (model != nullptr) signature.readWeights(archive, *model);
   pt2::requireGuards(context, program, arguments);
   const auto results = pt2::importGraph(context, program.graph, arguments);
-  if (!results) return std::nullopt;
-  signature.finish(*results);
+  if (!results) return nullptr;
+  const std::vector<std::string> rivals = signature.finish(*results);
+  if (program.annotations) fixModes(*module, body);
   eraseUnused(body);
+
+  if (!rivals.empty()) {
+    refuseFor(*module, Use::Training, b.getUnknownLoc(),
+              "forward returns a dict of several scalars (" + llvm::join(rivals, ", ") +
+                  "), and none is called 'loss'; give that name to the one to train on");
+  }
+  if (const std::optional<SourceLine> line = pt2::findLostBackward(program)) {
+    refuseFor(*module, Use::Training, makeLocation(&mlirContext, *line),
+              "this calls a `forward` that belongs to none of the model's modules, as that of a "
+              "custom autograd.Function or a reentrant checkpoint does, and torch.export drops "
+              "their backward; write the archive with lockstep.export, which keeps it");
+  }
+  return module;
+}
+
+// A model that cannot be evaluated can still be trained.
+void importEvaluation(const pt2::Programs& programs, const pt2::Archive& archive,
+                      mlir::ModuleOp module) {
+  std::string problem = programs.evaluationRefusal;
+  mlir::Location location = module.getLoc();
+  if (programs.evaluation) {
+    const mlir::ScopedDiagnosticHandler keep(module.getContext(), [&](mlir::Diagnostic& error) {
+      if (!problem.empty() || error.getSeverity() != mlir::DiagnosticSeverity::Error) return;
+      // The report of unsupported ops has its lines in notes.
+      const mlir::Diagnostic& first = error.getNotes().empty() ? error : *error.getNotes().begin();
+      problem = first.str();
+      location = first.getLocation();
+    });
+    try {
+      if (auto graph = importProgram(*programs.evaluation, *module.getContext(), archive, nullptr))
+        return addEvaluationGraph(module, std::move(graph));
+    } catch (const ProgramError& error) {
+      problem = error.what();
+    }
+  }
+  if (!problem.empty()) {
+    refuseFor(module, Use::Evaluation, location,
+              "there is no graph of the model after model.eval(): " + problem);
+  }
+}
+
+std::optional<Model> import(const std::filesystem::path& path, mlir::MLIRContext& context) {
+  const pt2::Archive archive(path);
+  const pt2::Programs programs = pt2::readPrograms(archive);
+  Model model;
+  model.module = importProgram(programs.main, context, archive, &model);
+  if (!model.module) return std::nullopt;
+  importEvaluation(programs, archive, *model.module);
   return model;
 }
 

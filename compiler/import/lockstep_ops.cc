@@ -13,8 +13,11 @@ void addLockstepRules(OpTable& table) {
   table.addExactly("lockstep.incoming_gradient.default",
                    [](Call& c) { return incomingGradient(c.self()); });
   table.addExactly("lockstep.custom_gradient.default", [](Call& c) {
-    return Tensors(customGradient(c.tensors("values"), c.tensors("incoming"), c.tensors("inputs"),
-                                  c.tensors("gradients")));
+    // A backward may give no gradient at all.
+    const bool any = !c.optionalTensors("inputs").empty();
+    const Tensors inputs = any ? c.tensors("inputs") : Tensors();
+    const Tensors gradients = any ? c.tensors("gradients") : Tensors();
+    return Tensors(customGradient(c.tensors("values"), c.tensors("incoming"), inputs, gradients));
   });
 }
 

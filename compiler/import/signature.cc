@@ -33,6 +33,41 @@ std::string nameOf(const Path& path) {
   return name;
 }
 
+struct Output {
+  const Path* path;
+  Tensor value;
+};
+
+bool couldBeLoss(const Output& output) {
+  return isFloat(output.value.element()) && output.value.elements() == 1;
+}
+
+// Puts the loss first. It is what a dict or a record calls "loss", and otherwise the first item.
+// Returns the candidates if a dict has several scalars and none of that name.
+// python/lockstep/_outputs.py has the same rule.
+std::vector<std::string> putLossFirst(std::vector<Output>& outputs) {
+  llvm::MutableArrayRef<Output> within = outputs;
+  for (size_t depth = 0; depth < within.front().path->size(); ++depth) {
+    auto stepOf = [&](const Output& output) {
+      return depth < output.path->size() ? (*output.path)[depth] : PathStep();
+    };
+    const auto* named = llvm::find_if(within, [&](auto& x) { return stepOf(x).key == "loss"; });
+    const PathStep step = stepOf(named != within.end() ? *named : within.front());
+    if (named == within.end() && !step.key.empty() && !step.inTuple &&
+        llvm::count_if(within, couldBeLoss) > 1) {
+      std::vector<std::string> names;
+      for (const Output& output : llvm::make_filter_range(within, couldBeLoss))
+        names.push_back(nameOf(*output.path));
+      return names;
+    }
+    within = within.drop_until([&](const Output& x) { return stepOf(x).index == step.index; });
+    within = within.take_while([&](const Output& x) { return stepOf(x).index == step.index; });
+  }
+  const auto loss = outputs.begin() + (within.data() - outputs.data());
+  std::rotate(outputs.begin(), loss, loss + 1);
+  return {};
+}
+
 // Names the tensor in whatever goes wrong.
 void about(const llvm::Twine& tensor, llvm::function_ref<void()> work) {
   try {
@@ -81,6 +116,14 @@ Size Signature::inputExtent(StringRef input, size_t axis, const SymInt& size) {
   return extent;
 }
 
+std::optional<int64_t> Signature::batchAxisOf(const std::string& input, size_t rank) const {
+  if (!program_.annotations || !program_.annotations->batchAxes.contains(input))
+    return rank == 0 ? std::nullopt : std::optional<int64_t>(0);
+  const std::optional<int64_t> axis = program_.annotations->batchAxes.at(input);
+  expect(!axis || (*axis >= 0 && std::cmp_less(*axis, rank)), "its batch axis is out of range");
+  return axis;
+}
+
 void Signature::addInputs() {
   std::vector<std::pair<StringRef, const TensorMeta*>> inputs;
   for (auto [spec, argument] : llvm::zip(program_.inputs, program_.graph.inputs)) {
@@ -108,7 +151,8 @@ void Signature::addInputs() {
         shape.push_back(inputExtent(name, axis, meta->sizes[axis]));
       }
       const mlir::Type element = meta ? context_.elementType(meta->dtype) : b.getI64Type();
-      const mlir::Attribute axis = shape.empty() ? nullptr : b.getI64IntegerAttr(0);
+      const std::optional<int64_t> rows = batchAxisOf(name.str(), shape.size());
+      const mlir::Attribute axis = rows ? b.getI64IntegerAttr(*rows) : nullptr;
       const Tensor input =
           b.apply<InputOp>({}, {{"name", name}, {"batch_axis", axis}}, checkedType(element, shape));
       expect(inputs_.emplace(name, input).second, "its name is taken");
@@ -118,12 +162,16 @@ void Signature::addInputs() {
 
 // --------------------------------------------------------------------------------------- states
 
-void Signature::addState(const std::string& name, Kind kind, const Archive& archive, Model& model) {
-  if (stateByName_.contains(name)) return;
+const Payload& Signature::payloadOf(const std::string& name, Kind kind) const {
   const auto& payloads = kind == Kind::Constant ? program_.constants : program_.weights;
   const auto found = payloads.find(name);
   expect(found != payloads.end(), "the archive does not hold it");
-  const Payload& payload = found->second;
+  return found->second;
+}
+
+void Signature::addState(const std::string& name, Kind kind) {
+  if (stateByName_.contains(name)) return;
+  const Payload& payload = payloadOf(name, kind);
   expect(!payload.pickled,
          "it is pickled, as tensor subclasses are, and Lockstep never unpickles; make it a plain "
          "tensor before exporting");
@@ -133,17 +181,46 @@ void Signature::addState(const std::string& name, Kind kind, const Archive& arch
 
   const auto [tie, fresh] = stateByView_.emplace(view, states_.size());
   stateByName_[name] = tie->second;
-  if (fresh) {
-    states_.push_back({view, {}, kind, false});
-    std::shared_ptr<const std::string>& storage = storages_[view.entry];
-    if (!storage) storage = std::make_shared<std::string>(archive.read(view.entry));
-    const Bytes bytes = rowMajor(view, storage);
-    model.weights[name] = bytes.span;
-    model.storage.push_back(bytes.owner);
-  }
+  if (fresh) states_.push_back({view, {}, kind, false});
   State& state = states_[tie->second];
   state.names.push_back(name);
-  state.trainable |= kind == Kind::Parameter && payload.meta.requiresGrad && isFloat(element);
+  state.trainable |= trainsAs({kind, name}) && isFloat(element);
+}
+
+bool Signature::trainsAs(const InputSpec& spec) const {
+  return spec.kind == Kind::Parameter && payloadOf(spec.state, spec.kind).meta.requiresGrad;
+}
+
+void Signature::readWeights(const Archive& archive, Model& model) const {
+  // The map's order keeps the views of one storage together.
+  std::string entry;
+  std::shared_ptr<const std::string> storage;
+  for (const auto& [view, index] : stateByView_) {
+    const std::vector<std::string>& names = states_[index].names;
+    about("the tensor '" + names[0] + "'", [&] {
+      if (std::exchange(entry, view.entry) != view.entry)
+        storage = std::make_shared<std::string>(archive.read(view.entry));
+      const Bytes bytes = rowMajor(view, storage);
+      for (const std::string& name : names) model.weights[name] = bytes.span;
+      model.storage.push_back(bytes.owner);
+    });
+  }
+}
+
+// The graph reads a tied parameter under one of its names only. Under two, they are two parameters
+// on one memory, which PyTorch would update one after the other, each with an optimiser's state.
+void Signature::expectTiesAreParameters() const {
+  std::map<size_t, std::string> read;
+  for (auto [spec, argument] : llvm::zip(program_.inputs, program_.graph.inputs)) {
+    if (!trainsAs(spec) || states_[stateByName_.at(spec.state)].names.size() == 1 ||
+        !isUsed(program_.graph, argument.text)) {
+      continue;
+    }
+    const auto [other, fresh] = read.emplace(stateByName_.at(spec.state), spec.state);
+    expect(fresh, "'" + other->second + "' and '" + spec.state +
+                      "' are two parameters on the same memory; to tie them, assign the one "
+                      "parameter to both names, and not its .data");
+  }
 }
 
 // Two states are two tensors here, which is right for shared memory only while neither changes.
@@ -176,7 +253,8 @@ Object Signature::argumentFor(const InputSpec& spec, const Argument& argument) {
   if (spec.kind != Kind::User) {
     State& state = states_[stateByName_.at(spec.state)];
     if (state.seen.value() == state.stored.value()) state.seen = inExportedOrder(state.stored);
-    return state.seen;
+    // A buffer or a frozen parameter may lie on a weight's memory.
+    return state.trainable && !trainsAs(spec) ? detach(state.seen) : state.seen;
   }
   if (argument.kind != Argument::Kind::Name) return literalObject(argument);
   Tensor& input = inputs_.at(argument.text);
@@ -195,10 +273,10 @@ Object Signature::argumentFor(const InputSpec& spec, const Argument& argument) {
   return value;
 }
 
-std::vector<Object> Signature::begin(const Archive& archive, Model& model) {
+std::vector<Object> Signature::begin() {
   addInputs();
   auto add = [&](const std::string& name, Kind kind) {
-    about("the tensor '" + name + "'", [&] { addState(name, kind, archive, model); });
+    about("the tensor '" + name + "'", [&] { addState(name, kind); });
   };
   for (const InputSpec& spec : program_.inputs) {
     if (spec.kind != Kind::User) add(spec.state, spec.kind);
@@ -206,7 +284,12 @@ std::vector<Object> Signature::begin(const Archive& archive, Model& model) {
   for (const auto& [name, payload] : program_.weights) {
     add(name, payload.parameter ? Kind::Parameter : Kind::Buffer);
   }
-  storages_.clear();
+  if (program_.annotations) {
+    // Some are only for the graph of the other mode.
+    for (const std::string& name : llvm::make_first_range(program_.constants))
+      add(name, Kind::Constant);
+  }
+  expectTiesAreParameters();
 
   Builder& b = context_.builder();
   for (State& state : states_) {
@@ -235,34 +318,36 @@ std::vector<Object> Signature::begin(const Archive& archive, Model& model) {
 
 // --------------------------------------------------------------------------------------- finish
 
-void Signature::addOutputs(llvm::ArrayRef<Object> results) {
+std::vector<std::string> Signature::addOutputs(llvm::ArrayRef<Object> results) {
   Builder& b = context_.builder();
-  const mlir::Location last = b.location();
-  std::set<std::string> names;
+  std::vector<Output> outputs;
   for (auto [spec, result] : llvm::zip(program_.outputs, results)) {
     if (spec.kind != OutputSpec::Kind::User || !(result.isTensor() || result.isNumber())) continue;
-    Tensor value = result.tensor;
-    b.setLocation(value ? value.value().getLoc() : last);
-    if (!result.isTensor()) {
-      const bool real = result.kind == Object::Kind::Real;
-      const unsigned width = result.kind == Object::Kind::Truth ? 1 : 64;
-      value =
-          context_.toTensor(result, real ? mlir::Type(b.getF32Type()) : b.getIntegerType(width));
-    }
-    std::string name = nameOf(spec.path);
-    if (names.empty() && isFloat(value.element()) && value.elements() == 1) {
-      name = "loss";
-      value = reshape(value, {});
-    }
-    name = unique(name.empty() ? "output_" + std::to_string(names.size()) : name, names);
-    b.make<OutputOp>(value.value(), {{"name", StringRef(name)}}, {});
+    const mlir::Type element = result.kind == Object::Kind::Real
+                                   ? mlir::Type(b.getF32Type())
+                                   : b.getIntegerType(result.kind == Object::Kind::Truth ? 1 : 64);
+    outputs.push_back(
+        {&spec.path, result.isTensor() ? result.tensor : context_.toTensor(result, element)});
   }
-  expect(!names.empty(), "forward returns no tensor; it must return the loss first");
+  expect(!outputs.empty(), "forward returns no tensor; it must return the loss first");
+  std::vector<std::string> rivals = putLossFirst(outputs);
+
+  const mlir::Location last = b.location();
+  std::set<std::string> names;
+  for (const Output& output : outputs) {
+    b.setLocation(output.value.value().getLoc());
+    const bool loss = names.empty() && rivals.empty() && couldBeLoss(output);
+    std::string name = loss ? "loss" : nameOf(*output.path);
+    name = unique(name.empty() ? "output_" + std::to_string(names.size()) : name, names);
+    b.make<OutputOp>((loss ? reshape(output.value, {}) : output.value).value(),
+                     {{"name", StringRef(name)}}, {});
+  }
   b.setLocation(last);
+  return rivals;
 }
 
-void Signature::finish(llvm::ArrayRef<Object> results) {
-  addOutputs(results);
+std::vector<std::string> Signature::finish(llvm::ArrayRef<Object> results) {
+  std::vector<std::string> rivals = addOutputs(results);
 
   // A functionalised graph returns the new values. All are taken before any is stored.
   llvm::SmallVector<std::pair<Tensor, Tensor>> mutations;
@@ -281,6 +366,7 @@ void Signature::finish(llvm::ArrayRef<Object> results) {
     }
   }
   expectNoSharedWrites();
+  return rivals;
 }
 
 }  // namespace lockstep::pt2

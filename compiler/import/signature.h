@@ -23,10 +23,13 @@ class Signature {
   Signature(Context& context, const ExportedProgram& program)
       : context_(context), program_(program) {}
 
-  // Returns the graph's inputs, and puts the weights in `model`.
-  std::vector<Object> begin(const Archive& archive, Model& model);
-  // Takes the graph's outputs.
-  void finish(llvm::ArrayRef<Object> results);
+  // Returns the graph's inputs.
+  std::vector<Object> begin();
+  // Puts the states' first values in `model`.
+  void readWeights(const Archive& archive, Model& model) const;
+  // Takes the graph's outputs. Returns the names of those that could each be the loss, if it is not
+  // clear which is.
+  std::vector<std::string> finish(llvm::ArrayRef<Object> results);
 
  private:
   struct State {
@@ -41,10 +44,13 @@ class Signature {
   Size newSymbol(llvm::StringRef input, const llvm::Twine& suffix, const SymInt& size);
   Size inputExtent(llvm::StringRef input, size_t axis, const SymInt& size);
   void addInputs();
-  void addState(const std::string& name, InputSpec::Kind kind, const Archive& archive,
-                Model& model);
+  std::optional<int64_t> batchAxisOf(const std::string& input, size_t rank) const;
+  const Payload& payloadOf(const std::string& name, InputSpec::Kind kind) const;
+  void addState(const std::string& name, InputSpec::Kind kind);
+  bool trainsAs(const InputSpec& spec) const;
+  void expectTiesAreParameters() const;
   Object argumentFor(const InputSpec& spec, const Argument& argument);
-  void addOutputs(llvm::ArrayRef<Object> results);
+  std::vector<std::string> addOutputs(llvm::ArrayRef<Object> results);
   void expectNoSharedWrites() const;
 
   Context& context_;
@@ -55,7 +61,6 @@ class Signature {
   std::vector<State> states_;
   std::map<std::string, size_t> stateByName_;
   std::map<StoredView, size_t> stateByView_;
-  std::map<std::string, std::shared_ptr<const std::string>> storages_;
 };
 
 }  // namespace lockstep::pt2

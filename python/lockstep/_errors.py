@@ -4,3 +4,7 @@ class Error(RuntimeError):
 
 class ExportError(Error):
     """The model cannot be turned into a graph that means the same."""
+
+
+class UnknownAttributeError(Error, AttributeError):
+    """An attribute was set that would have no effect."""

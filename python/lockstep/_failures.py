@@ -1,14 +1,10 @@
 """Says why an export failed in the user's terms: their line, the cause and a remedy."""
 
-import os
 import re
 import traceback
 
-import torch
-
 from lockstep._errors import ExportError
-
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+from lockstep._tracing import users_line
 
 # The first pattern that is found in the error's type and message applies.
 _CAUSES = {
@@ -30,23 +26,17 @@ _CAUSES = {
 }
 
 
-def _users_line(error: BaseException) -> str:
+def place_of(error: BaseException) -> str:
     """The innermost frame of the model's, in the first of a chain of errors that has one."""
     cause = error.__cause__
-    if cause is not None and (line := _users_line(cause)):
+    if cause is not None and (line := place_of(cause)):
         return line
-    frames = traceback.extract_tb(error.__traceback__)
-    for frame in reversed(frames):
-        foreign = frame.filename.startswith((*_LIBRARIES, "<")) or re.search(
-            r"/(sympy|numpy)/|contextlib", frame.filename
-        )
-        if not foreign:
-            return f"{frame.filename}:{frame.lineno}: "
-    return ""
+    line = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return "{}:{}: ".format(*line) if line else ""
 
 
 def explained(error: Exception) -> ExportError:
-    place = _users_line(error)
+    place = place_of(error)
     if isinstance(error, ExportError):
         return ExportError(f"{place}{error}")
     said = f"{type(error).__name__}: {error}".strip()

@@ -122,7 +122,8 @@ class Workshop:
         self.job = job
         self._handle = _library().lockstep_open(job.handle)
         self._owner = os.getpid()
-        self._lock = threading.Lock()
+        # A signal handler runs between calls, but may find its own thread holding the lock.
+        self._lock = threading.RLock()
         weakref.finalize(self, _close, self._handle, self._owner).atexit = False  # type: ignore[misc]
 
     def __reduce__(self) -> Any:

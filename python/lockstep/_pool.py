@@ -3,14 +3,13 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lockstep import _export, _native, _plans
-from lockstep._batches import Batch, Forward, by_place
-from lockstep._recipe import Recipe, as_toml
+from lockstep import _native
+from lockstep._assumptions import WriteWatch
 
 # Sets the plans' random numbers apart: a generator's noise must not repeat its discriminator's.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
@@ -31,41 +30,15 @@ class State:
 class Plan:
     number: int
     path: Path
-    interface: _export.Interface
     states: list[State]
     outputs: list[str]
 
-
-def compile_plan(
-    model: nn.Module, example: Batch, dynamic: _export.Dynamic, recipe: Recipe, **changes: Any
-) -> tuple[Path, _export.Interface]:
-    forward = Forward(model)
-    leaves = forward.leaves(forward.arguments(example))
-    free = {name: [axes] if isinstance(axes, int) else list(axes) for name, axes in dynamic.items()}
-    for name, axes in recipe.ragged.items():
-        free[name] = free.get(name, []) + axes
-    program, interface = _export.trace(model, example, free, recipe.batch_axes)
-    names = interface.inputs
-    rows = by_place(recipe.batch_axes, leaves, "batch_axis")
-    keys = recipe.keys | changes
-    keys["batch_axis"] = [f"{names[place]}={'none' if axis is None else axis}" for place, axis in rows.items()]
-    keys["ragged"] = [
-        f"{names[place]}={axis}" for place, axes in by_place(recipe.ragged, leaves, "ragged").items() for axis in axes
-    ]
-    return _plans.plan_for(program, as_toml(keys)), interface
+    def of_kind(self, *kinds: str) -> list[State]:
+        return [state for state in self.states if state.kind in kinds]
 
 
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Under all their names, with the tensors that are plain attributes."""
-    plain = {
-        f"{path}.{name}".lstrip("."): value
-        for path, module in model.named_modules(remove_duplicate=False)
-        for name, value in vars(module).items()
-        if isinstance(value, Tensor)
-    }
-    return (
-        plain | dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
-    )
+# Where a state lives: the number of a plan, and its name there.
+Home: TypeAlias = tuple[int, str]
 
 
 class Pool:
@@ -73,28 +46,48 @@ class Pool:
         self.target = target
         self.workshop = _native.Workshop(_native.join(timeout))
         self._settings = {"timeout": timeout, **settings}
-        self._plans = 0
-        # By the identity of a model's tensor, which is kept alive: the plan and the name that it was loaded under.
-        self._homes: dict[int, tuple[Tensor, tuple[int, str]]] = {}
+        # By the identity of a model's tensor, which the watch keeps alive.
+        self._homes: dict[int, tuple[WriteWatch, Home]] = {}
 
-    def add(self, path: Path, interface: _export.Interface, loans: Mapping[str, tuple[int, str]], seed: int) -> Plan:
-        seed = (seed + self._plans * _SEED_STRIDE) % 2**63
-        request = {"call": "add", "together": f"load a plan with seed {seed}", "loans": loans, "seed": seed}
+    def add(self, path: Path, tensors: Mapping[str, Tensor], loans: Mapping[str, Home]) -> Plan:
+        """Those of the model's `tensors` that an earlier plan holds are borrowed, and so are the `loans`."""
+        loans = {name: self._homes[id(x)][1] for name, x in tensors.items() if id(x) in self._homes} | dict(loans)
+        request = {"call": "add", "together": "load a plan", "loans": loans}
         fields, _ = self.workshop.call({"path": _native.path_tensor(path)}, **request, **self._settings)
-        self._plans += 1
-        return Plan(fields["plan"], path, interface, [State(**state) for state in fields["states"]], fields["outputs"])
-
-    def add_model(self, model: nn.Module, path: Path, interface: _export.Interface, seed: int) -> Plan:
-        """Tensors that an earlier plan holds are borrowed, and the others are loaded from the model."""
-        tensors = tensors_of(model)
-        loans = {name: self._homes[id(tensor)][1] for name, tensor in tensors.items() if id(tensor) in self._homes}
-        plan = self.add(path, interface, loans, seed)
+        plan = Plan(fields["plan"], path, [State(**state) for state in fields["states"]], fields["outputs"])
         own = [state for state in plan.states if loans.keys().isdisjoint(state.names)]
         weights = [state.names[0] for state in own if state.is_weight]
         self.write(plan, weights, {name: tensors[name] for name in weights})
         for name in (name for state in own for name in state.names if name in tensors):
-            self._homes[id(tensors[name])] = tensors[name], (plan.number, name)
+            self._homes[id(tensors[name])] = WriteWatch(tensors[name]), (plan.number, name)
         return plan
+
+    def has(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._homes
+
+    def written_tensor(self) -> str | None:
+        """The plans work on copies, so a write to the model's tensors is in order only if it made them equal those.
+
+        Returns the name of one for which that is not so.
+        """
+        stray = None
+        for watch, (plan, name) in self._homes.values():
+            if not watch.written():
+                continue
+            if (
+                not watch.tensor.is_meta
+                and self.workshop.call({name: watch.tensor}, call="holds", plan=plan)[0]["holds"]
+            ):
+                watch.accept()
+            else:
+                stray = stray or name
+        return stray
+
+    def set_seed(self, plan: Plan, seed: int) -> None:
+        """In a job, the first process's counts."""
+        value = torch.tensor((seed + plan.number * _SEED_STRIDE) % 2**63, device="cpu")
+        for state in plan.of_kind("Seed"):
+            self.write(plan, state.names, {state.names[0]: value}, "seed the random numbers")
 
     def read(self, plan: Plan, states: list[State]) -> list[Tensor]:
         together = (
@@ -104,10 +97,10 @@ class Pool:
             {}, call="read", plan=plan.number, names=[state.names[0] for state in states], **together
         )[1]
 
-    def write(self, plan: Plan, names: list[str], tensors: Mapping[str, Tensor]) -> None:
+    def write(self, plan: Plan, names: list[str], tensors: Mapping[str, Tensor], what: str = "set the weights") -> None:
         """In a job, the first process's values count."""
         self.workshop.call(
-            tensors, call="write", plan=plan.number, names=names, together=f"set the weights of plan {plan.number}"
+            tensors, call="write", plan=plan.number, names=names, together=f"{what} of plan {plan.number}"
         )
 
     def set_number(self, plan: Plan, name: str, value: float) -> None:

@@ -6,6 +6,7 @@ that parameter's gradient is the sum.
 """
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+
+from lockstep._comparison import comparable
 
 PATTERNS = 2
 
@@ -34,11 +37,6 @@ def _signs(like: Tensor, pattern: int) -> Tensor:
         places = torch.arange(extent, device=like.device) + (97 * axis + 389 * pattern + 1000)
         signs = signs[..., None] * (places * places % 8191 * 31 % 8191 % 2 * 2 - 1).to(like.dtype)
     return signs
-
-
-def comparable(tensor: Tensor) -> Tensor:
-    """In float64, with large numbers for those that are not finite."""
-    return tensor.detach().double().nan_to_num(1e30, 1e30, -1e30)
 
 
 def _fingerprint(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -71,24 +69,27 @@ class Probed(nn.Module):
     The first call finds the inputs that have gradients; `add_taps` then gives those their parameters.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, loss_place: int, hooks: contextlib.ExitStack) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.loss_place = model, loss_place
         self.taps = nn.ParameterList()
         self.record = _Record()
         for path, module in model.named_modules():
-            module.register_forward_pre_hook(functools.partial(self._enter, path), with_kwargs=True)
-            module.register_forward_hook(functools.partial(self._leave, path))
+            hooks.enter_context(
+                module.register_forward_pre_hook(functools.partial(self._enter, path), with_kwargs=True)
+            )
+            hooks.enter_context(module.register_forward_hook(functools.partial(self._leave, path)))
         vars(self)["forward"] = functools.wraps(model.forward)(lambda *args, **kwargs: self._forward(args, kwargs))
 
     def add_taps(self) -> None:
         self.record.taps = {spot: number for number, spot in enumerate(self.record.inputs)}
-        self.taps.extend(nn.Parameter(torch.zeros(PATTERNS)) for _ in self.record.taps)
+        device = next(self.model.parameters(), torch.empty(0)).device
+        self.taps.extend(nn.Parameter(torch.zeros(PATTERNS, device=device)) for _ in self.record.taps)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
         self.record.begin()
         with _WithoutDropout():
-            loss = pytree.tree_leaves(self.model(*args, **kwargs))[0]
+            loss = pytree.tree_leaves(self.model(*args, **kwargs))[self.loss_place]
         return {"loss": loss, **self.record.take_prints()}
 
     def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -1,13 +1,42 @@
 """Looking into PyTorch's tracer while it runs, and changing things for that long."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+import sysconfig
+import traceback
+import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 _ABSENT = object()
+TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(__file__) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+
+
+def is_installed(file: str) -> bool:
+    """Whether it is a library's source, and not the user's own."""
+    return f"-packages{os.sep}" in file or file.startswith((TORCH, _OURS, _STANDARD, "<frozen"))
+
+
+def is_machinery(file: str) -> bool:
+    """Whether it is the source of Python, PyTorch, this package or what they compute with."""
+    if f"-packages{os.sep}" in file and not file.startswith((TORCH, _OURS)):
+        return any(f"-packages{os.sep}{name}{os.sep}" in file for name in ("sympy", "mpmath", "numpy"))
+    return is_installed(file) or file.startswith("<eval_with_key>")
+
+
+def users_line(places: Iterable[tuple[types.FrameType, int]]) -> tuple[str, int] | None:
+    """The first that is in the model's code."""
+    lines = ((frame.f_code.co_filename, line) for frame, line in places)
+    return next((line for line in lines if not is_machinery(line[0]) and line[0] != "<string>"), None)
+
+
+def current_line(frame: types.FrameType) -> tuple[str, int]:
+    return users_line(traceback.walk_stack(frame)) or ("", 0)
 
 
 def traced_graph() -> torch.fx.Graph | None:

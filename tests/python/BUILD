@@ -17,6 +17,16 @@ pytest(
 )
 
 pytest(
+    name = "capture_test",
+    srcs = [
+        "test_capture.py",
+        "test_changes.py",
+        "test_modes.py",
+        "test_self_check.py",
+    ] + SUPPORT,
+)
+
+pytest(
     name = "processes_test",
     srcs = [
         "job.py",

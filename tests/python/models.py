@@ -64,3 +64,43 @@ def assert_close(ours, theirs):
 def assert_same_training(trainer, eager, data):
     assert_close([trainer.step(batch) for batch in data], [eager.step(batch) for batch in data])
     assert_close(trainer.state_dict(), dict(eager.model.state_dict()))
+
+
+class Small(nn.Module):
+    """Two weights of three numbers and a buffer. `body` is forward, and `makers` add attributes."""
+
+    def __init__(self, body, **makers):
+        super().__init__()
+        self.w, self.v = nn.Parameter(torch.tensor([1.0, 2.0, -1.5])), nn.Parameter(torch.tensor([0.5, -0.25, 0.75]))
+        self.register_buffer("b", torch.tensor([1.0, 0.5, 0.25]))
+        self.body = body
+        for name, make in makers.items():
+            if (made := make(self)) is not self:
+                setattr(self, name, made)
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def square(x):
+    return (x - 0.3).square().mean()
+
+
+def rows(*counts):
+    return [torch.randn(count, 3) for count in counts or (4, 5, 3)]
+
+
+def twins(body, **makers):
+    """A model, and its like in PyTorch. A deep copy would leave closures with the original's weights."""
+    built = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        built.append(Small(body, **makers))
+    eager = Eager(nn.Linear(1, 1))
+    eager.model, eager.optimizer = built[1], torch.optim.SGD(built[1].parameters(), lr=0.1)
+    return built[0], eager
+
+
+def assert_same_steps(trainer, eager, data):
+    assert_close([trainer.step(x) for x in data], [eager.step((x.clone(),)) for x in data])
+    assert_close(trainer.state_dict(), dict(eager.model.state_dict()))

@@ -1,7 +1,6 @@
 """What lockstep.export carries must train as in PyTorch, and what it cannot carry must be named."""
 
 import json
-import random
 
 import pytest
 import torch
@@ -84,6 +83,10 @@ class InPlace(Function):
         return g * 7
 
 
+class Blocked(Round):
+    backward = staticmethod(lambda ctx, g: None)
+
+
 class Inherited(Round):
     @staticmethod
     def backward(ctx, g):
@@ -119,6 +122,7 @@ FUNCTIONS = {
     "inherited": lambda self, x: Inherited.apply(x),
     "not applied": lambda self, x: Inherited.forward(None, x) + x,
     "chained": lambda self, x: Inherited.apply(Round.apply(x * 3) / 2),
+    "blocked": lambda self, x: Blocked.apply(self.scale) * x,
     "late": defined_late,
     "no_grad": without_gradient,
     "checkpointed": lambda self, x: checkpoint(lambda x: ClippedSign.apply(x.sin()) * x, x, use_reentrant=True),
@@ -243,12 +247,3 @@ def test_a_backward_that_keeps_its_gradient_is_refused():
     middle.register_buffer("norm", torch.zeros(()))
     with pytest.raises(lockstep.Error, match="may not store the gradient"):
         lockstep.compile(Net(middle), batches()[0])
-
-
-def test_python_state_is_warned_about(tmp_path):
-    def count(self, x):
-        self.calls += 1
-        return x * self.calls * random.random()
-
-    with pytest.warns(UserWarning, match="forward changes middle.calls, the state of `random`"):
-        lockstep.export(Net(Lambda(count, calls=0)), batches()[0], tmp_path / "model.pt2")

@@ -54,6 +54,7 @@ absl::StatusOr<Reply> Workshop::Serve(const Request& request) {
   if (call == "step") return Step(request, id);
   if (call == "read") return Read(request, id);
   if (call == "write") return Write(request, id);
+  if (call == "holds") return Holds(request, id);
   if (call == "load") return Load(request, id);
   if (call != "save") return absl::InternalError("there is no call " + runtime::Quoted(call));
   LOCKSTEP_RETURN_IF_ERROR(runtime::SaveCheckpoint(
@@ -87,7 +88,7 @@ absl::StatusOr<PlanId> Workshop::Open(const runtime::Plan& plan, const Json& fie
       if (state == nullptr) continue;
       LOCKSTEP_ASSIGN_OR_RETURN(loans[state], StateOf(lender.at(0), lender.at(1)));
     }
-    return session_->Add(plan, loans, fields.at("seed"));
+    return session_->Add(plan, loans, /*seed=*/0);
   }
   std::optional<int64_t> limit;
   if (const std::string text = fields.at("memory_limit"); !text.empty()) {
@@ -103,7 +104,6 @@ absl::StatusOr<PlanId> Workshop::Open(const runtime::Plan& plan, const Json& fie
   LOCKSTEP_ASSIGN_OR_RETURN(
       session_, runtime::Session::Create(
                     plan, {.layout = std::move(layout),
-                           .seed = fields.at("seed"),
                            .memory_limit = limit,
                            .job = &job_,
                            .timeout = runtime::Seconds(fields.at("timeout").get<double>())}));
@@ -151,6 +151,21 @@ absl::StatusOr<Reply> Workshop::Read(const Request& request, PlanId id) {
                               runtime::GatherState(*session_, job_, *state));
   }
   return reply;
+}
+
+// Whether the tensor equals the state of its name, as far as this process holds that.
+absl::StatusOr<Reply> Workshop::Holds(const Request& request, PlanId id) {
+  const auto& [name, tensor] = *request.tensors.begin();
+  LOCKSTEP_ASSIGN_OR_RETURN(const plan::State* state, StateOf(id, name));
+  if (tensor.dtype != state->dtype() ||
+      !std::ranges::equal(tensor.shape, runtime::SpanOf(state->shape())))
+    return Reply{{{"holds", false}}};
+  const runtime::Shard held = session_->HeldBy(job_.process(), *state);
+  std::vector<std::byte> bytes(held.bytes);
+  LOCKSTEP_RETURN_IF_ERROR(session_->ReadState(*state, held.offset, bytes));
+  return Reply{
+      {{"holds", bytes.empty() ||
+                     std::ranges::equal(bytes, tensor.bytes.subspan(held.offset, held.bytes))}}};
 }
 
 // Where the processes bring different values, as unseeded models do, the first one's count.

@@ -41,6 +41,7 @@ class Workshop {
   absl::StatusOr<Reply> Step(const Request& request, runtime::PlanId id);
   absl::StatusOr<runtime::Tensor> WholeOutput(const plan::Output& output);
   absl::StatusOr<Reply> Read(const Request& request, runtime::PlanId id);
+  absl::StatusOr<Reply> Holds(const Request& request, runtime::PlanId id);
   absl::StatusOr<Reply> Write(const Request& request, runtime::PlanId id);
   absl::StatusOr<Reply> Load(const Request& request, runtime::PlanId id);
   absl::StatusOr<runtime::TensorSet> TakeFromFirst(const runtime::TensorMap& tensors);

@@ -1,0 +1,127 @@
+"""Runs a traced graph in PyTorch, with the meaning that the compiler gives it."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, fx
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+# Is shown each value, with the modules that keep it to themselves.
+Watch: TypeAlias = Callable[[Any, set[str]], None]
+
+# By the name of the region's op, how many settings come before its graph.
+_REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+
+
+def _inline(module: fx.GraphModule, arguments: Sequence[Any], into: fx.Graph, modes: dict[str, Any]) -> Any:
+    """Copies the graph without its regions, whose settings go to each node. A custom backward may span several."""
+    given, values = iter(arguments), dict[fx.Node, Any]()
+    for node in module.graph.nodes:
+        args: Any = fx.map_arg(node.args, values.__getitem__)
+        region = getattr(node.target, "__name__", "")
+        if node.op == "output":
+            return args[0]
+        if node.op == "placeholder":
+            values[node] = next(given)
+        elif node.op == "get_attr":
+            values[node] = operator.attrgetter(node.target)(module)
+        elif count := _REGIONS.get(region):
+            values[node] = _inline(args[count], args[count + 1 :], into, modes | {region: args[:count]})
+        elif node.target is operator.getitem and isinstance(args[0], list | tuple):
+            values[node] = args[0][args[1]]
+        else:
+            kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
+            values[node] = into.call_function(node.target, args, kwargs)
+            values[node].meta = modes | {"modules": {path for path, _ in node.meta.get("nn_module_stack", {}).values()}}
+
+
+def _private_to(node: fx.Node) -> set[str]:
+    """The modules that compute this value and do not return it."""
+    inside: set[str] = node.meta.get("modules", set())
+    return inside.intersection(*(user.meta.get("modules", ()) for user in node.users)) if node.users else set()
+
+
+class _CustomGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backward: Callable[..., Any], values: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.run = backward
+        return tuple(value.clone() for value in values)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> Any:
+        return None, None, *ctx.run(incoming)
+
+
+def _copied(values: Mapping[fx.Node, Any]) -> dict[fx.Node, Any]:
+    return {node: pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), value) for node, value in values.items()}
+
+
+class Interpreter:
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        self._specs = program.graph_signature.input_specs
+        graph = fx.Graph()
+        self._inputs = [graph.placeholder(f"input_{place}") for place in range(len(self._specs))]
+        self._outputs = _inline(program.graph_module, self._inputs, graph, {})
+        self._nodes = [node for node in graph.nodes if node.op != "placeholder"]
+        graph.output(self._outputs)
+        self._writes = any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in self._nodes)
+
+    def __call__(self, states: Mapping[str, Tensor], batch: Sequence[Any], watch: Watch | None) -> list[Any]:
+        """In a plan, a later write never changes what a gradient is computed from."""
+        given = iter(batch)
+        values: dict[fx.Node, Any] = {
+            node: next(given) if spec.kind == InputKind.USER_INPUT else states[str(spec.target)]
+            for node, spec in zip(self._inputs, self._specs, strict=True)
+        }
+        for value in values.values():
+            if watch:
+                watch(value, set())
+        saving = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x)
+        with saving if self._writes else contextlib.nullcontext():
+            backward: list[fx.Node] = []
+            before: dict[fx.Node, Any] = {}
+            for node in self._nodes:
+                if node.target is torch.ops.lockstep.custom_gradient.default:
+                    values[node] = self._tie(node, values, backward, before)
+                    backward, before = [], {}
+                    continue
+                if backward or node.target is torch.ops.lockstep.incoming_gradient.default:
+                    before |= _copied({x: values[x] for x in node.all_input_nodes if x not in (*backward, *before)})
+                    backward.append(node)
+                values[node] = self._run(node, values)
+                if watch:
+                    watch(values[node], _private_to(node))
+        return list(fx.map_arg(self._outputs, values.__getitem__))
+
+    def _run(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        target: Any = node.target
+        if target is torch.ops.lockstep.incoming_gradient.default:
+            return torch.zeros_like(args[0], memory_format=torch.contiguous_format)
+        autocast = node.meta.get("wrap_with_autocast")
+        with (
+            torch.set_grad_enabled(*node.meta.get("wrap_with_set_grad_enabled", [True])),
+            torch.autocast(*autocast) if autocast else contextlib.nullcontext(),
+        ):
+            return target(*args, **kwargs)
+
+    def _tie(
+        self, node: fx.Node, values: Mapping[fx.Node, Any], backward: list[fx.Node], before: dict[fx.Node, Any]
+    ) -> Any:
+        """The nodes of a custom backward have run on zeros. They run again when the gradients come in."""
+        operands: Any = node.args
+        outputs, placeholders, inputs, gradients = operands
+        before = before | _copied({x: values[x] for x in gradients if x not in backward})
+
+        def again(incoming: Sequence[Tensor]) -> list[Tensor]:
+            scope = _copied(before | dict(zip(placeholders, (x.contiguous() for x in incoming), strict=True)))
+            for step in backward:
+                if step not in placeholders:
+                    scope[step] = self._run(step, scope)
+            return [scope[gradient] for gradient in gradients]
+
+        return _CustomGradient.apply(again, [values[x] for x in outputs], *(values[x] for x in inputs))

@@ -1,0 +1,104 @@
+"""Calls that a traced graph would silently lose, and that are therefore refused: hooks, and other random numbers."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from lockstep._errors import ExportError
+from lockstep._tracing import is_machinery, replaced, traced_graph
+
+_REMEDY = "remove it, or write it as the backward of a torch.autograd.Function"
+FROZEN_DRAW = "and a plan would repeat that one draw at every step; draw with torch.rand, and choose with torch.where"
+_RESEEDING = "a plan has one stream of random numbers, which forward cannot seed or rewind"
+
+
+def _name(hooks: dict[Any, Any]) -> str:
+    hook = next(iter(hooks.values()))
+    hook = getattr(hook, "hook", hook)
+    return str(getattr(hook, "__qualname__", type(hook).__name__))
+
+
+def refuse_hooks(model: nn.Module) -> None:
+    everywhere = torch.nn.modules.module
+    owners: list[tuple[str, Any, tuple[str, ...]]] = [
+        ("every module", everywhere, ("_global_backward_hooks", "_global_backward_pre_hooks"))
+    ]
+    for path, module in model.named_modules():
+        owners.append((f"module '{path}'" if path else "the model", module, ("_backward_hooks", "_backward_pre_hooks")))
+    for path, parameter in model.named_parameters():
+        owners.append((f"parameter '{path}'", parameter, ("_backward_hooks", "_post_accumulate_grad_hooks")))
+    for what, owner, fields in owners:
+        for hooks in filter(None, (getattr(owner, field, None) for field in fields)):
+            raise ExportError(f"{what} has the gradient hook {_name(hooks)}, which a plan cannot run; {_REMEDY}")
+
+
+def _refusing(
+    owner: Any, name: str, message: str, unless: Callable[..., bool] = lambda *_, **__: False
+) -> contextlib.AbstractContextManager[None]:
+    original = getattr(owner, name)
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if traced_graph() is None or unless(*args, **kwargs):
+            return original(*args, **kwargs)
+        raise ExportError(message)
+
+    return replaced(owner, name, guarded)
+
+
+def _by_machinery(*_: Any, **__: Any) -> bool:
+    """Whether the refused function was called by the tracer, and not by the model."""
+    return is_machinery(sys._getframe(2).f_code.co_filename)
+
+
+def _other_random_numbers() -> Iterator[contextlib.AbstractContextManager[None]]:
+    for module, generator in (random, random.Random), (np.random, np.random.RandomState):
+        for name, function in list(vars(module).items()):
+            if isinstance(getattr(function, "__self__", None), generator) and not name.startswith("get"):
+                message = f"forward calls {module.__name__}.{name}, {FROZEN_DRAW}"
+                yield _refusing(module, name, message, unless=_by_machinery)
+    yield _refusing(
+        np.random,
+        "default_rng",
+        f"forward draws from numpy.random.default_rng(), {FROZEN_DRAW}",
+        unless=lambda seed=None: seed is not None,
+    )
+    for module in torch, torch.random:
+        for name in "manual_seed", "seed", "set_rng_state":
+            yield _refusing(module, name, f"forward calls torch.{name}, but {_RESEEDING}")
+
+
+def _gradient_hooks() -> Iterator[contextlib.AbstractContextManager[None]]:
+    yield _refusing(
+        torch.Tensor, "register_hook", f"a plan cannot run the gradient hook of Tensor.register_hook; {_REMEDY}"
+    )
+    # Every kind of grad_fn registers its hooks through this.
+    yield _refusing(torch.autograd.Function, "_register_hook", f"a plan cannot run a hook on a grad_fn; {_REMEDY}")
+    yield _refusing(
+        torch.autograd.graph.saved_tensors_hooks,
+        "__enter__",
+        f"a plan cannot run saved_tensors_hooks, which may change gradients; {_REMEDY}",
+        # PyTorch's own, as in save_on_cpu, give back what was saved.
+        unless=lambda hooks: str(getattr(hooks.pack_hook, "__module__", "")).startswith("torch."),
+    )
+    yield _refusing(torch.autograd, "grad", "a plan cannot call torch.autograd.grad inside the model")
+    for owner in torch.autograd, torch.Tensor:
+        yield _refusing(owner, "backward", "a plan cannot call backward() inside the model; return the loss instead")
+
+
+def refuse_generator(generator: torch.Generator | None) -> None:
+    if generator is not None and generator is not torch.default_generator:
+        raise ExportError(f"this draws from a torch.Generator of its own, but {_RESEEDING}; leave out `generator`")
+
+
+@contextlib.contextmanager
+def refusing_lost_calls() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for refusal in *_gradient_hooks(), *_other_random_numbers():
+            undo.enter_context(refusal)
+        yield

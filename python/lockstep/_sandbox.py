@@ -1,0 +1,65 @@
+"""Lets the model itself run and learn, on copies of its tensors, and afterwards puts everything back.
+
+A deep copy would not do: a hook or a closure in it would still reach the original's weights.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep._aliases import copies_of, keeping_versions
+from lockstep._batches import Arguments
+from lockstep._checkpoints import marking_checkpoints
+from lockstep._python_state import PythonState
+from lockstep._tensor_mode import registered_tensors
+from lockstep._trace import Trace
+
+
+class Sandbox:
+    def __init__(self, trace: Trace, undo: contextlib.ExitStack) -> None:
+        self._trace, self._undo = trace, undo
+        self._kept = {id(change.old): change for change in trace.assignments.kept}
+
+    def call(self, module: torch.nn.Module, arguments: Arguments) -> tuple[Any, PythonState]:
+        """Calls the model, or a module around it. Also returns what that call read and changed."""
+        state = PythonState()
+        self._undo.callback(state.restore)
+        for tensor in self._trace.reached:
+            if tensor.is_leaf:
+                tensor.grad = None
+        with torch.enable_grad(), marking_checkpoints(), state.watching(module):
+            if self._trace.evaluating:
+                module.eval()
+            return module(*arguments[0], **arguments[1]), state
+
+    def states(self) -> dict[str, Tensor]:
+        """What is now in the place of each tensor that the graph takes."""
+        registered = registered_tensors(self._trace.model)
+        return {
+            name: registered.get(name, self._kept[id(x)].current() if id(x) in self._kept else x)
+            for name, x in self._trace.tensors.items()
+        }
+
+
+def _put_back(tensor: Tensor, data: Tensor, leaf: tuple[bool, Tensor | None] | None) -> None:
+    tensor.data = data
+    if leaf is not None:
+        if not tensor.is_leaf:
+            tensor.detach_()
+        tensor.requires_grad, tensor.grad = leaf
+
+
+@contextlib.contextmanager
+def sandbox(trace: Trace) -> Iterator[Sandbox]:
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(keeping_versions(trace.reached))
+        for tensor, copy in zip(trace.reached, copies_of(trace.reached), strict=True):
+            undo.callback(
+                _put_back, tensor, tensor.data, (tensor.requires_grad, tensor.grad) if tensor.is_leaf else None
+            )
+            tensor.data = copy
+        yield Sandbox(trace, undo)

@@ -1,0 +1,171 @@
+"""Gives the model's tensors their eager meaning while it is traced.
+
+torch.export replaces the parameters and buffers that modules hold, and takes any other tensor for a constant. That is
+wrong for a weight that is reached through a list or a closure, and for a tensor on a weight's memory. It also drops
+`.data`, `requires_grad_` and `inference_mode`, and decides a `squeeze` from sizes that may change. An op with `out=`
+becomes the plain op and a write.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from lockstep._aliases import as_part_of, keeping_versions, memory_of, overlap
+from lockstep._errors import ExportError
+from lockstep._refusals import refuse_generator
+from lockstep._tracing import replaced, traced_graph
+
+_TENSOR: Any = Tensor
+
+
+def registered_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers, under all their names."""
+    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+
+
+def weight_names(model: nn.Module) -> set[str]:
+    """Those of the parameters and persistent buffers."""
+    return registered_tensors(model).keys() - {
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name in module._non_persistent_buffers_set
+    }
+
+
+@contextlib.contextmanager
+def inference_mode_as_no_grad() -> Iterator[None]:
+    """The tracer records the one, and not the other."""
+    enter, leave = torch.inference_mode.__enter__, torch.inference_mode.__exit__
+    outer: list[bool] = []
+
+    def entering(self: torch.inference_mode) -> None:
+        if traced_graph() is None:
+            return enter(self)
+        outer.append(torch.is_grad_enabled())
+        torch._C._set_grad_enabled(not self.mode)
+
+    def leaving(self: torch.inference_mode, *failure: Any) -> None:
+        if traced_graph() is None:
+            return leave(self, *failure)
+        torch._C._set_grad_enabled(outer.pop())
+
+    with replaced(torch.inference_mode, "__enter__", entering), replaced(torch.inference_mode, "__exit__", leaving):
+        yield
+
+
+class ModelTensors(TorchFunctionMode):
+    """`real` has the model's registered tensors, and `traced` what stands for them now."""
+
+    def __init__(
+        self, real: Mapping[str, Tensor], traced: Mapping[str, Tensor], weights: set[str], is_one: Callable[[Any], bool]
+    ) -> None:
+        super().__init__()
+        self.others: dict[int, Tensor] = {}  # the unregistered tensors that forward has used
+        self.undo = contextlib.ExitStack()
+        self._is_one = is_one
+        self._traced = {id(real[name]): traced[name] for name in real}
+        self._real = {id(traced[name]): real[name] for name in real}
+        self._names = {id(real[name]): name for name in reversed(list(real))}
+        self._weights = {id(real[name]) for name in weights}
+        self._owners: dict[int, list[Tensor]] = collections.defaultdict(list)
+        for weight in sorted((real[name] for name in real if name in weights), key=lambda x: not x.requires_grad):
+            self._owners[memory_of(weight)].append(weight)
+        self._parts: dict[int, Callable[[], Tensor] | None] = {}
+        self._requires_grad: dict[int, bool] = {}  # as forward has set it
+
+    def original(self, thing: Any) -> Any:
+        """The model's own tensor for a traced one."""
+        return self._real.get(id(thing), thing)
+
+    def is_alias(self, tensor: Tensor) -> bool:
+        return self._part_of_weight(self.original(tensor)) is not None
+
+    def refuse_array_on_weight(self, name: str, array: np.ndarray[Any, Any]) -> None:
+        for memory, owners in self._owners.items():
+            if memory and owners and 0 <= array.ctypes.data - memory < owners[0].untyped_storage().nbytes():
+                raise ExportError(
+                    f"forward reads '{name}', a NumPy array on the memory of '{self._names[id(owners[0])]}', and a "
+                    "plan would keep its first values; read the tensor itself"
+                )
+
+    def refuse_unfrozen(self) -> None:
+        for key, required in self._requires_grad.items():
+            if required and not self._traced[key].requires_grad:
+                raise ExportError(
+                    f"forward unfreezes '{self._names[key]}' and leaves it so, but a plan trains only what is "
+                    "trainable when it is compiled; call requires_grad_(True) on it before"
+                )
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        refuse_generator(kwargs.get("generator"))
+        if func in (Tensor.requires_grad_, _TENSOR.requires_grad.__set__) and id(self.original(args[0])) in self._names:
+            self._requires_grad[id(self.original(args[0]))] = args[1] if args[1:] else kwargs.get("requires_grad", True)
+            return args[0]
+        given = args
+        args, kwargs = pytree.tree_map_only(Tensor, self._resolve, (args, kwargs))
+        if func == _TENSOR.data.__get__:
+            return args[0].detach()
+        if func == _TENSOR.data.__set__:
+            return self._set_data(*args)
+        if func in (torch.squeeze, Tensor.squeeze, Tensor.squeeze_):
+            return self._squeeze(func, *args, **kwargs)
+        if isinstance(out := kwargs.get("out"), Tensor) and isinstance(out.numel(), int) and out.numel():
+            return out.copy_(func(*args, **{key: value for key, value in kwargs.items() if key != "out"}))
+        result = func(*args, **kwargs)
+        return given[0] if args and result is args[0] else result
+
+    def _resolve(self, tensor: Tensor) -> Tensor:
+        real = self.original(tensor)
+        # Variable() makes a meta tensor of a traced one.
+        if id(real) not in self._traced and (isinstance(real, FakeTensor) or real.is_meta):
+            return tensor
+        if part := self._part_of_weight(real):
+            return part()
+        if id(real) not in self._traced:
+            if id(real) not in self.others:
+                self.others[id(real)] = real
+                self.undo.enter_context(keeping_versions([real]))
+            return real
+        traced = self._traced[id(real)]
+        return traced if self._requires_grad.get(id(real), True) else traced.detach()
+
+    def _part_of_weight(self, real: Tensor) -> Callable[[], Tensor] | None:
+        """The compiler sees for itself which weights share memory, but not what else lies on theirs."""
+        if id(real) not in self._parts:
+            self._parts[id(real)] = None
+            memory = 0 if id(real) in self._weights else memory_of(real)
+            owners = [owner for owner in self._owners[memory] if overlap(real, owner)] if memory else []
+            if owners:
+                self._parts[id(real)] = self._read_from(real, owners)
+                self.others[id(real)] = real
+        return self._parts[id(real)]
+
+    def _read_from(self, alias: Tensor, owners: list[Tensor]) -> Callable[[], Tensor]:
+        differentiable = alias.grad_fn is not None
+        for owner in owners:
+            if take := as_part_of(alias, owner):
+                return lambda: take(self._resolve(owner) if differentiable else self._resolve(owner).detach())
+        raise ExportError(
+            f"this uses a tensor that shares memory with '{self._names[id(owners[0])]}' without being a part of it; "
+            "compute it from the weights in forward, or clone it"
+        )
+
+    def _set_data(self, tensor: Tensor, value: Tensor) -> None:
+        if value.dtype != tensor.dtype or value.shape != tensor.shape:
+            raise ExportError("assigning to .data changes this tensor's shape or type, which a plan cannot follow")
+        tensor.detach().copy_(value.detach())
+
+    def _squeeze(self, func: Callable[..., Any], input: Tensor, *dims: Any, dim: Any = None) -> Any:
+        named = pytree.tree_leaves(dims if dim is None else dim) if dims or dim is not None else range(input.dim())
+        return func(input, [axis for axis in named if input.dim() == 0 or self._is_one(input.shape[axis])])
