@@ -240,8 +240,8 @@ void requireListed(Context& context, const Waiver& waiver, llvm::ArrayRef<Guard>
     if (guard.branch) {
       context.require(
           condition,
-          "the model goes another way at that size, and the archive has only the way "
-          "that the example took; avoid such batches, or use lockstep.compile, which follows both");
+          "the model goes another way at that size, and the graph has only the example's way; "
+          "avoid such batches, or rewrite the line so that it does not test the size");
     } else {
       requireUnlessWaived(context, waiver, condition);
     }

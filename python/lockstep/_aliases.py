@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd import grad_mode
 
 Layout: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...], torch.dtype]
 
@@ -73,4 +74,4 @@ def copies_of(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def keeping_versions(tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
     """For writes that never reach the tensors' own memory, and so must not count as changes."""
-    return torch.autograd._unsafe_preserve_version_counter(tuple(x for x in tensors if not x.is_inference()))
+    return grad_mode._unsafe_preserve_version_counter(tuple(x for x in tensors if not x.is_inference()))

@@ -118,9 +118,10 @@ class Slots(Container):
 
 
 class Variables(Container):
-    """Those names of a Python module or a class that are known to be used."""
+    """Some names of a Python module or a class. Only those that are in `used` count as read."""
 
-    def __init__(self, name: str, owner: Any) -> None:
+    def __init__(self, name: str, owner: Any, used: set[str]) -> None:
+        self._used = used
         self.namespace = owner if isinstance(owner, dict) else vars(owner)
         self.before = {}
         super().__init__(name, owner)
@@ -146,7 +147,7 @@ class Variables(Container):
         return f"{self.name}.{key}".lstrip(".")
 
     def keys_read(self) -> Iterable[Hashable]:
-        return list(self.before)
+        return [key for key in self.before if key in self._used]
 
 
 class Elements(Container):

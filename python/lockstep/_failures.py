@@ -29,8 +29,8 @@ _CAUSES = {
 def place_of(error: BaseException) -> str:
     """The innermost frame of the model's, in the first of a chain of errors that has one."""
     cause = error.__cause__
-    if cause is not None and (line := place_of(cause)):
-        return line
+    if cause is not None and (place := place_of(cause)):
+        return place
     line = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
     return "{}:{}: ".format(*line) if line else ""
 

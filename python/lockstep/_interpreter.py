@@ -98,7 +98,8 @@ class Interpreter:
         return list(fx.map_arg(self._outputs, values.__getitem__))
 
     def _run(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        arguments: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        args, kwargs = arguments
         target: Any = node.target
         if target is torch.ops.lockstep.incoming_gradient.default:
             return torch.zeros_like(args[0], memory_format=torch.contiguous_format)
@@ -124,4 +125,5 @@ class Interpreter:
                     scope[step] = self._run(step, scope)
             return [scope[gradient] for gradient in gradients]
 
-        return _CustomGradient.apply(again, [values[x] for x in outputs], *(values[x] for x in inputs))
+        apply: Any = _CustomGradient.apply
+        return apply(again, [values[x] for x in outputs], *(values[x] for x in inputs))

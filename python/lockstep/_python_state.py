@@ -77,11 +77,13 @@ class PythonState:
     def __init__(self) -> None:
         self.containers: list[Container] = []
         self.tensors: dict[int, tuple[str, Tensor]] = {}  # by identity, under the first name that led to each
+        self.iterators: list[str] = []  # Python's own, whose state cannot be seen
         self._generators: list[tuple[str, Any, Any]] = []
         self._seen: dict[int, Any] = {}
         self._objects: dict[int, Attributes] = {}  # by the identity of __dict__, which the tracer's proxies share
         self._variables: dict[int, _containers.Variables] = {}
         self._functions: list[types.FunctionType] = []
+        self._names: set[str] = set()  # all that those functions mention
         self._tracked: set[type] = set()
         self._undo = contextlib.ExitStack()
         self._walking = False
@@ -189,6 +191,7 @@ class PythonState:
             if name not in vars(base) or name in _TRACKERS or base.__module__.startswith(("torch.", "builtins")):
                 continue
             if _is_users(base) and not name.startswith("__"):
+                self._names.add(name)
                 self._visit_variable(base.__name__, base, name)
             elif callable(vars(base)[name]):
                 self._visit(name, vars(base)[name])
@@ -235,6 +238,8 @@ class PythonState:
                 self._visit_class(thing)
             case _ if isinstance(thing, _GENERATORS):
                 self._generators.append((name, thing, _state_of(thing)))
+            case Iterator() if not hasattr(thing, "__dict__"):
+                self.iterators.append(name)
             case _ if isinstance(thing, _RECORDS) or type(thing).__module__.partition(".")[0] not in _OPAQUE:
                 self._visit_object(name, thing)
 
@@ -242,6 +247,7 @@ class PythonState:
         self._track(nn.Module)
         attributes = self._objects[id(vars(module))] = Attributes(name, vars(module))
         self.containers.append(attributes)
+        self._visit(name, type(module))
         for registry in (vars(module)[key] for key in _REGISTRIES):
             self._seen[id(registry)] = registry
             if isinstance(registry, dict):
@@ -270,7 +276,7 @@ class PythonState:
 
     def _visit_variable(self, scope: str, owner: Any, name: str) -> None:
         if id(owner) not in self._variables:
-            self._variables[id(owner)] = _containers.Variables(scope, owner)
+            self._variables[id(owner)] = _containers.Variables(scope, owner, self._names)
             self.containers.append(self._variables[id(owner)])
         variables = self._variables[id(owner)]
         variables.add(name)
@@ -282,6 +288,7 @@ class PythonState:
         if (function.__module__ or "").partition(".")[0] in {*_OPAQUE, "torch"}:
             return
         self._functions.append(function)
+        self._names.update(code.co_names)
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         if is_installed(code.co_filename):
             # A library's own variables are caches and registries, which change for reasons of its own.
@@ -297,7 +304,9 @@ class PythonState:
                 self._add(_containers.Cell(name, cell))
         self._visit(f"a default of {function.__name__}", function.__defaults__)
         self._visit(f"a default of {function.__name__}", function.__kwdefaults__)
+        self._add(_containers.Members(function.__name__, vars(function)))
         for name in _globals_used(code):
+            self._names.add(name)
             self._visit_variable("", function.__globals__, name)
             module = function.__globals__.get(name)
             if isinstance(module, types.ModuleType) and _is_users(module):

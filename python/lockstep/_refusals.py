@@ -2,7 +2,9 @@
 
 import contextlib
 import random
+import secrets
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -53,7 +55,8 @@ def _refusing(
 
 def _by_machinery(*_: Any, **__: Any) -> bool:
     """Whether the refused function was called by the tracer, and not by the model."""
-    return is_machinery(sys._getframe(2).f_code.co_filename)
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return is_machinery(next(file for file in files if file not in (__file__, random.__file__, secrets.__file__)))
 
 
 def _other_random_numbers() -> Iterator[contextlib.AbstractContextManager[None]]:
@@ -62,12 +65,10 @@ def _other_random_numbers() -> Iterator[contextlib.AbstractContextManager[None]]
             if isinstance(getattr(function, "__self__", None), generator) and not name.startswith("get"):
                 message = f"forward calls {module.__name__}.{name}, {FROZEN_DRAW}"
                 yield _refusing(module, name, message, unless=_by_machinery)
-    yield _refusing(
-        np.random,
-        "default_rng",
-        f"forward draws from numpy.random.default_rng(), {FROZEN_DRAW}",
-        unless=lambda seed=None: seed is not None,
-    )
+    fresh = f"forward makes a random generator without a seed, {FROZEN_DRAW}"
+    yield _refusing(random.Random, "__init__", fresh, unless=lambda _, x=None: x is not None or _by_machinery())
+    # NumPy's generators take their entropy from here.
+    yield _refusing(random, "_urandom", fresh, unless=_by_machinery)
     for module in torch, torch.random:
         for name in "manual_seed", "seed", "set_rng_state":
             yield _refusing(module, name, f"forward calls torch.{name}, but {_RESEEDING}")

@@ -13,7 +13,7 @@ from lockstep._trace import Trace
 
 # What a free size is cut down to, if the guards allow: the batch's, and any other.
 _ROWS = 3, 4, 8, 16, 32
-_EXTENTS = 32, 64, 128, 256
+_EXTENTS = 16, 32, 64, 128, 256
 
 
 class Values(enum.Enum):

@@ -14,14 +14,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from lockstep._aliases import copies_of
 from lockstep._batches import Arguments
-from lockstep._comparison import Finding, comparable, distance, gradient_findings, norm, relative, state_findings
+from lockstep._comparison import Finding, distance, gradient_findings, norm, relative, state_findings
 from lockstep._containers import is_value
 from lockstep._interpreter import Interpreter, Watch
+from lockstep._locator import Locator
 from lockstep._python_state import Change
 from lockstep._sandbox import Sandbox, sandbox
 from lockstep._trace import Trace
@@ -40,8 +41,8 @@ class EagerFailure(Exception):
 
 @dataclasses.dataclass
 class Outcome:
-    finite: bool = True
-    step: int = 0
+    step: int  # the last that was taken
+    finite: bool  # the eager losses
     difference: Finding | None = None
     still_changing: list[Change] = dataclasses.field(default_factory=list)  # Python state, in the second step
 
@@ -72,12 +73,6 @@ def _gradients(loss: Tensor | None, parameters: Mapping[str, Tensor]) -> dict[st
     return {name: parameter.grad for name, parameter in parameters.items()}
 
 
-def _move(parameters: Mapping[str, Tensor]) -> None:
-    """Stands for an update, so that whatever was computed from the old weights goes stale."""
-    for parameter in parameters.values():
-        parameter.data.mul_(0.97).add_(1e-3)
-
-
 @contextlib.contextmanager
 def _same_random_numbers(trace: Trace, step: int) -> Iterator[None]:
     with torch.random.fork_rng(sorted({x.get_device() for x in trace.reached if x.is_cuda})):
@@ -99,8 +94,6 @@ class _Graph:
         self.trained = {name: self.states[name].requires_grad_() for name in trained}
 
     def step(self, arguments: Arguments, backward: bool, watch: Watch | None) -> _Step:
-        for parameter in self.trained.values():
-            parameter.grad = None
         outputs = self._interpreter(self.states, pytree.tree_leaves(_fresh(arguments)), watch)
         gradients = _gradients(_loss(self._trace, outputs), self.trained if backward else {})
         # A plan carries values from step to step, and no gradients.
@@ -136,74 +129,61 @@ def _findings(trace: Trace, theirs: _Step, ours: _Step) -> Iterator[Finding]:
     yield from state_findings(theirs.states, ours.states)
 
 
-class _Locator:
-    """Finds the first module that returns something which the graph computes nowhere."""
+class _Pair:
+    """The two sides. When confirming, a second graph with rounded weights shows how much noise to allow."""
 
-    def __init__(self, model: nn.Module, undo: contextlib.ExitStack) -> None:
-        self._eager: list[tuple[str, Any]] = []
-        self._graph: list[Any] = []
-        for path, module in model.named_modules():
-            undo.enter_context(module.register_forward_hook(lambda _, __, out, path=path: self._note(path, out)))
+    def __init__(self, trace: Trace, backward: bool, confirming: bool, undo: contextlib.ExitStack) -> None:
+        self._trace, self._backward = trace, backward
+        self._trained = {name: x for name, x in trace.model.named_parameters() if x.requires_grad}
+        self._graphs = [_Graph(trace, self._trained) for _ in range(1 + confirming)]
+        self._locator = Locator(trace.model, _TOLERANCE, undo) if confirming else None
+        self._box = undo.enter_context(sandbox(trace))
+        if confirming:
+            with _same_random_numbers(trace, 0):
+                for parameter in self._graphs[1].trained.values():
+                    parameter.data.mul_(1 + _ROUNDING * torch.randn_like(parameter))
+            self.move()
 
-    @staticmethod
-    def _summaries(value: Any) -> Iterator[tuple[torch.Size, float, float]]:
-        for tensor in pytree.tree_leaves(value):
-            if isinstance(tensor, Tensor) and tensor.is_floating_point():
-                flat = comparable(tensor).flatten()
-                ramp = torch.arange(flat.numel(), device=flat.device) % 7 + 1
-                yield tensor.shape, float(flat.norm()), float((flat * ramp).norm())
+    def move(self) -> None:
+        """Stands for an update, so that whatever was computed from the old weights goes stale."""
+        for side in [self._trained, *(graph.trained for graph in self._graphs)]:
+            for parameter in side.values():
+                parameter.grad = None
+                parameter.data.mul_(0.97).add_(1e-3)
 
-    def _note(self, path: str, output: Any) -> None:
-        self._eager.extend((path, summary) for summary in self._summaries(output))
-
-    def watch(self, value: Any, private_to: set[str]) -> None:
-        self._graph.extend((private_to, *summary) for summary in self._summaries(value))
-
-    def first(self) -> str:
-        def computed(path: str, shape: torch.Size, *norms: float) -> bool:
-            return any(
-                extents == shape and path not in private_to and math.dist(others, norms) <= _TOLERANCE * norms[1]
-                for private_to, extents, *others in self._graph
-            )
-
-        return next((path for path, summary in self._eager if not computed(path, *summary)), "")
+    def step(self, number: int, arguments: Arguments) -> Outcome:
+        trace, locator = self._trace, self._locator
+        with _same_random_numbers(trace, number):
+            theirs, changes = _eager_step(trace, self._box, arguments, self._trained if self._backward else {})
+        loss = _loss(trace, theirs.outputs)
+        outcome = Outcome(number, finite=loss is None or bool(loss.isfinite()))
+        if number == 2 and changes:
+            return dataclasses.replace(outcome, still_changing=changes)
+        ours: list[_Step] = []
+        for graph in self._graphs:
+            with _same_random_numbers(trace, number):
+                ours.append(graph.step(arguments, self._backward, locator.watch if locator and not ours else None))
+        noise = (finding.error for finding in _findings(trace, *ours)) if len(ours) == 2 else iter(())
+        for finding in _findings(trace, theirs, ours[0]):
+            allowed = _TOLERANCE * finding.slack + _NOISE_ALLOWANCE * next(noise, 0)
+            if finding.error > allowed or finding.error == math.inf:
+                module = locator.first() if locator else ""
+                found = Finding(module, "output", finding.error) if module else finding
+                return dataclasses.replace(outcome, difference=found)
+        return outcome
 
 
 def _run(trace: Trace, batches: Sequence[Arguments], backward: bool, confirming: bool) -> Outcome:
-    parameters = {name: x for name, x in trace.model.named_parameters() if x.requires_grad}
-    graphs = [_Graph(trace, parameters) for _ in range(1 + confirming)]
-    outcome = Outcome()
-    with contextlib.ExitStack() as hooks, sandbox(trace) as box:
-        locator = _Locator(trace.model, hooks) if confirming else None
-        if confirming:
-            with _same_random_numbers(trace, 0):
-                for parameter in graphs[1].trained.values():
-                    parameter.data.mul_(1 + _ROUNDING * torch.randn_like(parameter))
-        for step, arguments in enumerate(batches):
-            outcome.step = step + 1
-            if step or confirming:
-                for side in parameters, *(graph.trained for graph in graphs):
-                    _move(side)
-            with _same_random_numbers(trace, step):
-                theirs, changes = _eager_step(trace, box, arguments, parameters if backward else {})
-            loss = _loss(trace, theirs.outputs)
-            outcome.finite &= loss is None or bool(loss.isfinite())
-            if step == 1 and changes:
-                outcome.still_changing = changes
+    with contextlib.ExitStack() as undo:
+        pair, finite = _Pair(trace, backward, confirming, undo), True
+        for number, arguments in enumerate(batches, 1):
+            if number > 1:
+                pair.move()
+            outcome = pair.step(number, arguments)
+            finite &= outcome.finite
+            if outcome.difference or outcome.still_changing:
                 break
-            steps = []
-            for graph in graphs:
-                with _same_random_numbers(trace, step):
-                    watch = locator.watch if locator and not steps else None
-                    steps.append(graph.step(arguments, backward, watch))
-            noise = [finding.error for finding in _findings(trace, *steps)] if confirming else []
-            for place, finding in enumerate(_findings(trace, theirs, steps[0])):
-                allowed = _TOLERANCE * finding.slack + _NOISE_ALLOWANCE * sum(noise[place : place + 1])
-                if finding.error > allowed or finding.error == math.inf:
-                    module = locator.first() if locator else ""
-                    outcome.difference = Finding(module, "output", finding.error) if module else finding
-                    return outcome
-    return outcome
+    return dataclasses.replace(outcome, finite=finite)
 
 
 def side_by_side(trace: Trace, batches: Sequence[Arguments], backward: bool) -> Outcome:

@@ -130,7 +130,7 @@ class GuardRecorder:
     @contextlib.contextmanager
     def recording(self, shape_env: Any) -> Iterator[None]:
         self._shape_env = shape_env
-        truth = torch.SymBool.__bool__
+        truth: Callable[[Any], bool] = torch.SymBool.__bool__
 
         def branch(test: torch.SymBool) -> bool:
             return self._decide(test, truth, "branch") if _is_models(sys._getframe(1)) else truth(test)

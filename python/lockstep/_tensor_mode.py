@@ -126,7 +126,7 @@ class ModelTensors(TorchFunctionMode):
         return given[0] if args and result is args[0] else result
 
     def _resolve(self, tensor: Tensor) -> Tensor:
-        real = self.original(tensor)
+        real: Tensor = self.original(tensor)
         # Variable() makes a meta tensor of a traced one.
         if id(real) not in self._traced and (isinstance(real, FakeTensor) or real.is_meta):
             return tensor

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from lockstep._aliases import layout_of
 from lockstep._batches import Arguments, Batch, Forward, Place, by_place, name_of
-from lockstep._carried_state import Assignments, keep_assignments
+from lockstep._carried_state import REMEDY, Assignments, keep_assignments
 from lockstep._checkpoints import marking_checkpoints
 from lockstep._containers import Array
 from lockstep._errors import Error, ExportError
@@ -154,6 +154,8 @@ class _Call:
                 result = pytree.tree_map(lambda leaf: leaf, model._call_impl(*args, **kwargs))
             for generator in self.state.drawn_from():
                 raise ExportError(f"forward draws from the generator '{generator}', {FROZEN_DRAW}")
+            for iterator in self.state.iterators:
+                raise ExportError(f"forward uses the iterator '{iterator}', which a plan would not advance; {REMEDY}")
             for array in (x for x in self.state.containers if isinstance(x, Array)):
                 self.tensors.refuse_array_on_weight(array.name, array.owner)
             if not self.evaluating:

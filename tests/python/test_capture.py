@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import random
 import types
 from random import random as draw
@@ -192,7 +193,10 @@ REFUSED = {
     ),
     r"test_capture.py:\d+: forward calls random.uniform": (doing(lambda m, x: random.uniform(0, 1)), {}),
     "calls numpy.random.rand": (doing(lambda m, x: np.random.rand()), {}),
-    "numpy.random.default_rng": (doing(lambda m, x: np.random.default_rng().random()), {}),
+    "generator without a seed": (doing(lambda m, x: np.random.default_rng().random()), {}),
+    "without a seed": (doing(lambda m, x: random.Random().random()), {}),
+    "iterator 'ticks'": (doing(lambda m, x: next(m.ticks)), {"ticks": lambda m: itertools.count()}),
+    "changes 'Clock.ticks'": (doing(lambda m, x: setattr(Clock, "ticks", Clock.ticks + 1)), {}),
     "generator 'draw'": (doing(lambda m, x: draw()), {}),
     "generator 'rng'": (doing(lambda m, x: m.rng.random()), {"rng": lambda m: np.random.default_rng(0)}),
     "'array', a NumPy array on the memory of 'w'": (
