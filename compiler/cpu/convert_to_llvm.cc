@@ -1,17 +1,16 @@
 // Converts the kernels to the LLVM dialect. The common float32 functions become polynomials, which
 // stay in vector registers. The rest call libm for each lane, and are as exact as it is.
 
+#include "compiler/cpu/approximations.h"
 #include "compiler/cpu/stages.h"
 #include "compiler/loops/llvm_code.h"
 #include "llvm/ADT/StringSet.h"
 #include "mlir/Conversion/LLVMCommon/ConversionTarget.h"
 #include "mlir/Conversion/LLVMCommon/TypeConverter.h"
-#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Math/Transforms/Passes.h"
 #include "mlir/Dialect/Vector/Transforms/LoweringPatterns.h"
-#include "mlir/IR/ImplicitLocOpBuilder.h"
 #include "mlir/IR/Threading.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
@@ -19,7 +18,6 @@
 namespace lockstep::cpu {
 namespace {
 
-namespace arith = mlir::arith;
 namespace LLVM = mlir::LLVM;
 namespace math = mlir::math;
 using mlir::Operation;
@@ -74,47 +72,6 @@ void callLibm(Operation* op, mlir::SymbolTable& symbols) {
   op->erase();
 }
 
-// x * P(x^2) / Q(x^2), fitted for the least relative error, which is 3.1e-7 in float32. MLIR's
-// own has three pieces, and selects each coefficient.
-void expandErf(math::ErfOp op) {
-  constexpr float kLargest = 3.92F;  // from here on the result rounds to 1
-  constexpr std::array kP = {2.30382284e-4F, 3.58117558e-3F, 5.14987037e-2F, 0.189720035F,
-                             1.12837911F};
-  constexpr std::array kQ = {-1.1220996e-7F,
-                             2.31595586e-5F,
-                             1.05382444e-3F,
-                             1.44267101e-2F,
-                             0.112800121F,
-                             0.501467407F,
-                             1.0F};
-  mlir::ImplicitLocOpBuilder b(op.getLoc(), op);
-  auto number = [&](float value) -> Value {
-    const auto vector = llvm::dyn_cast<mlir::VectorType>(op.getType());
-    return b.create<arith::ConstantOp>(
-        vector ? mlir::TypedAttr(mlir::DenseElementsAttr::get(vector, value))
-               : b.getF32FloatAttr(value));
-  };
-  // A NaN passes through.
-  auto clamp = [&](Value x, float bound) {
-    for (const auto& [limit, beyond] : {std::pair(bound, arith::CmpFPredicate::OGT),
-                                        std::pair(-bound, arith::CmpFPredicate::OLT)})
-      x = b.create<arith::SelectOp>(b.create<arith::CmpFOp>(beyond, x, number(limit)),
-                                    number(limit), x);
-    return x;
-  };
-  const Value x = clamp(op.getOperand(), kLargest);
-  const Value square = b.create<arith::MulFOp>(x, x);
-  auto polynomial = [&](llvm::ArrayRef<float> terms) {
-    Value sum = number(terms.front());
-    for (const float term : terms.drop_front())
-      sum = b.create<math::FmaOp>(sum, square, number(term));
-    return sum;
-  };
-  const Value numerator = b.create<arith::MulFOp>(x, polynomial(kP));
-  op.replaceAllUsesWith(clamp(b.create<arith::DivFOp>(numerator, polynomial(kQ)), 1));
-  op.erase();
-}
-
 // A processor without fused multiply-add would otherwise call libm for it.
 void relaxFma(math::FmaOp op) {
   op.replaceAllUsesWith(mlir::OpBuilder(op)
@@ -134,7 +91,7 @@ void convertToLlvm(Pass& pass) {
     kernel.walk([&](Operation* op) {
       if (needsLibm(op)) callLibm(op, symbols);
     });
-    kernel.walk(expandErf);
+    approximateFunctions(kernel);
   }
 
   mlir::RewritePatternSet expansions(context);
