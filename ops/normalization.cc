@@ -43,10 +43,12 @@ std::pair<Tensor, Tensor> statistics(Builder& b, NormalizeOp op) {
   const llvm::ArrayRef<int64_t> axes = op.getAxes();
   const bool rows = axes.empty() || axes.front() + std::ssize(axes) == x.rank();
   if (!op.getLocal() && (rows || x.element().isF64())) {
-    // A row stays in cache for a second pass.
-    const Tensor centre = mean(x, axes);
-    const Tensor deviation = x - unreduce(centre, x, axes);
-    return {centre, mean(deviation * deviation, axes)};
+    // A row stays in cache for a second pass. That also finds what the first mean lost to rounding,
+    // which in a row of equal large numbers would pass for their deviation.
+    const Tensor rough = mean(x, axes);
+    const Tensor deviation = x - unreduce(rough, x, axes);
+    const auto [lost, second] = means(op, deviation, deviation * deviation);
+    return {rough + lost, relu(second - lost * lost)};
   }
   // One pass over memory, and one collective. Double precision absorbs the cancellation.
   const Tensor wide = cast(x, b.getF64Type());

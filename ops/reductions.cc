@@ -77,12 +77,13 @@ Tensor ReduceOp::gradient(Builder& b, unsigned, Tensor g) {
     const Tensor chosen = isExtreme(x, spread(b(getResult())));
     return select(chosen, spread(g / sum(cast(chosen, x.element()), getAxes())), 0);
   }
-  // The product of the others: 0 if one of them is, which dividing by x would miss.
+  // The product of the others: 0 if one of them is, which dividing by x would miss. It is taken in
+  // double precision, since it may be in range where the product of all is not.
   const Tensor zero = equal(x, 0);
-  const Tensor nonzero = select(zero, 1, x);
+  const Tensor nonzero = cast(select(zero, 1, x), b.getF64Type());
   const Tensor own = cast(zero, b.getI64Type());
-  return select(equal(spread(sum(own, getAxes())), own),
-                spread(g * reduce(nonzero, Reduction::Product, getAxes())) / nonzero, 0);
+  const Tensor others = spread(reduce(nonzero, Reduction::Product, getAxes())) / nonzero;
+  return select(equal(spread(sum(own, getAxes())), own), spread(g) * cast(others, x.element()), 0);
 }
 
 ShardingRule ReduceOp::shardingRule() {

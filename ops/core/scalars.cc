@@ -1,5 +1,6 @@
 #include "ops/core/scalars.h"
 
+#include <cmath>
 #include <limits>
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -145,11 +146,13 @@ Value Scalars::cast(Value a, mlir::Type to) {
     return isUnsigned(element_) ? make<arith::UIToFPOp>(type, a) : make<arith::SIToFPOp>(type, a);
   }
   if (isFloat(element_)) {
-    // Out of range the instruction's result is undefined. PyTorch then gets the least integer.
-    const mlir::Type wide = builder_.getI64Type();
+    // Out of range the instruction's result is undefined. PyTorch then gets the least integer of
+    // the width that it converts through.
+    const int width = to.isInteger(64) || isUnsigned(to) ? 64 : 32;
+    const mlir::Type wide = builder_.getIntegerType(width);
     Scalars integers(builder_, location_, wide);
-    const Value whole = select(less(abs(a), constant(0x1p63)), make<arith::FPToSIOp>(wide, a),
-                               integers.identity(Reduction::Max));
+    const Value whole = select(less(abs(a), constant(std::ldexp(1.0, width - 1))),
+                               make<arith::FPToSIOp>(wide, a), integers.identity(Reduction::Max));
     return integers.cast(whole, to);
   }
   if (!wider) return make<arith::TruncIOp>(type, a);
