@@ -15,9 +15,10 @@ def ReshapeOp : ViewPrimitive<"reshape", ["writeBack"]> {
   let summary = "The same elements in row-major order, in the result's shape";
   let description = [{
     Until views are legalised it is PyTorch's `reshape`, which shares memory when the strides allow,
-    or with `alias` its `view`, which must.
+    or with `alias` its `view`, which must. With `diagonal` it merges the last two axes for a slice to
+    take their diagonal, and shares memory whatever the strides.
   }];
-  let arguments = (ins Tensor:$operand, UnitAttr:$alias);
+  let arguments = (ins Tensor:$operand, UnitAttr:$alias, UnitAttr:$diagonal);
 }
 
 def BroadcastOp : ViewPrimitive<"broadcast", ["repeatsElements", "writeBack"]> {
@@ -50,5 +51,10 @@ def StraightThroughOp : Primitive<"straight_through", [Implements<Differentiable
 
 def CopyOp : Primitive<"copy", [Implements<Differentiable>, Implements<Elemental>]> {
   let summary = "A tensor with memory of its own, whose axes lie in `order`, or else row-major";
-  let arguments = (ins Tensor:$operand, OptionalAttr<DenseI64ArrayAttr>:$order);
+  let description = [{
+    With `if_needed` it is PyTorch's `contiguous`, which does not copy at sizes where the operand lies
+    so already. With `unsure`, PyTorch may lay the tensor out in another order than export recorded.
+  }];
+  let arguments = (ins Tensor:$operand, OptionalAttr<DenseI64ArrayAttr>:$order, UnitAttr:$if_needed,
+                       UnitAttr:$unsure);
 }

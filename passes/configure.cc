@@ -114,6 +114,9 @@ void configure(Pass& pass) {
   chooseAttention(pass);
   if (pass.recipe.localStatistics) llvm::for_each(pass.ops(), useLocalStatistics);
   if (!pass.recipe.eval) keepScalarOutputs(pass);
+  for (auto require : llvm::make_early_inc_range(pass.body().getOps<RequireOp>())) {
+    if (pass.recipe.eval && require->hasAttr("training")) require.erase();
+  }
   for (auto choice : llvm::make_early_inc_range(pass.body().getOps<IfTrainingOp>())) {
     // A copy, because later writes to the result must not reach the operand.
     pass.b.moveBefore(choice);

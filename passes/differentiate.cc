@@ -53,16 +53,31 @@ void followCustom(Builder& b, CustomGradientOp op, Gradients& gradients) {
     if (placeholder->isBeforeInBlock(first)) first = placeholder;
   }
   for (mlir::Operation* next = first; next != op; next = next->getNextNode()) {
-    if (mlir::isMemoryEffectFree(next) && !llvm::isa<IncomingGradientOp>(next))
+    if (llvm::isa<KeepOp>(next) ||
+        (mlir::isMemoryEffectFree(next) && !llvm::isa<IncomingGradientOp>(next)))
       b.clone(*next, moved);
   }
   for (auto [input, gradient] : llvm::zip(op.inputs(), op.gradients()))
     accumulate(gradients, input, b(moved.lookupOrDefault(gradient)));
 }
 
+// The checks that a custom backward makes on its gradient have moved with its other ops.
+void dropChecksOnPlaceholders(Pass& pass) {
+  llvm::DenseSet<Value> unknown;
+  for (mlir::Operation* op : pass.ops()) {
+    if (!llvm::isa<IncomingGradientOp>(op) &&
+        llvm::none_of(op->getOperands(), [&](Value x) { return unknown.contains(x); })) {
+      continue;
+    }
+    unknown.insert_range(op->getResults());
+    if (llvm::isa<KeepOp>(op)) op->erase();
+  }
+}
+
 void dropCustomGradients(Pass& pass) {
   for (CustomGradientOp op : pass.body().getOps<CustomGradientOp>())
     op->replaceAllUsesWith(op.values());
+  dropChecksOnPlaceholders(pass);
   removeDeadOps(pass.body());
   for (IncomingGradientOp op : pass.body().getOps<IncomingGradientOp>()) {
     pass.fail(

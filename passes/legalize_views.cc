@@ -6,6 +6,10 @@
 // new value of the tensor that owns the memory, from which later uses take their views afresh. A
 // state that was written gets an ls.update. Afterwards nothing aliases, and layout is ours to
 // choose.
+//
+// One plan serves all sizes, but PyTorch decides at each size whether a reshape copies. A copy that
+// PyTorch might not make is therefore watched: if the program writes to one side and then reads the
+// other, the sizes at which PyTorch shares memory are ruled out.
 
 #include "ops/view_ops.h"
 #include "ops/views.h"
@@ -28,6 +32,21 @@ Shape denseStrides(llvm::ArrayRef<Size> shape, llvm::ArrayRef<int64_t> order) {
   return strides;
 }
 
+// Whether a run of axes, the outermost first, can be merged without a copy. Axes of extent 1 do
+// not count, so any two may turn out to be neighbours.
+Condition canMerge(llvm::ArrayRef<Size> shape, llvm::ArrayRef<Size> strides) {
+  std::vector<Condition> pairs;
+  for (size_t outer = 0; outer < shape.size(); ++outer) {
+    std::vector<Condition> apart = {lessEqual(shape[outer], 1)};
+    for (size_t inner = outer + 1; inner < shape.size(); ++inner) {
+      pairs.push_back(anyOf({anyOf(apart), lessEqual(shape[inner], 1),
+                             equal(strides[outer], strides[inner] * shape[inner])}));
+      apart.push_back(lessEqual(2, shape[inner]));
+    }
+  }
+  return allOf(pairs);
+}
+
 class ViewLegalizer {
  public:
   explicit ViewLegalizer(Pass& pass)
@@ -37,14 +56,15 @@ class ViewLegalizer {
     for (mlir::Operation* op : pass_.ops()) {
       b_.moveBefore(op);
       if (auto write = llvm::dyn_cast<WriteOp>(op)) {
-        store(write.getTarget(), b_(current(write.getValue())));
+        store(write.getTarget(), b_(read(write.getValue())));
+        noteWrite(aliases_.at(write.getTarget()).owner);
         write.erase();
         continue;
       }
       describe(op);
       for (mlir::OpOperand& operand :
            op->getOpOperands().drop_front(llvm::isa<UpdateOp>(op) ? 1 : 0)) {
-        operand.set(current(operand.get()));
+        operand.set(read(operand.get()));
       }
     }
     updateStates();
@@ -62,7 +82,17 @@ class ViewLegalizer {
     int64_t version;  // ... as of this many writes to the owner
   };
 
+  // A copy of ours where PyTorch may share memory.
+  struct PossibleAlias {
+    Value source, copy;  // both owners
+    Condition shared;    // when it does, unless the source's layout is unsure
+    mlir::Operation* op;
+    bool unsure;
+  };
+
   void describe(mlir::Operation* op) {
+    auto copy = llvm::dyn_cast<CopyOp>(op);
+    const bool keepsLayout = copy ? !copy.getIfNeeded() : op->hasTrait<Pointwise>();
     for (const Value result : op->getResults()) {
       const llvm::ArrayRef<Size> shape = typeOf(result).getShape();
       std::optional<Shape> strides;
@@ -78,9 +108,31 @@ class ViewLegalizer {
         continue;
       }
       Axes order = ShardingRule::sequence(std::ssize(shape));
-      if (auto copy = llvm::dyn_cast<CopyOp>(op)) order = Axes(copy.getOrder().value_or(order));
+      if (copy) order = Axes(copy.getOrder().value_or(order));
       aliases_[result] = {result, nullptr, denseStrides(shape, order), result, 0};
+      if (copy && copy.getIfNeeded()) watch(op, liesInOrder(copy.getOperand(), order));
+      if ((copy && copy.getUnsure()) ||
+          (keepsLayout && llvm::any_of(op->getOperands(), [&](Value x) { return isUnsure(x); }))) {
+        unsure_.insert(result);
+      }
     }
+  }
+
+  bool isUnsure(Value value) const { return unsure_.contains(aliases_.at(value).owner); }
+
+  Condition liesInOrder(Value value, llvm::ArrayRef<int64_t> order) const {
+    Shape shape;
+    Shape strides;
+    for (const int64_t axis : order) {
+      shape.push_back(typeOf(value).dim(axis));
+      strides.push_back(aliases_.at(value).strides[axis]);
+    }
+    std::vector<Condition> dense;
+    for (auto [extent, stride, wanted] : llvm::zip(
+             shape, strides, denseStrides(shape, ShardingRule::sequence(std::ssize(order))))) {
+      dense.push_back(anyOf({lessEqual(extent, 1), equal(stride, wanted)}));
+    }
+    return allOf(dense);
   }
 
   Shape viewedStrides(View view) {
@@ -113,24 +165,38 @@ class ViewLegalizer {
   // memory.
   std::optional<Shape> reshapedStrides(ReshapeOp op) {
     const bool mustAlias = op.getAlias();
+    const bool diagonal = op.getDiagonal();
     op.setAlias(false);
+    op.setDiagonal(false);
     const llvm::ArrayRef<Size> from = op.getOperand().getType().getShape();
     const llvm::ArrayRef<Size> to = op.getType().getShape();
-    const Shape& fromStrides = aliases_.at(op.getOperand()).strides;
+    const llvm::ArrayRef<Size> fromStrides = aliases_.at(op.getOperand()).strides;
+    if (diagonal) {
+      expect(from.size() >= 2 && from.size() == to.size() + 1, "a diagonal merges two axes");
+      // The merged axis has no one stride; this one keeps it apart from the other axes.
+      Shape strides(fromStrides.drop_back());
+      strides.back() += fromStrides.back();
+      return strides;
+    }
     Shape strides = denseStrides(to, ShardingRule::sequence(std::ssize(to)));
     if (product(from) == 0) return strides;
 
     int64_t next = std::ssize(to) - 1;
     Size taken = 1;  // elements in the run so far, of the operand and of the result
     Size given = 1;
-    Size unit;  // the stride of the run's innermost axis
+    Size unit;                                            // the stride of the run's innermost axis
+    llvm::SmallVector<std::pair<int64_t, int64_t>> runs;  // the first axis of each, and how many
+    bool copies = false;
     for (int64_t axis = std::ssize(from) - 1; axis >= 0; --axis) {
       if (from[axis] == 1) continue;
       if (sample(taken) == sample(given)) {
         taken = given = 1;
         unit = fromStrides[axis];
-      } else if (!adjacent(op, mustAlias, fromStrides[axis], unit * taken, from[axis], taken)) {
-        return std::nullopt;
+        runs.emplace_back(axis, 1);
+      } else {
+        runs.back() = {axis, runs.back().second + runs.back().first - axis};
+        copies |= !adjacent(op, mustAlias, fromStrides[axis], unit * taken, from[axis], taken) ||
+                  (!mustAlias && isUnsure(op.getOperand()));
       }
       taken *= from[axis];
       for (; next >= 0 && sample(given) < sample(taken); --next) {
@@ -138,7 +204,13 @@ class ViewLegalizer {
         given *= to[next];
       }
     }
-    return strides;
+    if (!copies) return strides;
+    std::vector<Condition> merges;
+    for (auto [first, count] : runs) {
+      merges.push_back(canMerge(from.slice(first, count), fromStrides.slice(first, count)));
+    }
+    watch(op, allOf(merges));
+    return std::nullopt;
   }
 
   // Sizes of 1 make any axes adjacent, so "no" is judged at ordinary sizes.
@@ -170,6 +242,59 @@ class ViewLegalizer {
       if (llvm::isa<SliceOp, WindowsOp>(op)) return "the slice before it";
     }
     return "the op before it";
+  }
+
+  void watch(mlir::Operation* op, const Condition& shared) {
+    const Value source = op->getOperand(0);
+    const PossibleAlias pair{aliases_.at(source).owner, op->getResult(0), shared, op,
+                             isUnsure(source)};
+    possibleAliases_[pair.source].push_back(pair);
+    possibleAliases_[pair.copy].push_back(pair);
+  }
+
+  // In PyTorch the write may also show in the owner's possible aliases, and in theirs.
+  void noteWrite(Value owner, Value from = nullptr, llvm::ArrayRef<PossibleAlias> route = {}) {
+    for (const PossibleAlias& pair : possibleAliases_.lookup(owner)) {
+      const Value other = pair.source == owner ? pair.copy : pair.source;
+      if (other == from) continue;
+      std::vector<PossibleAlias> longer = route.vec();
+      longer.push_back(pair);
+      missedWrites_[other].push_back(longer);
+      noteWrite(other, owner, longer);
+    }
+  }
+
+  // Rules out the sizes at which PyTorch would show a write in `owner` that is not here.
+  void expectNoMissedWrite(Value owner) {
+    for (const std::vector<PossibleAlias>& route : missedWrites_.lookup(owner)) {
+      std::vector<Condition> links;
+      for (const PossibleAlias& pair : route) {
+        if (!pair.unsure) links.push_back(pair.shared);
+      }
+      const Condition apart = allOf(links).negated();
+      if (facts_.proves(apart)) continue;
+      const std::string remedy = "clone() the tensor before writing to it, or use view()";
+      const auto unsure = llvm::find_if(route, [](const PossibleAlias& x) { return x.unsure; });
+      if (unsure != route.end()) {
+        pass_.fail(unsure->op,
+                   "a later write depends on whether this reshape copies, which export does not "
+                   "record reliably after the ops that made its operand",
+                   remedy);
+      }
+      const mlir::Location reader = b_.location();
+      b_.setLocation(route.front().op->getLoc());
+      require(b_, apart,
+              "PyTorch shares memory here at this size and copies at others, which changes what a "
+              "later write does; " +
+                  remedy);
+      b_.setLocation(reader);
+    }
+    missedWrites_.erase(owner);
+  }
+
+  Value read(Value value) {
+    expectNoMissedWrite(aliases_.at(value).owner);
+    return current(value);
   }
 
   // What the tensor holds at this point of the program.
@@ -210,6 +335,7 @@ class ViewLegalizer {
     if (pass_.recipe.eval && !pass_.program->getParentOp()->hasAttr("ls.traced_modes")) return;
     b_.setInsertionPointToEnd(&pass_.body());
     for (StateOp state : llvm::to_vector(pass_.body().getOps<StateOp>())) {
+      expectNoMissedWrite(state);
       const Alias& alias = aliases_.at(state);
       if (alias.version == 0) continue;
       b_.setLocation(alias.contents.getLoc());
@@ -222,6 +348,10 @@ class ViewLegalizer {
   const Facts facts_;
   llvm::DenseMap<Value, Alias> aliases_;
   llvm::StringMap<int64_t> samples_;
+  // These three are by owner.
+  llvm::DenseSet<Value> unsure_;
+  llvm::DenseMap<Value, std::vector<PossibleAlias>> possibleAliases_;
+  llvm::DenseMap<Value, std::vector<std::vector<PossibleAlias>>> missedWrites_;
 };
 
 }  // namespace

@@ -32,42 +32,97 @@ Tensor flatPower(const Tensor& x, double exponent) {
 
 }  // namespace
 
+Tensor withSlopes(const Tensor& value, llvm::ArrayRef<Slope> slopes) {
+  if (!isFloat(value.element())) return value;
+  Tensor path;
+  for (const auto& [operand, derivative] : slopes) {
+    const Tensor term = operand * detach(derivative);
+    path = path ? path + term : term;
+  }
+  return straightThrough(value, broadcastTo(path, value.shape()));
+}
+
+Tensor withZeroGradient(const Tensor& value, llvm::ArrayRef<Tensor> operands) {
+  if (!isFloat(value.element())) return value;
+  Tensor path = value;
+  for (const Tensor& x : operands) {
+    if (x && isFloat(x.element())) path = path + cast(sum(trunc(x), allAxes(x)), value.element());
+  }
+  return straightThrough(value, path);
+}
+
+void requireDivisor(Context& context, const Object& divisor, mlir::Type element,
+                    const Size& dividends) {
+  constexpr llvm::StringLiteral kMessage =
+      "this divides by 0, which PyTorch rejects for integers and Python for numbers; keep the "
+      "divisor away from 0, as clamp(min=1) does";
+  const Condition unused = equal(dividends, 0);
+  if (divisor.kind == Object::Kind::Integer && !divisor.tensor && !divisor.literal()) {
+    context.require(anyOf({notEqual(divisor.integer, 0), unused}), kMessage);
+    return;
+  }
+  const Tensor values = context.toTensor(divisor, element);
+  if (divisor.literal()) {
+    if (constantValue(values) == 0) context.require(unused, kMessage);
+    return;
+  }
+  Tensor allowed = notEqual(values, 0);
+  if (context.hint(dividends).value_or(0) == 0) {
+    allowed = allowed | context.toTensor(unused, allowed.element());
+  }
+  context.check(allowed, kMessage);
+}
+
+void requireElements(Context& context, const Tensor& x, llvm::ArrayRef<int64_t> axes,
+                     llvm::StringRef op) {
+  for (const int64_t axis : axes) {
+    context.require(lessEqual(1, x.dim(axis)),
+                    op + " needs an axis that is not empty; pad the tensor or skip such a batch");
+  }
+}
+
 Tensor floorDivide(const Tensor& a, const Tensor& b) {
   const Tensor remainder = a % b;
   const Tensor borrow = cast(wraps(remainder, b), a.element());
   if (!isFloat(a.element())) return a / b - borrow;
   // floor(a / b) would be one too many where the quotient rounds up to a whole number.
-  return detach(select(equal(b, 0), a / b, round((a - remainder) / b) - borrow));
+  const Tensor whole = copysign(round((a - remainder) / b) - borrow, a / b);
+  return withZeroGradient(detach(select(equal(b, 0), a / b, whole)), {a, b});
 }
 
 Tensor floorRemainder(const Tensor& a, const Tensor& b) {
   const Tensor remainder = a % b;
-  return select(wraps(remainder, b), remainder + b, remainder);
+  return withSlopes(select(wraps(remainder, b), remainder + b, remainder),
+                    {{a, fullLike(a, 1)}, {b, -floorDivide(a, b)}});
 }
 
 Tensor power(const Tensor& x, const Tensor& exponent) {
   if (isFloat(x.element())) return pow(x, exponent);
-  // Past 63 only a base of -1, 0 or 1 fits, and for those the exponent's parity is enough.
-  const Tensor negative = less(exponent, 0);
-  const Tensor bits = select(negative | less(63, exponent), (exponent & 1) + 64, exponent);
+  // By squaring, so that it wraps around as PyTorch's does.
   Tensor square = x;
   Tensor result = fullLike(x, 1);
-  for (int bit = 1; bit <= 64; bit *= 2) {
-    result = select(notEqual(bits & bit, 0), result * square, result);
+  for (unsigned bit = 0; bit < x.element().getIntOrFloatBitWidth(); ++bit) {
+    result = select(notEqual(shiftRight(exponent, bit) & 1, 0), result * square, result);
     square = square * square;
   }
-  return select(negative & notEqual(abs(x), 1), 0, result);
+  return select(less(exponent, 0) & notEqual(abs(x), 1), 0, result);
 }
 
 Tensor power(const Tensor& x, double exponent) {
-  if (exponent == 0) return fullLike(x, 1);
-  const bool small = exponent == std::floor(exponent) && std::abs(exponent) <= kMaxMultipliedPower;
-  if (small && exponent > 0) return multiplyOut(x, static_cast<int64_t>(exponent));
-  if (isFloat(x.element())) {
-    if (small) return 1 / multiplyOut(x, static_cast<int64_t>(-exponent));
-    if (std::abs(exponent) == 0.5) return exponent > 0 ? sqrt(x) : rsqrt(x);
+  if (exponent == 0) return withZeroGradient(fullLike(x, 1), x);
+  if (!isFloat(x.element())) {
+    expect(exponent >= 1 && exponent < 0x1p63,
+           "an integer cannot be raised to a negative power; convert it with float() first");
+    return multiplyOut(x, static_cast<int64_t>(exponent));
   }
-  return power(x, scalar(x.builder(), x.element(), exponent));
+  if (exponent == std::floor(exponent) && std::abs(exponent) <= kMaxMultipliedPower) {
+    const Tensor product = multiplyOut(x, static_cast<int64_t>(std::abs(exponent)));
+    if (exponent > 0) return product;
+    const Tensor inverse = 1 / product;
+    return withSlopes(inverse, {{x, inverse / x * exponent}});
+  }
+  if (std::abs(exponent) == 0.5) return exponent > 0 ? sqrt(x) : rsqrt(x);
+  return pow(x, exponent);
 }
 
 Tensor isInfinite(const Tensor& x) {
@@ -75,25 +130,26 @@ Tensor isInfinite(const Tensor& x) {
 }
 
 Tensor xLogY(const Tensor& x, const Tensor& y) {
-  return x * log(select(equal(x, 0) & lessEqual(y, 0), 1, y));
+  const Tensor zero = equal(x, 0);
+  return withSlopes(select(zero & ~isNan(y), 0, x * log(y)),
+                    {{x, select(zero & lessEqual(y, 0), 0, log(y))}, {y, x / y}});
 }
 
 Tensor logSigmoid(const Tensor& x) { return minimum(x, 0) - log1p(exp(-abs(x))); }
 
-Tensor flatSqrt(const Tensor& x) { return flatPower(x, 0.5); }
-
 Tensor vectorNorm(const Tensor& x, double order, llvm::ArrayRef<int64_t> axes) {
   if (order == 0) return sum(cast(notEqual(x, 0), x.element()), axes);
   if (order == 1) return sum(abs(x), axes);
-  if (order == 2) return flatSqrt(sum(x * x, axes));
+  if (order == 2) return flatPower(sum(x * x, axes), 0.5);
   if (std::isinf(order)) return reduce(abs(x), order > 0 ? Reduction::Max : Reduction::Min, axes);
   return flatPower(sum(flatPower(abs(x), order), axes), 1 / order);
 }
 
 Tensor dropout(Context& context, const Tensor& x, double p) {
   if (p == 0) return x;
+  if (p == 1) return ifTraining(x * 0, x);
   const Tensor kept = lessEqual(p, context.uniform(x.type()));
-  return ifTraining(select(kept, x * (p < 1 ? 1 / (1 - p) : 0), 0), x);
+  return ifTraining(select(kept, x * (1 / (1 - p)), 0), x);
 }
 
 }  // namespace lockstep::pt2

@@ -2,7 +2,8 @@
 // each is written to match PyTorch's at ties and kinks too.
 //
 // `select` passes a gradient of 0 to the side that it does not take, and 0 times an infinite slope
-// is NaN. So a function that is singular on that side is given a harmless argument there.
+// is NaN. So a function that is singular on that side is given a harmless argument there, or states
+// its own slope.
 
 #ifndef COMPILER_IMPORT_ARITHMETIC_H_
 #define COMPILER_IMPORT_ARITHMETIC_H_
@@ -15,6 +16,24 @@
 namespace lockstep::pt2 {
 
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// The derivative of an elementwise result by one operand.
+struct Slope {
+  Tensor operand, derivative;
+};
+// `value`, whose gradients are these and not those of the ops that made it.
+Tensor withSlopes(const Tensor& value, llvm::ArrayRef<Slope> slopes);
+// `value`, which also gives these tensors a gradient of zeros. To an optimiser that differs from
+// no gradient: weight decay and momentum still move the parameter.
+Tensor withZeroGradient(const Tensor& value, llvm::ArrayRef<Tensor> operands);
+
+// The step fails if an element of `divisor`, a tensor or a number, is 0 as an `element`, unless
+// there are no `dividends`.
+void requireDivisor(Context& context, const Object& divisor, mlir::Type element,
+                    const Size& dividends);
+// For an op that has no result for no elements, as a maximum has none.
+void requireElements(Context& context, const Tensor& x, llvm::ArrayRef<int64_t> axes,
+                     llvm::StringRef op);
 
 // Python's // and %.
 Tensor floorDivide(const Tensor& a, const Tensor& b);
@@ -35,8 +54,6 @@ Tensor isInfinite(const Tensor& x);
 // x * log(y), and 0 where x is.
 Tensor xLogY(const Tensor& x, const Tensor& y);
 Tensor logSigmoid(const Tensor& x);
-// A square root whose gradient at 0 is 0.
-Tensor flatSqrt(const Tensor& x);
 Tensor vectorNorm(const Tensor& x, double order, llvm::ArrayRef<int64_t> axes);
 
 // In training, zeroes each element with probability `p` and scales the others up.

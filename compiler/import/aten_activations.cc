@@ -30,8 +30,10 @@ Tensor hardSigmoid(const Tensor& x) { return hardTanh(x + 3, 0, 6) / 6; }
 Tensor leaky(const Tensor& x, const Operand& slope) { return select(less(0, x), x, x * slope); }
 
 Tensor elu(const Tensor& x, double alpha, double scale, double inputScale) {
-  const Tensor positive = less(0, x);
-  return select(positive, x * scale, expm1(select(positive, 0, x) * inputScale) * (alpha * scale));
+  const Tensor curved = lessEqual(x, 0);
+  return withSlopes(
+      select(curved, expm1(x * inputScale) * (alpha * scale), x * scale),
+      {{x, select(curved, exp(x * inputScale) * (alpha * scale * inputScale), scale)}});
 }
 
 Tensor softplus(const Tensor& x, double beta, double threshold) {
@@ -49,6 +51,7 @@ Tensor glu(Call& c) {
   const Tensor x = c.self();
   const int64_t axis = c.integer("dim", -1);
   const Size half = floorDiv(x.dim(axis), 2);
+  c.context().require(equal(x.dim(axis), half * 2), "glu needs an axis of even length");
   return slice(x, axis, 0, half) * sigmoid(slice(x, axis, half, half));
 }
 
@@ -90,7 +93,7 @@ Tensor keptPlaces(Call& c, bool channels) {
 
 Tensor scaleKept(Call& c, const Tensor& kept) {
   const double p = dropRate(c);
-  return ifTraining(select(kept, c.self() * (p < 1 ? 1 / (1 - p) : 0), 0), c.self());
+  return ifTraining(p < 1 ? select(kept, c.self() * (1 / (1 - p)), 0) : c.self() * 0, c.self());
 }
 
 // Drops to SELU's lower limit, then restores the mean and the variance.
@@ -139,7 +142,7 @@ void addActivationRules(OpTable& table) {
   });
   table.add("softshrink", [](Call& c) {
     const double width = c.real("lambd", 0.5);
-    return c.self() - atMost(atLeast(c.self(), -width), width);
+    return select(lessEqual(abs(c.self()), width), 0, c.self() - detach(copysign(width, c.self())));
   });
 
   addSoftmax(table, "softmax.int _softmax special_softmax", softmax);

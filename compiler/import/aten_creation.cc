@@ -17,8 +17,16 @@ namespace {
 
 // The size that is given, or else that of the first argument.
 TensorType newType(Call& c) {
-  return c.resultType(c.has("size") ? c.sizes("size") : Shape(c.self().shape()));
+  if (!c.has("size")) return c.resultType(c.self().shape());
+  const Shape shape = c.sizes("size");
+  for (const Size& extent : shape) {
+    c.context().require(lessEqual(0, extent), "the size of a new tensor cannot be negative");
+  }
+  return c.resultType(shape);
 }
+
+// For a result that takes the place of the first argument's values.
+Tensor overwriting(Call& c, const Tensor& result) { return withZeroGradient(result, c.self()); }
 
 Tensor filled(Call& c, llvm::StringRef value) {
   return broadcastTo(c.operand(value), newType(c).getShape());
@@ -51,19 +59,22 @@ Tensor arange(Call& c) {
   Builder& b = c.builder();
   const Object start = c.has("start") ? c["start"] : Size(0);
   const Object step = c.has("step") ? c["step"] : Size(1);
-  Tensor values = iota(b, countSteps(context, start, c["end"], step));
+  const Size count = countSteps(context, start, c["end"], step);
+  context.require(lessEqual(0, count), "arange cannot reach its end in the direction of its step");
+  Tensor values = iota(b, count);
   if (start.literal() == 0 && step.literal() == 1) return cast(values, c.element());
   if (isFloat(c.element())) values = cast(values, b.getF64Type());
   const mlir::Type wide = values.element();
   return cast(values * context.toTensor(step, wide) + context.toTensor(start, wide), c.element());
 }
 
-// In float64. Each half counts from its own end, so that both ends are exact.
-Tensor evenlySpaced(Call& c) {
+// In float64, between ends of the type `element`. Each half counts from its own end, so that both
+// are exact. Neither gets a gradient.
+Tensor evenlySpaced(Call& c, mlir::Type element) {
   const mlir::Type wide = c.builder().getF64Type();
   const Size count = c.size("steps");
-  const Tensor start = c.operandAs("start", wide);
-  const Tensor end = c.operandAs("end", wide);
+  const Tensor start = detach(cast(c.operandAs("start", element), wide));
+  const Tensor end = detach(cast(c.operandAs("end", element), wide));
   const Tensor i = cast(iota(c.builder(), count), wide);
   const Tensor last = sizeLike(i, max(count - 1, 1));
   const Tensor step = (end - start) / last;
@@ -94,7 +105,13 @@ Tensor normal(Call& c) {
   const TensorType type = c.has("size") || c.has("self")
                               ? newType(c)
                               : c.resultType(broadcastShape(mean.shape(), deviation.shape()));
-  return detach(gaussian(c.context(), type) * deviation + mean);
+  if (c.has("std") && c["std"].literal().value_or(-1) < 0) {
+    c.context().check(lessEqual(0, deviation),
+                      "normal was given a standard deviation that is negative or NaN; make it "
+                      "positive, as exp or softplus does");
+  }
+  const Tensor drawn = detach(gaussian(c.context(), type) * deviation + mean);
+  return c.withUnsureLayout(withZeroGradient(drawn, {c.optionalTensor("self"), mean, deviation}));
 }
 
 Tensor randomIntegers(Call& c) {
@@ -102,6 +119,12 @@ Tensor randomIntegers(Call& c) {
   const Tensor low =
       c.has("low") ? c.operandAs("low", b.getI64Type()) : scalar(b, b.getI64Type(), 0);
   const Tensor span = cast(c.operandAs("high", b.getI64Type()) - low, b.getF64Type());
+  constexpr llvm::StringLiteral kEmptyRange = "randint needs a `high` that is above its `low`";
+  if (c["low"].tensor || c["high"].tensor) {
+    c.context().check(less(0, span), kEmptyRange);
+  } else {
+    c.context().require(less(c.size("low", 0), c.size("high")), kEmptyRange);
+  }
   const Tensor uniform = c.context().uniform(newType(c).with(b.getF64Type()));
   return cast(cast(uniform * span, b.getI64Type()) + low, c.element());
 }
@@ -109,7 +132,15 @@ Tensor randomIntegers(Call& c) {
 Tensor bernoulli(Call& c, const Object& probability) {
   const mlir::Type type = c.builder().getF32Type();
   const Tensor uniform = c.context().uniform(c.self().type().with(type));
-  return cast(less(uniform, c.context().toTensor(probability, type)), c.element());
+  if (const double fixed = probability.literal().value_or(-1); !(fixed >= 0 && fixed <= 1)) {
+    const Tensor p =
+        probability.tensor ? probability.tensor : c.context().toTensor(probability, type);
+    c.context().check(lessEqual(0, p) & lessEqual(p, 1),
+                      "bernoulli was given a probability outside [0, 1]; clamp it, or take the "
+                      "sigmoid of a logit");
+  }
+  const Tensor drawn = cast(less(uniform, c.context().toTensor(probability, type)), c.element());
+  return withZeroGradient(drawn, {c.self(), probability.tensor});
 }
 
 // Each category waits an exponential time over its weight, and the first to arrive is drawn.
@@ -117,6 +148,11 @@ Tensor multinomial(Call& c) {
   Tensor weights = detach(c.self());
   const Size count = c.size("num_samples");
   const bool replacement = c.flag("replacement");
+  const Tensor valid = reduce(lessEqual(0, weights) & isFinite(weights), Reduction::Min, -1);
+  c.context().check(valid & reduce(less(0, weights), Reduction::Max, -1),
+                    "multinomial was given weights that are negative, not finite or all 0; pass "
+                    "probabilities, as softmax gives");
+  c.context().require(lessEqual(1, count), "multinomial must draw at least one sample");
   if (replacement) {
     weights =
         broadcast(weights, shapeWith(weights, -1, {count, weights.dim(-1)}), weights.rank() - 1);
@@ -132,13 +168,15 @@ Tensor multinomial(Call& c) {
 Tensor convert(Call& c) {
   const Tensor x = cast(c.self(), c.element());
   const bool relaid = c.selfMeta().strides != c.resultMeta().strides;
-  return c.isArgument(x) && (relaid || c.flag("copy")) ? copy(x) : x;
+  if (!c.isArgument(x)) return x;
+  if (c.flag("copy")) return copy(x);
+  return relaid ? c.copiedIfNeeded(x) : x;
 }
 
 Tensor assignFrom(Call& c) {
   Tensor source = c.operand("src");
   while (source.rank() > c.self().rank()) source = squeeze(source, 0);
-  return broadcastTo(source, c.self().shape());
+  return overwriting(c, broadcastTo(source, c.self().shape()));
 }
 
 }  // namespace
@@ -146,34 +184,39 @@ Tensor assignFrom(Call& c) {
 void addCreationRules(OpTable& table) {
   // Memory that PyTorch leaves undefined is zeros here.
   table.add(
-      "zeros zeros_like new_zeros zero empty.memory_format empty_like new_empty empty_strided "
+      "zeros zeros_like new_zeros empty.memory_format empty_like new_empty empty_strided "
       "new_empty_strided empty_permuted",
       [](Call& c) { return constant(c.builder(), newType(c), 0); });
   table.add("ones ones_like new_ones",
             [](Call& c) { return constant(c.builder(), newType(c), 1); });
   table.add("full full_like new_full", [](Call& c) { return filled(c, "fill_value"); });
-  table.add("fill.Scalar fill.Tensor", [](Call& c) { return filled(c, "value"); });
+  table.add("zero", [](Call& c) { return overwriting(c, fullLike(c.self(), 0)); });
+  table.add("fill.Scalar fill.Tensor", [](Call& c) { return overwriting(c, filled(c, "value")); });
   table.add("scalar_tensor", [](Call& c) { return c.first(); });
 
   table.add("arange arange.start arange.start_step", arange);
   table.add("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor",
-            [](Call& c) { return cast(evenlySpaced(c), c.element()); });
+            [](Call& c) { return cast(evenlySpaced(c, c.element()), c.element()); });
   table.add("logspace logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor",
-            [](Call& c) { return cast(pow(c.real("base", 10), evenlySpaced(c)), c.element()); });
+            [](Call& c) {
+              return cast(pow(c.real("base", 10), evenlySpaced(c, c.builder().getF64Type())),
+                          c.element());
+            });
   table.add("eye eye.m", eye);
 
   table.add("rand rand_like", [](Call& c) { return c.context().uniform(newType(c)); });
   table.add("uniform", [](Call& c) {
     const double from = c.real("from", 0);
-    return c.context().uniform(newType(c)) * (c.real("to", 1) - from) + from;
+    return overwriting(c, c.context().uniform(newType(c)) * (c.real("to", 1) - from) + from);
   });
   table.add("randn randn_like", [](Call& c) { return gaussian(c.context(), newType(c)); });
   table.add(
       "normal_ normal_functional normal.float_float normal.Tensor_float normal.float_Tensor "
       "normal.Tensor_Tensor",
       normal);
-  table.add("exponential",
-            [](Call& c) { return exponential(c.context(), newType(c)) / c.real("lambd", 1); });
+  table.add("exponential", [](Call& c) {
+    return overwriting(c, exponential(c.context(), newType(c)) / c.real("lambd", 1));
+  });
   table.add("randint randint.low randint_like randint_like.low_dtype", randomIntegers);
   table.add("bernoulli", [](Call& c) { return bernoulli(c, c.self()); });
   table.add("bernoulli.p bernoulli.Tensor bernoulli_.float",

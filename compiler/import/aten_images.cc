@@ -1,7 +1,8 @@
 // Padding, resizing, sampling and shuffling of images.
 //
 // Which source element a place reads can turn on the last bit of a float, so source positions are
-// computed in the type, and in the order, that PyTorch uses.
+// computed in the type, and in the order, that PyTorch uses on a CPU. Its forward and backward
+// kernels do not always agree on them, so a resize is worked out once for each direction.
 
 #include <cmath>
 
@@ -52,6 +53,10 @@ Tensor padded(Call& c, StringRef mode) {
     const Size after = positive(amounts[i + 1]);
     const Size start = positive(-amounts[i]);
     const Size extent = x.dim(axis) + amounts[i] + amounts[i + 1];
+    if (mode == "constant") {
+      c.context().require(lessEqual(start + positive(-amounts[i + 1]), x.dim(axis)),
+                          "negative padding cannot crop more than the whole axis");
+    }
     auto withZeros = [&](const Tensor& y) {
       return slice(pad(y, axis, before, before + y.dim(axis) + after), axis, start, extent);
     };
@@ -65,6 +70,7 @@ Tensor padded(Call& c, StringRef mode) {
     }
   }
   const bool filled = mode == "constant" && c.has("value") && c["value"].literal() != 0;
+  if (mode == "replicate") return c.withUnsureLayout(x);
   return filled ? select(inside, x, c.operand("value")) : x;
 }
 
@@ -72,23 +78,36 @@ Tensor padded(Call& c, StringRef mode) {
 
 // One axis of a resize.
 struct Resize {
+  Context& context;
   Tensor x;
   int64_t axis;
   Size from, to;
   std::optional<double> factor;  // if the user gave that in place of a size
   bool corners;                  // the first and last places of both coincide
+  Condition sameShape;           // no axis changes its size
+  Condition direct;              // PyTorch's forward kernel for `nearest` is like its backward one
+  bool backward = false;
 
   Builder& b() const { return x.builder(); }
   mlir::Type real() const { return x.element().isF64() ? x.element() : b().getF32Type(); }
-  Tensor number(const Size& size) const { return sizeValue(b(), TensorType::of(real(), {}), size); }
-  Tensor places() const { return cast(iota(b(), to), real()); }
+  Tensor holds(const Condition& condition) const {
+    return context.toTensor(condition, b().getI1Type());
+  }
+  Tensor places(mlir::Type type) const { return cast(iota(b(), to), type); }
 
   // Source elements for each place.
-  Tensor step() const {
-    if (corners) return number(from - 1) / number(max(to - 1, 1));
-    return factor ? scalar(b(), real(), 1 / *factor) : number(from) / number(to);
+  Tensor step(mlir::Type type) const {
+    auto number = [&](const Size& size) { return context.toTensor(size, type); };
+    if (corners) return number((from - 1) * min(to - 1, 1)) / number(max(to - 1, 1));
+    return factor ? scalar(b(), type, 1 / *factor) : number(from) / number(to);
   }
-  Tensor sources() const { return corners ? step() * places() : step() * (places() + 0.5) - 0.5; }
+  // The same, but 1 where PyTorch copies the axis whatever the factor.
+  Tensor stepUnless(const Condition& copied) const {
+    return factor ? select(holds(copied), 1, step(real())) : step(real());
+  }
+  Tensor sources(const Tensor& step) const {
+    return corners ? step * places(real()) : step * (places(real()) + 0.5) - 0.5;
+  }
   Tensor read(const Tensor& source) const {
     const Tensor index = cast(source, b().getI64Type());
     return gather(x, minimum(maximum(index, 0), sizeLike(index, from - 1)), axis);
@@ -98,7 +117,24 @@ struct Resize {
   }
 };
 
-Tensor nearestFrom(const Resize& r, double offset) {
+// In float32 whatever the type. Unless `exact`, sizes that stay or double ignore the factor.
+Tensor directNearest(const Resize& r, bool exact) {
+  const mlir::Type single = r.b().getF32Type();
+  if (exact) return (r.places(single) + 0.5) * r.step(single);
+  const Tensor step = select(r.holds(equal(r.to, r.from * 2)), 0.5, r.step(single));
+  return r.places(single) * select(r.holds(equal(r.to, r.from)), 1, step);
+}
+
+// From the position that a linear resize would read, which takes one fused multiply-add.
+Tensor generalNearest(const Resize& r, bool exact) {
+  const mlir::Type single = r.b().getF32Type();
+  const mlir::Type wide = r.b().getF64Type();
+  if (!exact) return cast(r.places(r.real()) * r.step(r.real()), single);
+  const Tensor source = cast(r.step(r.real()), wide) * (r.places(wide) + 0.5) - 0.5;
+  return cast(atLeast(cast(source, r.real()), 0) + 0.5, single);
+}
+
+Tensor nearestFrom(const Resize& r, bool exact) {
   // Up to here, the float nearest to 1/k is not below it, so place k*i reads element i.
   constexpr int64_t kMaxPlainRepeat = 16;
   const int64_t times = exactDiv(r.to, r.from).value_or(0).constant().value_or(0);
@@ -106,15 +142,16 @@ Tensor nearestFrom(const Resize& r, double offset) {
       r.factor.value_or(times) == static_cast<double>(times)) {
     return repeatEach(r.x, r.axis, times);
   }
-  return r.read((r.places() + offset) * r.step());
+  const Tensor direct = directNearest(r, exact);
+  return r.read(r.backward ? direct : select(r.holds(r.direct), direct, generalNearest(r, exact)));
 }
 
-Tensor nearest(const Resize& r) { return nearestFrom(r, 0); }
-Tensor nearestExact(const Resize& r) { return nearestFrom(r, 0.5); }
+Tensor nearest(const Resize& r) { return nearestFrom(r, /*exact=*/false); }
+Tensor nearestExact(const Resize& r) { return nearestFrom(r, /*exact=*/true); }
 
 Tensor linear(const Resize& r) {
   if (r.from == r.to) return r.x;
-  const Tensor source = atLeast(r.sources(), 0);
+  const Tensor source = atLeast(r.sources(r.stepUnless(equal(r.from, r.to))), 0);
   const Tensor left = floor(source);
   return r.weigh(left, 1 - (source - left)) + r.weigh(left + 1, source - left);
 }
@@ -127,7 +164,7 @@ Tensor cubicKernel(const Tensor& offset, double a) {
 }
 
 Tensor cubic(const Resize& r) {
-  const Tensor source = r.sources();
+  const Tensor source = r.sources(r.backward ? r.stepUnless(r.sameShape) : r.step(r.real()));
   Tensor total;
   for (const double tap : {-1, 0, 1, 2}) {
     const Tensor place = floor(source) + tap;
@@ -140,7 +177,8 @@ Tensor cubic(const Resize& r) {
 // When shrinking, the kernel widens to cover every source element. That makes it a matrix product.
 Tensor antialiased(const Resize& r, Tensor (*kernel)(const Tensor&)) {
   const Tensor source = unsqueeze(cast(iota(r.b(), r.from), r.real()), 1) + 0.5;
-  const Tensor weights = kernel((source - r.step() * (r.places() + 0.5)) / atLeast(r.step(), 1));
+  const Tensor step = r.backward ? r.step(r.real()) : r.stepUnless(equal(r.from, r.to));
+  const Tensor weights = kernel((source - step * (r.places(r.real()) + 0.5)) / atLeast(step, 1));
   return moveAxis(matmul(moveAxis(r.x, r.axis, -1), weights / sum(weights, 0)), -1, r.axis);
 }
 
@@ -152,12 +190,25 @@ Tensor smoothCubic(const Resize& r) {
   return antialiased(r, [](const Tensor& offset) { return cubicKernel(offset, -0.5); });
 }
 
+// When PyTorch's `nearest` takes its kernel for channels-last tensors and small pictures.
+Condition takesDirectKernel(Call& c, llvm::ArrayRef<Size> sizes) {
+  constexpr int64_t kLeastChannels = 4;
+  constexpr int64_t kMostHeightAndWidth = 128;
+  std::vector<Condition> cases;
+  const Axes order = c.context().memoryOrder(c.selfMeta());
+  if (sizes.size() > 1 && !order.empty() && order.back() == 1) {
+    cases.push_back(lessEqual(kLeastChannels, c.self().dim(1)));
+  }
+  if (sizes.size() == 2) cases.push_back(lessEqual(sizes[0] + sizes[1], kMostHeightAndWidth));
+  return anyOf(cases);
+}
+
 Tensor resize(Call& c, Tensor (*method)(const Resize&)) {
   Context& context = c.context();
   supportOnly(isFloat(c.element()) || method == nearest || method == nearestExact, "on integers");
   Tensor x = moveAxis(c.self(), 1, -1);
   const int64_t places = x.rank() - 2;
-  const Shape sizes = c.sizes("output_size");
+  Shape sizes = c.sizes("output_size");
   std::vector<Object> factors = c["scale_factors"].items;
   for (const StringRef name : {"scales", "scales_d", "scales_h", "scales_w"}) {
     if (c.has(name)) factors.push_back(c[name]);
@@ -165,21 +216,39 @@ Tensor resize(Call& c, Tensor (*method)(const Resize&)) {
   const bool scaled = std::ssize(factors) == places;
   expect(std::ssize(sizes) == places || scaled, "there must be a size or a factor for each axis");
 
+  if (std::ssize(sizes) != places) {
+    sizes.clear();
+    for (auto [extent, factor] : llvm::zip(x.shape().drop_front(), factors)) {
+      const Object stretched = applyOperator(context, "mul", {extent, factor});
+      sizes.push_back(context.toSize(applyOperator(context, "floor", stretched)));
+    }
+  }
+  std::vector<Condition> unchanged;
+  for (auto [from, to] : llvm::zip(x.shape().drop_front(), sizes)) {
+    context.require(allOf({lessEqual(1, from), lessEqual(1, to)}),
+                    "interpolate needs an input and a result that are not empty");
+    unchanged.push_back(equal(from, to));
+  }
+
+  const Condition direct = takesDirectKernel(c, sizes);
   for (int64_t i = places - 1; i >= 0; --i) {
-    Resize axis{.x = x, .axis = i + 1, .from = x.dim(i + 1), .corners = c.flag("align_corners")};
+    Resize axis{.context = context,
+                .x = x,
+                .axis = i + 1,
+                .from = x.dim(i + 1),
+                .to = sizes[i],
+                .corners = c.flag("align_corners"),
+                .sameShape = allOf(unchanged),
+                .direct = direct};
     if (scaled) {
       axis.factor = factors[i].literal();
       supportOnly(axis.factor.has_value(), "with a scale factor that changes from step to step");
     }
-    if (std::ssize(sizes) == places) {
-      axis.to = sizes[i];
-    } else {
-      const Object stretched = applyOperator(context, "mul", {axis.from, factors[i]});
-      axis.to = context.toSize(applyOperator(context, "floor", stretched));
-    }
     x = method(axis);
+    axis.backward = true;
+    if (isFloat(x.element())) x = straightThrough(x, method(axis));
   }
-  return moveAxis(x, -1, 1);
+  return c.withUnsureLayout(moveAxis(x, -1, 1));
 }
 
 void addResize(OpTable& table, StringRef names, Tensor (*method)(const Resize&)) {
@@ -235,6 +304,7 @@ Tensor sampleGrid(Call& c) {
     const Tensor term = gather(flatten(x, 1, places), tap.index, 1, 1) * unsqueeze(tap.weight, -1);
     total = total ? total + term : term;
   }
+  if (mode == kNearest) total = withZeroGradient(total, c.tensor("grid"));
   return moveAxis(total, -1, 1);
 }
 
@@ -299,7 +369,7 @@ void addImageRules(OpTable& table) {
 
   table.add("pixel_shuffle", pixelShuffle);
   table.add("pixel_unshuffle", pixelUnshuffle);
-  table.add("channel_shuffle", channelShuffle);
+  table.add("channel_shuffle", [](Call& c) { return c.withUnsureLayout(channelShuffle(c)); });
 }
 
 }  // namespace lockstep::pt2

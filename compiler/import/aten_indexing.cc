@@ -80,6 +80,10 @@ class Selection {
     int64_t next = 0;
     for (const Tensor& index : given) {
       supportOnly(!isMask(index) || index.rank() > 0, "with a scalar mask among other indices");
+      for (int64_t axis = 0; isMask(index) && axis < index.rank(); ++axis) {
+        context.require(equal(index.dim(axis), x.dim(next + axis)),
+                        "a mask must have the shape of what it selects from");
+      }
       for (const Tensor& part : isMask(index) ? coordinates(context, index) : Tensors{index}) {
         if (part) {
           axes.push_back(x.axis(next));
@@ -197,7 +201,9 @@ Tensor cropTo(Tensor x, const Tensor& index, int64_t whole) {
 Tensor gatherElements(Call& c) {
   const Tensor x = withAxis(c.self());
   const Tensor index = c.tensor("index");
-  if (index.elements() == 0) return constant(c.builder(), c.resultType(index.shape()), 0);
+  if (index.elements() == 0) {
+    return withZeroGradient(constant(c.builder(), c.resultType(index.shape()), 0), x);
+  }
   const int64_t axis = x.axis(c.integer("dim"));
   const Tensor valid = checkedIndex(withAxis(index), x.dim(axis));
   return reshape(gatherAlong(cropTo(x, valid, axis), valid, axis), index.shape());
@@ -213,7 +219,8 @@ Tensor takeAlong(Call& c) {
     shape[axis] = y.dim(axis);
     return broadcastTo(y, shape);
   };
-  return gatherAlong(stretched(x), stretched(wrappedIndex(index, x.dim(axis))), axis);
+  const Tensor valid = (c.has("dim") ? wrappedIndex : checkedIndex)(index, x.dim(axis));
+  return gatherAlong(stretched(x), stretched(valid), axis);
 }
 
 // Puts updates into a base at indices that are already fixed.
@@ -237,7 +244,13 @@ Tensor combine(Put put, Tensor base, const Tensor& updates, StringRef how, bool 
     } else if (extreme) {
       neutral = updates;
     }
-    base = put(base, neutral, std::nullopt);
+    const Tensor cleared = put(base, neutral, std::nullopt);
+    if (extreme && isFloat(base.element())) {
+      // In PyTorch it still takes a share of the gradient if it equals the result, and drops that.
+      const Tensor tied = notEqual(base, cleared) & equal(base, put(cleared, updates, reduction));
+      return put(select(tied, detach(base), cleared), updates, reduction);
+    }
+    base = cleared;
   }
   const Tensor result = put(base, updates, reduction);
   if (how != "mean") return result;
@@ -248,7 +261,7 @@ Tensor combine(Put put, Tensor base, const Tensor& updates, StringRef how, bool 
 
 Tensor scatterElements(Call& c, StringRef how) {
   const Tensor x = c.selfWithAxis();
-  if (c.tensor("index").elements() == 0) return x;
+  if (c.tensor("index").elements() == 0) return withZeroGradient(x, c.optionalTensor("src"));
   const int64_t axis = x.axis(c.integer("dim"));
   Tensor index = checkedIndex(withAxis(c.tensor("index")), x.dim(axis));
   expect(x.rank() == index.rank(), "the indices must have the rank of the tensor");
@@ -282,18 +295,6 @@ Tensor scatterSlices(Call& c, const Tensor& source, StringRef how) {
 
 // ------------------------------------------------------------------------ embeddings and counts
 
-// Rows of the table; that of the padding index gets no gradient.
-Tensor embedding(Call& c) {
-  supportOnly(!c.flag("scale_grad_by_freq"), "with scale_grad_by_freq");
-  const Tensor table = c.tensor("weight");
-  const Tensor valid = checkedIndex(c.tensor("indices"), table.dim(0));
-  const Tensor rows = gather(table, valid, 0);
-  const int64_t padding = c.integer("padding_idx", -1);
-  if (padding < 0) return rows;
-  const Tensor padded = unsqueeze(equal(valid, sizeLike(valid, padding)), -1);
-  return straightThrough(rows, select(padded, 0, rows));
-}
-
 // How often each of 0 to `bins` - 1 occurs in a vector, or the sum of its weights. Others are
 // skipped.
 Tensor tally(const Tensor& values, const Size& bins, Tensor weights = {}) {
@@ -302,11 +303,59 @@ Tensor tally(const Tensor& values, const Size& bins, Tensor weights = {}) {
   return scatter(zeros, values, weights, 0, 0, Reduction::Sum);
 }
 
+// Rows of the table; that of the padding index gets no gradient.
+Tensor embedding(Call& c) {
+  const Tensor table = c.tensor("weight");
+  const Tensor valid = checkedIndex(c.tensor("indices"), table.dim(0));
+  Tensor rows = gather(table, valid, 0);
+  if (c.flag("scale_grad_by_freq")) {
+    const Tensor uses = cast(gather(tally(flat(valid), table.dim(0)), valid, 0), rows.element());
+    rows = withSlopes(rows, {{rows, unsqueeze(1 / uses, -1)}});
+  }
+  const int64_t padding = c.integer("padding_idx", -1);
+  if (padding < 0) return rows;
+  const Tensor padded = unsqueeze(equal(valid, sizeLike(valid, padding)), -1);
+  return straightThrough(rows, select(padded, 0, rows));
+}
+
+// The table, in which each row that the batch uses is no longer than `max_norm`.
+Tensor limitRowNorms(Call& c) {
+  const Tensor table = c.self();
+  const Tensor uses = tally(wrappedIndex(flat(c.tensor("indices")), table.dim(0)), table.dim(0));
+  const double most = c.real("max_norm");
+  const Tensor norms = vectorNorm(table, c.real("norm_type"), 1);
+  return table * unsqueeze(select(less(0, uses) & less(most, norms), most / (norms + 1e-7), 1), 1);
+}
+
+// The largest of each bag's rows, or 0 for an empty bag. Of equal ones, the first gets the
+// gradient.
+Tensor largestInBags(const Tensor& zeros, const Tensor& bag, const Tensor& rows) {
+  auto put = [&](const Tensor& base, const Tensor& values, std::optional<Reduction> reduction) {
+    return scatter(base, bag, values, 0, 0, reduction);
+  };
+  const Tensor largest =
+      put(put(zeros, fullLike(rows, -kInfinity), std::nullopt), rows, Reduction::Max);
+  const Tensor places = iota(rows.builder(), rows.shape(), 0);
+  const Tensor nowhere =
+      sizeValue(rows.builder(), zeros.type().with(places.element()), rows.dim(0));
+  const Tensor candidates =
+      select(equal(rows, gather(largest, bag, 0)), places, sizeLike(places, rows.dim(0)));
+  const Tensor first = gather(put(nowhere, candidates, Reduction::Min), bag, 0);
+  return straightThrough(largest,
+                         put(zeros, select(equal(places, first), rows, 0), Reduction::Sum));
+}
+
 // The rows are cut into bags at the offsets. The padding index counts for nothing.
 Tensor embeddingBag(Call& c) {
+  supportOnly(!c.flag("scale_grad_by_freq"), "with scale_grad_by_freq");
   const Tensor offsets = c.operandAs("offsets", c.builder().getI64Type());
   const Tensor indices = c.operandAs("indices", c.builder().getI64Type());
-  const Size bags = offsets.dim(0) - (c.flag("include_last_offset") ? 1 : 0);
+  const Size count = offsets.dim(0);
+  const Tensor place = iota(c.builder(), count);
+  c.context().check(
+      select(equal(place, 0), equal(offsets, 0), lessEqual(gather(offsets, place - 1, 0), offsets)),
+      "the offsets of an embedding bag must start at 0 and never fall");
+  const Size bags = count - (c.flag("include_last_offset") ? 1 : 0);
   const Tensor starts = tally(checkedIndex(offsets, indices.dim(0) + 1), indices.dim(0));
   const Tensor padding = equal(indices, sizeLike(indices, c.size("padding_idx", -1)));
   const Tensor bag = select(padding, -1, scan(starts, Reduction::Sum, 0) - 1);
@@ -318,7 +367,8 @@ Tensor embeddingBag(Call& c) {
   const int64_t mode = c.integer("mode", 0);
   const Tensor empty = constant(c.builder(), c.resultType({bags, rows.dim(1)}), 0);
   if (mode == 0) return put(empty, rows, Reduction::Sum);
-  return combine(put, empty, rows, mode == 1 ? "mean" : "amax", /*includeSelf=*/false);
+  if (mode == 1) return combine(put, empty, rows, "mean", /*includeSelf=*/false);
+  return largestInBags(empty, bag, rows);
 }
 
 Tensor binCount(Call& c) {
@@ -338,6 +388,11 @@ Tensor histogram(Call& c) {
   const bool given = c.real("min", 0) != c.real("max", 0);
   Tensor low = given ? c.operand("min", 0) : reduce(x, Reduction::Min, 0);
   Tensor high = given ? c.operand("max", 0) : reduce(x, Reduction::Max, 0);
+  if (!given) {
+    c.context().check(
+        isFinite(x),
+        "histc cannot take its range from values that are not finite; give min and max");
+  }
   const Tensor widening = cast(equal(low, high), x.element());
   low = low - widening;
   high = high + widening;
@@ -363,6 +418,7 @@ Tensor oneHot(Call& c) {
   const Tensor labels = c.self();
   Size classes = c.size("num_classes", -1);
   if (classes == -1) {
+    requireElements(c.context(), labels, allAxes(labels), "one_hot without num_classes");
     classes =
         c.context().toSize(Object::ofScalar(reduce(labels, Reduction::Max, allAxes(labels)) + 1));
   }
@@ -376,6 +432,11 @@ Tensor runIndices(Call& c, const Tensor& lengths) {
   const Tensor valid = checked(cast(lengths, b.getI64Type()), 0, INT64_MAX, "repeat count");
   const Size total = c.has("output_size") ? c.size("output_size")
                                           : c.context().toSize(Object::ofScalar(sum(valid, 0)));
+  if (c.has("output_size")) {
+    const Tensor made = sum(valid, 0);
+    c.context().check(equal(made, sizeLike(made, total)),
+                      "the output_size of repeat_interleave must be the sum of its repeats");
+  }
   return scan(tally(scan(valid, Reduction::Sum, 0), total), Reduction::Sum, 0);
 }
 
@@ -419,6 +480,7 @@ void addIndexingRules(OpTable& table) {
   });
 
   table.add("embedding", embedding);
+  table.add("embedding_renorm", limitRowNorms);
   table.add("embedding_bag embedding_bag.padding_idx _embedding_bag", embeddingBag);
   table.add("one_hot", oneHot);
   table.add("bincount", binCount);

@@ -30,6 +30,21 @@ Tensor byRunningStatistics(Call& c, const Tensor& channelsLast) {
          rsqrt(detach(c.operand("running_var")) + c.real("eps"));
 }
 
+// torch.nn.functional rejects statistics of one value, here counted over the whole batch. The ops
+// under it accept them, and an example of one value shows that the model calls those.
+void requireSeveralValues(Call& c, const Tensor& x, llvm::ArrayRef<int64_t> axes,
+                          StringRef reason) {
+  if (c.context().hint(extentOf(x, axes)) == 1) return;
+  std::vector<Condition> longer;
+  for (const int64_t axis : axes) longer.push_back(notEqual(x.dim(axis), 1));
+  // In evaluation, running statistics take the place of the batch's.
+  if (c.has("running_mean")) {
+    c.context().requireInTraining(anyOf(longer), reason);
+  } else {
+    c.context().require(anyOf(longer), reason);
+  }
+}
+
 // The running mean and variance after this step. The variance of a single element counts as 0.
 Tensors movedStatistics(Call& c, const Tensor& mean, const Tensor& variance, const Size& count) {
   const Tensor momentum = c.operand("momentum");
@@ -50,16 +65,21 @@ void storeStatistics(Call& c, const Tensors& moved) {
 // The result, the batch's mean and inverse deviation, and for the `functional` form the new running
 // statistics.
 Tensors batchNorm(Call& c, bool functional) {
-  if (c.self().elements() == 0) return {c.self()};
+  if (c.self().elements() == 0) {
+    return {withZeroGradient(c.self(), {c.optionalTensor("weight"), c.optionalTensor("bias")})};
+  }
   const Tensor x = moveAxis(c.self(), 1, -1);
   const bool tracked = c.has("running_mean");
-  auto finish = [&](const Tensor& y) { return moveAxis(affine(c, y), -1, 1); };
+  auto finish = [&](const Tensor& y) { return c.withUnsureLayout(moveAxis(affine(c, y), -1, 1)); };
   if (!c.flag("training")) {
     const Tensor none = constant(c.builder(), c.resultType(Size(0)), 0);
     return {finish(byRunningStatistics(c, x)), none, none, c.tensor("running_mean"),
             c.tensor("running_var")};
   }
   const Axes axes = axisRange(0, x.rank() - 1);
+  requireSeveralValues(c, x, axes,
+                       "batch norm needs more than one value for each channel in training; use a "
+                       "larger batch, or drop a last batch of one row");
   const Normalized batch = normalize(x, axes, c.real("eps"));
   const Tensor y = tracked ? ifTraining(batch.value, byRunningStatistics(c, x)) : batch.value;
   Tensors results = {finish(y), batch.mean, rsqrt(batch.variance + c.real("eps"))};
@@ -74,6 +94,9 @@ Tensor instanceNorm(Call& c) {
   const Tensor x = moveAxis(c.self(), 1, -1);
   if (!c.flag("use_input_stats")) return moveAxis(affine(c, byRunningStatistics(c, x)), -1, 1);
   const Axes axes = axisRange(1, x.rank() - 1);
+  requireSeveralValues(c, x, axes,
+                       "instance norm needs more than one value for each channel of a row; use "
+                       "larger inputs");
   const Normalized own = normalize(x, axes, c.real("eps"));
   Tensor y = own.value;
   if (c.has("running_mean")) {
@@ -101,6 +124,11 @@ Tensors groupNorm(Call& c) {
   const Tensor grouped = unflatten(x, -1, {groups, floorDiv(x.dim(-1), groups)});
   Axes axes = axisRange(1, x.rank() - 1);
   axes.push_back(x.rank());
+  Axes withRows = axes;
+  withRows.push_back(0);
+  requireSeveralValues(c, grouped, withRows,
+                       "group norm needs more than one value for each group; use a larger batch or "
+                       "fewer groups");
   const double epsilon = c.real("eps", 1e-5);
   const Normalized y = normalize(grouped, axes, epsilon);
   return {moveAxis(affine(c, reshape(y.value, x.shape())), -1, 1), y.mean,

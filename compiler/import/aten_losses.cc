@@ -56,7 +56,7 @@ Tensors negativeLogLikelihood(Call& c, const Tensor& logits, double smoothing) {
   losses = select(ignored, 0, losses);
 
   const int64_t reduction = c.integer("reduction", kMean);
-  if (reduction == kNone) return {losses, scalar(c.builder(), c.element(), 0)};
+  if (reduction == kNone) return {c.withUnsureLayout(losses), scalar(c.builder(), c.element(), 0)};
   const Tensor lost = total(losses);
   const Tensor count = total(select(ignored, 0, weights));
   return {reduction == kSum ? lost : lost / count, count};
@@ -74,19 +74,30 @@ Tensor crossEntropy(Call& c) {
 
 // PyTorch bounds the logarithms and the slope separately, so that probabilities of 0 and 1 train.
 Tensor binaryCrossEntropy(Call& c) {
-  const Tensor p = detach(c.first());
+  const Tensor p = c.first();
   const Tensor target = c.operand("target");
+  auto isProbability = [](const Tensor& x) { return lessEqual(0, x) & lessEqual(x, 1); };
+  c.context().check(isProbability(p),
+                    "binary_cross_entropy was given an input outside [0, 1]; for logits, use "
+                    "binary_cross_entropy_with_logits");
+  c.context().check(isProbability(target),
+                    "binary_cross_entropy was given a target outside [0, 1]; scale or correct the "
+                    "labels");
   const Tensor losses = (target - 1) * atLeast(log1p(-p), -100) - target * atLeast(log(p), -100);
-  const Tensor slope = detach((p - target) / atLeast((1 - p) * p, 1e-12));
-  return weighted(c, straightThrough(losses, losses + c.first() * slope));
+  const Tensor result = withSlopes(
+      losses, {{p, (p - target) / atLeast((1 - p) * p, 1e-12)}, {target, log1p(-p) - log(p)}});
+  return c.withUnsureLayout(weighted(c, result), /*elementwise=*/true);
 }
 
+// Its slope is stated, since the terms' own slopes cancel where the prediction is good.
 Tensor binaryCrossEntropyWithLogits(Call& c) {
   const Tensor x = c.first();
   const Tensor target = c.operand("target");
-  Tensor likelihood = logSigmoid(x);
-  if (c.has("pos_weight")) likelihood = likelihood * ((c.operand("pos_weight") - 1) * target + 1);
-  return weighted(c, (1 - target) * x - likelihood);
+  const Tensor positive = c.has("pos_weight") ? c.operand("pos_weight") * target : target;
+  const Tensor factor = c.has("pos_weight") ? positive + (1 - target) : fullLike(x, 1);
+  const Tensor fixed = detach(x);
+  const Tensor losses = (1 - target) * fixed - logSigmoid(fixed) * factor;
+  return weighted(c, straightThrough(losses, losses + x * detach(factor * sigmoid(x) - positive)));
 }
 
 Tensor divergence(Call& c) {
@@ -114,7 +125,9 @@ Tensor error(Call& c) { return c.first() - c.operand("target"); }
 // Quadratic up to `width`, where its slope reaches 1.
 Tensor smoothAbs(const Tensor& x, double width) {
   if (width == 0) return abs(x);
-  return select(less(abs(x), width), x * x * (0.5 / width), abs(x) - width / 2);
+  const Tensor near = less(abs(x), width);
+  return withSlopes(select(near, x * x * (0.5 / width), abs(x) - width / 2),
+                    {{x, select(near, x / width, sign(x))}});
 }
 
 Tensor poisson(Call& c) {

@@ -1,5 +1,6 @@
 // Python numbers: sizes, arithmetic on them, `.item()`, and assertions.
 
+#include "compiler/import/arithmetic.h"
 #include "compiler/import/expression.h"
 #include "compiler/import/op_table.h"
 #include "llvm/ADT/StringExtras.h"
@@ -35,8 +36,12 @@ Object constrainRange(Call& c) {
 
 void addOperators(OpTable& table, llvm::StringRef module, llvm::StringRef names) {
   for (const llvm::StringRef name : llvm::split(names, ' ')) {
-    table.addExactly((module + "." + name).str(),
-                     [name](Call& c) { return applyOperator(c.context(), name, c.arguments()); });
+    table.addExactly((module + "." + name).str(), [name](Call& c) {
+      if (llvm::is_contained({"truediv", "floordiv", "mod"}, name) && c.arguments().size() == 2) {
+        requireDivisor(c.context(), c.arguments()[1], c.builder().getF64Type(), 1);
+      }
+      return applyOperator(c.context(), name, c.arguments());
+    });
   }
 }
 

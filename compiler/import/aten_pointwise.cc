@@ -18,7 +18,6 @@ using T = const Tensor&;
 using Unary = Tensor (*)(T);
 using Binary = Tensor (*)(T, T);
 using llvm::StringRef;
-using std::numbers::ln10;
 using std::numbers::ln2;
 using std::numbers::pi;
 
@@ -45,7 +44,10 @@ void addBinary(OpTable& table, StringRef names, Binary function) {
 void addComparison(OpTable& table, StringRef names, Binary function) {
   table.add(names, [function](Call& c) {
     const mlir::Type type = c.commonType({"self", "other"});
-    return function(c.operandAs("self", type), c.operandAs("other", type));
+    const Tensor a = c.operandAs("self", type);
+    const Tensor b = c.operandAs("other", type);
+    // In place, the result may be a float.
+    return withZeroGradient(cast(function(a, b), c.element()), {a, b});
   });
 }
 
@@ -61,12 +63,26 @@ Tensor scaled(Call& c, T x, StringRef factor) {
   return !c.has(factor) || c[factor].literal() == 1 ? x : x * c.operand(factor);
 }
 
+// The second argument, which among integers must not be 0.
+Tensor divisor(Call& c) {
+  if (!isFloat(c.element())) {
+    requireDivisor(c.context(), c[c.nameAt(1)], c.element(), c.first().elements());
+  }
+  return c.operand(c.nameAt(1));
+}
+
+Tensor floorQuotient(Call& c) {
+  const Tensor b = divisor(c);
+  return c.withUnsureLayout(floorDivide(c.first(), b), /*elementwise=*/true);
+}
+
 Tensor divide(Call& c) {
-  const Tensor a = c.first();
-  const Tensor b = c.operand("other");
   const std::string mode = c.text("rounding_mode");
-  if (mode == "floor") return floorDivide(a, b);
-  return mode == "trunc" && isFloat(a.element()) ? detach(trunc(a / b)) : a / b;
+  if (mode == "floor") return floorQuotient(c);
+  const Tensor a = c.first();
+  const Tensor b = divisor(c);
+  if (mode != "trunc" || !isFloat(a.element())) return a / b;
+  return withZeroGradient(detach(trunc(a / b)), {a, b});
 }
 
 Tensor raise(Call& c) {
@@ -83,7 +99,18 @@ Tensor clamp(Call& c) {
     if (std::isnan(c[name].literal().value_or(NAN))) beyond = beyond | isNan(bound);
     x = select(beyond, bound, x);
   }
-  return x;
+  if (!isFloat(x.element())) return x;
+
+  // A NaN gets no gradient, and nor does a lower bound that equals the upper one.
+  const Tensor given = c.first();
+  const Tensor low = c.operand("min", -kInfinity);
+  const Tensor high = c.operand("max", kInfinity);
+  Tensor inside = c.has("min") ? lessEqual(low, given) : lessEqual(given, high);
+  if (c.has("min") && c.has("max")) inside = inside & lessEqual(given, high);
+  const Tensor below = c.has("max") ? less(given, low) & less(low, high) : less(given, low);
+  const Tensor above = less(high, given) | less(high, low);
+  return straightThrough(x,
+                         select(inside, given, 0) + select(below, low, 0) + select(above, high, 0));
 }
 
 Tensor roundToDecimals(Call& c) {
@@ -93,18 +120,66 @@ Tensor roundToDecimals(Call& c) {
 }
 
 Tensor logit(Call& c) {
-  Tensor x = c.first();
-  if (c.has("eps")) x = atMost(atLeast(x, c.real("eps")), 1 - c.real("eps"));
-  return log(x / (1 - x));
+  const Tensor given = c.first();
+  const double least = c.real("eps", -1);
+  if (least < 0) {
+    const Tensor outside = less(given, 0) | less(1, given);
+    return withSlopes(log(given / (1 - given)),
+                      {{given, select(outside, NAN, 1 / (given * (1 - given)))}});
+  }
+  const Tensor x = select(less(given, least), least, atMost(given, 1 - least));
+  const Tensor outside = less(given, least) | less(1 - least, given);
+  return withSlopes(log(x / (1 - x)), {{given, select(outside, 0, 1 / (x * (1 - x)))}});
 }
 
 Tensor sinc(T x) {
-  const Tensor angle = select(equal(x, 0), 1, x * pi);
-  return select(equal(x, 0), 1, sin(angle) / angle);
+  const Tensor zero = equal(x, 0);
+  const Tensor angle = x * pi;
+  return withSlopes(select(zero, 1, sin(angle) / angle),
+                    {{x, select(zero, 0, (angle * cos(angle) - sin(angle)) / (angle * x))}});
 }
 
-Tensor logAddExp(T a, T b) {
-  return maximum(a, b) + log1p(exp(-abs(select(equal(a, b), 0, a - b))));
+// exp(|x|) / 2, which is finite for a little longer than exp(|x|).
+Tensor halfExponential(T x) {
+  const Tensor root = exp(abs(x) * 0.5);
+  return root * 0.5 * root;
+}
+
+Tensor hyperbolicSine(T x) {
+  // From here on exp(-|x|) is lost in the rounding, even of float64.
+  constexpr double kLarge = 20;
+  return select(less(abs(x), kLarge), (expm1(x) - expm1(-x)) * 0.5,
+                copysign(halfExponential(x), x));
+}
+
+Tensor hyperbolicCosine(T x) {
+  const Tensor half = halfExponential(x);
+  return half + 0.25 / half;
+}
+
+// Exact at the powers of the base, since models take its floor. For float32, double precision is
+// enough for that.
+Tensor logarithm(T x, double base) {
+  const Tensor wide = cast(x, x.builder().getF64Type());
+  Tensor value = log(wide) / std::log(base);
+  if (x.element().isF64()) value = select(equal(pow(base, round(value)), x), round(value), value);
+  return withSlopes(cast(value, x.element()), {{x, 1 / (x * std::log(base))}});
+}
+
+// Scaled by the longer side, so that no square overflows.
+Tensor hypotenuse(T a, T b) {
+  const Tensor longer = maximum(abs(a), abs(b));
+  const Tensor ratio = minimum(abs(a), abs(b)) / longer;
+  const Tensor length = select(isInfinite(a) | isInfinite(b), kInfinity,
+                               select(equal(longer, 0), 0, longer * sqrt(ratio * ratio + 1)));
+  return withSlopes(length, {{a, a / length}, {b, b / length}});
+}
+
+// log(exp(rate*a) + exp(rate*b)) / rate
+Tensor logAddExp(T a, T b, double rate) {
+  const Tensor lead = (a - b) * rate;
+  return withSlopes(maximum(a, b) + log1p(exp(-abs(select(equal(a, b), 0, lead)))) / rate,
+                    {{a, sigmoid(lead)}, {b, sigmoid(-lead)}});
 }
 
 // From the nearer end, so that a weight of 0 or 1 gives that end exactly.
@@ -149,7 +224,7 @@ Tensor isIn(Call& c) {
 void addFunctions(OpTable& table) {
   addUnary(table, "abs absolute", abs);
   addUnary(table, "neg negative", [](T x) { return -x; });
-  addUnary(table, "sign sgn", sign);
+  addUnary(table, "sign sgn", [](T x) { return withZeroGradient(sign(x), x); });
   addUnary(table, "square", [](T x) { return x * x; });
   addUnary(table, "reciprocal", [](T x) { return 1 / x; });
   addUnary(table, "sqrt", sqrt);
@@ -158,8 +233,8 @@ void addFunctions(OpTable& table) {
   addUnary(table, "exp2 special_exp2", [](T x) { return pow(2, x); });
   addUnary(table, "expm1 special_expm1", expm1);
   addUnary(table, "log", log);
-  addUnary(table, "log2", [](T x) { return log(x) / ln2; });
-  addUnary(table, "log10", [](T x) { return log(x) / ln10; });
+  addUnary(table, "log2", [](T x) { return logarithm(x, 2); });
+  addUnary(table, "log10", [](T x) { return logarithm(x, 10); });
   addUnary(table, "log1p special_log1p", log1p);
   addUnary(table, "sin", sin);
   addUnary(table, "cos", cos);
@@ -167,12 +242,15 @@ void addFunctions(OpTable& table) {
   addUnary(table, "asin arcsin", asin);
   addUnary(table, "acos arccos", acos);
   addUnary(table, "atan arctan", [](T x) { return atan2(x, 1); });
-  addUnary(table, "sinh", [](T x) { return (expm1(x) - expm1(-x)) * 0.5; });
-  addUnary(table, "cosh", [](T x) { return (exp(x) + exp(-x)) * 0.5; });
+  addUnary(table, "sinh",
+           [](T x) { return withSlopes(hyperbolicSine(x), {{x, hyperbolicCosine(x)}}); });
+  addUnary(table, "cosh",
+           [](T x) { return withSlopes(hyperbolicCosine(x), {{x, hyperbolicSine(x)}}); });
   addUnary(table, "tanh", tanh);
   addUnary(table, "asinh arcsinh", asinh);
   addUnary(table, "acosh arccosh", acosh);
-  addUnary(table, "atanh arctanh", [](T x) { return (log1p(x) - log1p(-x)) * 0.5; });
+  addUnary(table, "atanh arctanh",
+           [](T x) { return withSlopes((log1p(x) - log1p(-x)) * 0.5, {{x, 1 / (1 - x * x)}}); });
   addUnary(table, "sinc special_sinc", sinc);
   addUnary(table, "sigmoid special_expit", sigmoid);
   addUnary(table, "erf special_erf", erf);
@@ -203,23 +281,30 @@ void addArithmetic(OpTable& table) {
       "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode divide.Tensor divide.Scalar "
       "divide.Tensor_mode true_divide.Tensor true_divide.Scalar",
       divide);
-  addBinary(table, "floor_divide floor_divide.Scalar floor_divide_.Tensor", floorDivide);
-  addBinary(table, "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", floorRemainder);
-  addBinary(table, "fmod.Tensor fmod.Scalar", [](T a, T b) { return a % b; });
+  table.add("floor_divide floor_divide.Scalar floor_divide_.Tensor", floorQuotient);
+  table.add("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", [](Call& c) {
+    const Tensor b = divisor(c);
+    return floorRemainder(c.first(), b);
+  });
+  table.add("fmod.Tensor fmod.Scalar", [](Call& c) {
+    const Tensor b = divisor(c);
+    return c.first() % b;
+  });
   table.add(
       "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar pow_.Tensor float_power.Tensor_Scalar "
       "float_power.Tensor_Tensor",
       raise);
   addBinary(table, "atan2 arctan2", [](T a, T b) { return atan2(a, b); });
-  addBinary(table, "copysign.Tensor copysign.Scalar", [](T a, T b) { return copysign(a, b); });
-  addBinary(table, "hypot", [](T a, T b) {
-    const mlir::Type wide = a.builder().getF64Type();
-    return cast(sqrt(power(cast(a, wide), 2) + power(cast(b, wide), 2)), a.element());
+  table.add("copysign.Tensor copysign.Scalar", [](Call& c) {
+    return c.withUnsureLayout(copysign(c.first(), c.operand("other")), /*elementwise=*/true);
   });
+  addBinary(table, "hypot", hypotenuse);
   addBinary(table, "ldexp.Tensor", [](T a, T b) { return a * pow(2, b); });
-  addBinary(table, "logaddexp", logAddExp);
-  addBinary(table, "logaddexp2", [](T a, T b) { return logAddExp(a * ln2, b * ln2) / ln2; });
-  addBinary(table, "xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other special_xlogy", xLogY);
+  addBinary(table, "logaddexp", [](T a, T b) { return logAddExp(a, b, 1); });
+  addBinary(table, "logaddexp2", [](T a, T b) { return logAddExp(a, b, ln2); });
+  table.add("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other special_xlogy", [](Call& c) {
+    return c.withUnsureLayout(xLogY(c.first(), c.operand("other")), /*elementwise=*/true);
+  });
   table.add("lerp.Scalar lerp.Tensor", interpolate);
   table.add("addcmul", [](Call& c) {
     return c.first() + scaled(c, c.operand("tensor1"), "value") * c.operand("tensor2");

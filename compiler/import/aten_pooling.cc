@@ -25,6 +25,12 @@ Tensor positions(const Tensor& x, int64_t places) {
   return broadcastTo(reshape(iota(x.builder(), product(shape)), shape), x.shape());
 }
 
+// PyTorch pools no empty axis, even one that padding would fill.
+Tensor pooledInput(Call& c, int64_t places) {
+  requireElements(c.context(), c.self(), axisRange(-places, 0), "a pool");
+  return channelsLast(c.self(), places);
+}
+
 // The largest of each window and its position, given a function that lays out the windows along a
 // new last axis.
 Tensors largest(const Tensor& x, int64_t places,
@@ -34,9 +40,16 @@ Tensors largest(const Tensor& x, int64_t places,
       : isUnsigned(x.element())
           ? 0
           : static_cast<double>(llvm::minIntN(x.element().getIntOrFloatBitWidth()));
-  const Extreme best = firstExtreme(windowsOf(x, least), Reduction::Max, -1);
-  const Tensor position = gather(windowsOf(positions(x, places), 0), best.index, -1, x.rank());
-  return {channelsFirst(best.value, places), channelsFirst(position, places)};
+  const Tensor values = windowsOf(x, least);
+  const Tensor best = firstExtreme(values, Reduction::Max, -1).value;
+  // The position is that of the first largest, or of the last NaN, and never that of padding.
+  // Counted from 1 here, so that padding has 0.
+  const Tensor numbers = windowsOf(positions(x, places) + 1, 0);
+  const Tensor isBest = equal(values, unsqueeze(best, -1)) & less(0, numbers);
+  const Tensor first = reduce(select(isBest, numbers, 0x1p62), Reduction::Min, -1);
+  const Tensor lastNan = reduce(select(isNan(values), numbers, 0), Reduction::Max, -1);
+  const Tensor position = select(isNan(best), lastNan, first) - 1;
+  return {channelsFirst(best, places), channelsFirst(position, places)};
 }
 
 // ---------------------------------------------------------------------------------- fixed pools
@@ -94,24 +107,34 @@ Tensor globalAverage(const Tensor& x, int64_t places) {
   return channelsFirst(keepAxes(mean(y, axes), y, axes), places);
 }
 
-Tensors globalMax(const Tensor& x, int64_t places) {
-  const Extreme best =
-      firstExtreme(flatten(channelsLast(x, places), -places - 1, -2), Reduction::Max, -2);
+Tensors globalMax(Call& c, int64_t places) {
+  const Tensor x = flatten(pooledInput(c, places), -places - 1, -2);
+  const Extreme best = firstExtreme(x, Reduction::Max, -2);
+  const Tensor lastNan =
+      reduce(select(isNan(x), iota(c.builder(), x.shape(), -2), 0), Reduction::Max, -2);
   const Axes axes = axisRange(-places, 0);
-  return {keepAxes(best.value, x, axes), keepAxes(best.index, x, axes)};
+  return {keepAxes(best.value, c.self(), axes),
+          keepAxes(maximum(best.index, lastNan), c.self(), axes)};
 }
 
 Tensors maxPool(Call& c, int64_t places) {
-  if (coversAll(c, places)) return globalMax(c.self(), places);
+  if (coversAll(c, places)) return globalMax(c, places);
   const Window window(c, places);
-  return largest(channelsLast(c.self(), places), places,
-                 [&](const Tensor& x, double fill) { return window.over(x, fill, fill); });
+  Tensors results = largest(pooledInput(c, places), places, [&](const Tensor& x, double fill) {
+    return window.over(x, fill, fill);
+  });
+  if (places == 1) results[0] = c.withUnsureLayout(results[0]);
+  return results;
 }
 
 Tensor averagePool(Call& c, int64_t places) {
   if (coversAll(c, places)) return globalAverage(c.self(), places);
   const Window window(c, places);
-  const Tensor x = channelsLast(c.self(), places);
+  const Tensor x = pooledInput(c, places);
+  for (int64_t i = 0; places == 3 && i < places; ++i) {
+    c.context().require(lessEqual(window.sizes[i], c.self().dim(i - places)),
+                        "the kernel of avg_pool3d must fit in its input without the padding");
+  }
   const Tensor all = window.over(x, 0, 0);
   const bool countsPadding = c.flag("count_include_pad", true);
   if (c.has("divisor_override")) {
@@ -160,7 +183,7 @@ Shape outputSizes(Call& c, int64_t places) {
 Tensor adaptiveAverage(Call& c, int64_t places) {
   const Shape counts = outputSizes(c, places);
   if (product(counts) == 1) return globalAverage(c.self(), places);
-  Tensor x = channelsLast(c.self(), places);
+  Tensor x = pooledInput(c, places);
   for (int64_t i = 0; i < places; ++i) {
     const int64_t axis = x.rank() - 1 - places + i;
     if (const std::optional<Size> length = exactDiv(x.dim(axis), counts[i])) {
@@ -177,8 +200,8 @@ Tensor adaptiveAverage(Call& c, int64_t places) {
 
 Tensors adaptiveMax(Call& c, int64_t places) {
   const Shape counts = outputSizes(c, places);
-  if (product(counts) == 1) return globalMax(c.self(), places);
-  return largest(channelsLast(c.self(), places), places, [&](Tensor x, double) {
+  if (product(counts) == 1) return globalMax(c, places);
+  return largest(pooledInput(c, places), places, [&](Tensor x, double) {
     const int64_t first = x.axis(-places - 1);
     for (int64_t i = 0; i < places; ++i) {
       // A short bin repeats its last member, which cannot change the first largest.
@@ -241,7 +264,8 @@ void addPoolingRules(OpTable& table) {
     table.add("adaptive_max_pool" + d, [places](Call& c) { return adaptiveMax(c, places); });
     if (places == 1) continue;
     table.add("_adaptive_avg_pool" + d, adaptive);
-    table.add("max_unpool" + d, [places](Call& c) { return maxUnpool(c, places); });
+    table.add("max_unpool" + d,
+              [places](Call& c) { return c.withUnsureLayout(maxUnpool(c, places)); });
   }
   table.add("im2col", toPatches);
   table.add("col2im", fromPatches);

@@ -1,5 +1,6 @@
 // Matrix products, einsum and convolutions.
 
+#include "compiler/import/arithmetic.h"
 #include "compiler/import/axes.h"
 #include "compiler/import/op_table.h"
 #include "llvm/ADT/StringExtras.h"
@@ -25,7 +26,7 @@ Tensor multiply(const Tensor& a, const Tensor& b) {
 // beta*self + alpha*product. A beta of 0 hides even a NaN.
 Tensor addProduct(Call& c, Tensor product) {
   if (c.real("alpha", 1) != 1) product = product * c.operand("alpha");
-  if (c.real("beta", 1) == 0) return product;
+  if (c.real("beta", 1) == 0) return withZeroGradient(product, c.self());
   return product + (c.real("beta", 1) == 1 ? c.first() : c.first() * c.operand("beta"));
 }
 
@@ -147,7 +148,12 @@ Axes readSubscripts(StringRef text, int64_t unnamed) {
   return labels;
 }
 
-Tensor einsumOf(std::string equation, const Tensors& operands) {
+struct Equation {
+  llvm::SmallVector<Axes> inputs;
+  Axes output;
+};
+
+Equation readEquation(std::string equation, const Tensors& operands) {
   std::erase(equation, ' ');
   const auto [left, right] = StringRef(equation).split("->");
   llvm::SmallVector<StringRef> terms;
@@ -167,7 +173,16 @@ Tensor einsumOf(std::string equation, const Tensors& operands) {
       if (label < 0 || count == 1) output.push_back(label);
     }
   }
-  return einsum(operands, inputs, output);
+  return {inputs, output};
+}
+
+// With one operand and nothing to sum, it is a view.
+Tensor einsumOf(Call& c, const std::string& text, const Tensors& operands) {
+  const Equation equation = readEquation(text, operands);
+  const Tensor result = einsum(operands, equation.inputs, equation.output);
+  auto isKept = [&](int64_t label) { return llvm::is_contained(equation.output, label); };
+  return operands.size() == 1 && llvm::all_of(equation.inputs[0], isKept) ? result
+                                                                          : c.inOwnMemory(result);
 }
 
 Tensor tensorDot(const Tensor& a, const Tensor& b, const Axes& ofA, const Axes& ofB) {
@@ -236,7 +251,11 @@ Tensor convolve(Call& c, bool transposed) {
     // Output padding of a whole stride or more stands for further inputs of 0.
     const Size last = (x.dim(i + 2) - 1) * window.strides[i];
     extents.push_back(last + reach + 1 + extra[i] - 2 * window.padding[i]);
-    if (transposed) x = pad(x, i + 2, 0, x.dim(i + 2) + floorDiv(extra[i], window.strides[i]));
+    if (transposed) {
+      c.context().require(lessEqual(1, extents.back()),
+                          "the padding of a transposed convolution must leave a result");
+      x = pad(x, i + 2, 0, x.dim(i + 2) + floorDiv(extra[i], window.strides[i]));
+    }
   }
 
   x = transposed ? transposedConvolution(x, filter, extents, window)
@@ -265,7 +284,8 @@ void addProductRules(OpTable& table) {
   table.add("linalg_cross", cross);
   table.add("kron", [](Call& c) { return kronecker(c.first(), c.operand("other")); });
 
-  table.add("einsum", [](Call& c) { return einsumOf(c.text("equation"), c.tensors("tensors")); });
+  table.addView("einsum",
+                [](Call& c) { return einsumOf(c, c.text("equation"), c.tensors("tensors")); });
   table.add("tensordot", [](Call& c) {
     return tensorDot(c.self(), c.tensor("other"), c.integers("dims_self"),
                      c.integers("dims_other"));
@@ -275,7 +295,7 @@ void addProductRules(OpTable& table) {
     return tensorDot(c.first(), c.operand("other"), last, last);
   });
   table.add("bilinear", [](Call& c) {
-    return plusBias(c, einsumOf("...i,oij,...j->...o",
+    return plusBias(c, einsumOf(c, "...i,oij,...j->...o",
                                 {c.tensor("input1"), c.tensor("weight"), c.tensor("input2")}));
   });
 

@@ -34,6 +34,11 @@ Tensors roundToGrid(Call& c, const Tensor& scale, const Tensor& zero, bool fract
 
 Tensors fixedGrid(Call& c) {
   const bool fractional = c["zero_point"].isTensor() && isFloat(c.tensor("zero_point").element());
+  if (c.has("axis") && !fractional) {
+    const Tensor zero = c.operand("zero_point");
+    c.context().check(equal(clampLevel(c, zero), zero),
+                      "a zero point of fake quantisation must lie between quant_min and quant_max");
+  }
   return roundToGrid(c, gridParameter(c, "scale", channelAxis(c)),
                      gridParameter(c, "zero_point", channelAxis(c)), fractional);
 }

@@ -35,6 +35,15 @@ void addReduction(OpTable& table, StringRef names, Tensor (*function)(T, Over)) 
   table.add(names, [function](Call& c) { return kept(c, function(c.first(), reducedAxes(c))); });
 }
 
+StringRef extremeName(Reduction reduction) {
+  return reduction == Reduction::Max ? "a maximum" : "a minimum";
+}
+
+Tensor extremeOver(Call& c, Reduction reduction) {
+  requireElements(c.context(), c.self(), reducedAxes(c), extremeName(reduction));
+  return kept(c, reduce(c.self(), reduction, reducedAxes(c)));
+}
+
 Tensor logical(Call& c, Reduction reduction) {
   const Tensor truths = c.operandAs("self", c.builder().getI1Type());
   if (c["dim"].kind == Object::Kind::List && c["dim"].items.empty())
@@ -50,22 +59,36 @@ Tensor logSumExp(T x, Over axes) {
   return log(sum(exp(x - keepAxes(shift, x, axes)), axes)) + shift;
 }
 
-// And the mean.
-Tensors variance(Call& c) {
+// The variance or, with `root`, the standard deviation; and the mean.
+Tensors variance(Call& c, bool root) {
   const Tensor x = c.self();
   const Axes axes = reducedAxes(c);
-  const Tensor centre = mean(x, axes);
+  // In double precision, so that the mean of equal numbers is that number.
+  const mlir::Type f64 = c.builder().getF64Type();
+  const Tensor centre = cast(mean(cast(x, f64), axes), x.element());
   const Tensor deviation = x - keepAxes(detach(centre), x, axes);
-  const Tensor squares = sum(deviation * deviation, axes);
   const double correction = c.real("correction", c.flag("unbiased", true) ? 1 : 0);
-  const Tensor freedom = relu(sizeLike(squares, extentOf(x, axes)) - correction);
-  return {kept(c, squares / freedom), kept(c, centre)};
+  auto average = [&](const Tensor& terms) {
+    const Tensor total = sum(terms, axes);
+    return total / relu(sizeLike(total, extentOf(x, axes)) - correction);
+  };
+  if (!root) return {kept(c, average(deviation * deviation)), kept(c, centre)};
+  // The root may be in range where the squares are not.
+  const Tensor wide = cast(deviation, f64);
+  const Tensor value = cast(sqrt(average(wide * wide)), x.element());
+  const Tensor divisor = keepAxes(select(equal(value, 0), kInfinity, value), x, axes);
+  const Tensor path = average(deviation * detach(deviation / divisor));
+  return {kept(c, straightThrough(value, path)), kept(c, centre)};
 }
 
 // ---------------------------------------------------------------------------------------- norms
 
 Tensor norm(Call& c, StringRef order) {
-  return kept(c, vectorNorm(c.first(), c.real(order, 2), reducedAxes(c)));
+  const double p = c.real(order, 2);
+  if (p < 0 || std::isinf(p)) {
+    requireElements(c.context(), c.self(), reducedAxes(c), "a norm of infinite or negative order");
+  }
+  return kept(c, vectorNorm(c.first(), p, reducedAxes(c)));
 }
 
 // Over two axes, an order other than Frobenius's means a matrix norm.
@@ -94,11 +117,23 @@ Tensor pairwiseDistance(Call& c) {
   return c.flag("keepdim") ? unsqueeze(distance, -1) : distance;
 }
 
+// Unlike a norm's, the gradient goes whole to each of several largest gaps.
+Tensor allDistances(Call& c) {
+  const Tensor gaps = unsqueeze(c.tensor("x1"), -2) - unsqueeze(c.tensor("x2"), -3);
+  const double p = c.real("p", 2);
+  const Tensor distances = vectorNorm(gaps, p, -1);
+  if (p == 0) return withZeroGradient(distances, gaps);
+  if (!std::isinf(p)) return distances;
+  const Tensor largest = equal(abs(gaps), unsqueeze(distances, -1));
+  return straightThrough(distances, sum(select(largest, abs(gaps), 0), -1));
+}
+
 // ------------------------------------------------------------------------- extremes and sorting
 
 Tensors extremeAlong(Call& c, Reduction reduction) {
   const Tensor x = c.self();
   const bool whole = !c.has("dim") || x.rank() == 0;
+  requireElements(c.context(), x, reducedAxes(c), extremeName(reduction));
   const Extreme extreme = whole ? firstExtreme(reshape(x, x.elements()), reduction, 0)
                                 : firstExtreme(x, reduction, c.integer("dim"));
   return {kept(c, extreme.value), kept(c, extreme.index)};
@@ -120,6 +155,8 @@ Tensors topK(Call& c) {
   const Tensor x = c.selfWithAxis();
   const int64_t axis = c.integer("dim", -1);
   const bool largest = c.flag("largest", true);
+  c.context().require(lessEqual(c.size("k"), x.dim(axis)),
+                      "topk cannot take more elements than the axis has; lower k");
   if (c.size("k") != 1 || !largest) return ranked(x, axis, largest, 0, c.size("k"));
   const Extreme best = firstExtreme(x, Reduction::Max, axis);
   return {keepAxes(best.value, x, axis), keepAxes(best.index, x, axis)};
@@ -132,10 +169,11 @@ Tensors elementOfRank(Call& c, T x, int64_t axis, const Size& rank) {
 
 // The lower of two middle elements, unless there is a NaN.
 Tensors medianAlong(Call& c, T x, int64_t axis) {
-  const Tensor order = argsort(detach(x), axis, false);
-  const Tensor last = slice(order, axis, x.dim(axis) - 1, 1);
-  const Tensor middle = slice(order, axis, floorDiv(x.dim(axis) - 1, 2), 1);
-  const Tensor index = select(isNan(gatherAlong(x, last, axis)), last, middle);
+  requireElements(c.context(), x, axis, "a median");
+  const Tensor middle =
+      slice(argsort(detach(x), axis, false), axis, floorDiv(x.dim(axis) - 1, 2), 1);
+  const Extreme nan = firstExtreme(isNan(x), Reduction::Max, axis);
+  const Tensor index = select(keepAxes(nan.value, x, axis), keepAxes(nan.index, x, axis), middle);
   const Tensor value = gatherAlong(x, index, axis);
   return c.flag("keepdim") ? Tensors{value, index}
                            : Tensors{squeeze(value, axis), squeeze(index, axis)};
@@ -209,27 +247,23 @@ void addReductionRules(OpTable& table) {
   addReduction(table, "sum sum.dim_IntList", sum);
   addReduction(table, "mean mean.dim", mean);
   addReduction(table, "prod prod.dim_int", [](T x, Over axes) { return reduce(x, Product, axes); });
-  addReduction(table, "max amax", [](T x, Over axes) { return reduce(x, Max, axes); });
-  addReduction(table, "min amin", [](T x, Over axes) { return reduce(x, Min, axes); });
+  table.add("max amax", [](Call& c) { return extremeOver(c, Max); });
+  table.add("min amin", [](Call& c) { return extremeOver(c, Min); });
   addReduction(table, "logsumexp special_logsumexp", logSumExp);
   addReduction(table, "nansum", nanSum);
   addReduction(table, "nanmean", [](T x, Over axes) {
     return nanSum(x, axes) / sum(cast(equal(x, x), x.element()), axes);
   });
-  table.add("aminmax", [](Call& c) {
-    return Tensors{kept(c, reduce(c.self(), Min, reducedAxes(c))),
-                   kept(c, reduce(c.self(), Max, reducedAxes(c)))};
-  });
+  table.add("aminmax", [](Call& c) { return Tensors{extremeOver(c, Min), extremeOver(c, Max)}; });
   table.add("any any.dim any.dims", [](Call& c) { return logical(c, Max); });
   table.add("all all.dim all.dims", [](Call& c) { return logical(c, Min); });
   table.add("count_nonzero count_nonzero.dim_IntList",
             [](Call& c) { return sum(cast(notEqual(c.self(), 0), c.element()), reducedAxes(c)); });
   table.add("trace", [](Call& c) { return sum(diagonal(c.first(), 0, 1, 0), 0); });
-  table.add("var var.dim var.correction var_mean var_mean.dim var_mean.correction", variance);
-  table.add("std std.dim std.correction std_mean std_mean.dim std_mean.correction", [](Call& c) {
-    const Tensors both = variance(c);
-    return Tensors{flatSqrt(both[0]), both[1]};
-  });
+  table.add("var var.dim var.correction var_mean var_mean.dim var_mean.correction",
+            [](Call& c) { return variance(c, /*root=*/false); });
+  table.add("std std.dim std.correction std_mean std_mean.dim std_mean.correction",
+            [](Call& c) { return variance(c, /*root=*/true); });
 
   table.add("linalg_vector_norm", [](Call& c) { return norm(c, "ord"); });
   table.add("norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype frobenius_norm.dim",
@@ -241,10 +275,7 @@ void addReductionRules(OpTable& table) {
     const Tensor gap = c.first() - c.operand("other");
     return vectorNorm(gap, c.real("p", 2), allAxes(gap));
   });
-  table.add("cdist _cdist_forward", [](Call& c) {
-    const Tensor gaps = unsqueeze(c.tensor("x1"), -2) - unsqueeze(c.tensor("x2"), -3);
-    return vectorNorm(gaps, c.real("p", 2), -1);
-  });
+  table.add("cdist _cdist_forward", allDistances);
 
   table.add("max.dim", [](Call& c) { return extremeAlong(c, Max); });
   table.add("min.dim", [](Call& c) { return extremeAlong(c, Min); });

@@ -91,20 +91,14 @@ Tensor moveAxes(Call& c) {
   return transpose(x, order);
 }
 
-Tensor diagonalView(Call& c) {
-  const Tensor x = c.self();
-  int64_t outer = x.axis(c.integer("dim1", 0));
-  int64_t inner = x.axis(c.integer("dim2", 1));
-  int64_t offset = c.integer("offset", 0);
-  expect(std::ssize(c.selfMeta().strides) == x.rank(), "the archive records another rank");
-  auto stride = [&](int64_t axis) { return Size(c.selfMeta().strides[axis].hint.value_or(-1)); };
-  if (stride(outer).offset() < stride(inner).offset()) {
-    std::swap(outer, inner);
-    offset = -offset;
+// Unlike `flatten`, it copies elements that are evenly spaced but not adjacent.
+Tensor ravel(Call& c) {
+  const TensorMeta& meta = c.selfMeta();
+  bool spaced = false;
+  for (auto [extent, stride] : llvm::zip(meta.sizes, meta.strides)) {
+    if (extent.hint != 1) spaced = stride.hint != 1;
   }
-  const Tensor result = diagonal(x, outer, inner, offset);
-  if (stride(outer) != stride(inner) * x.dim(inner)) c.context().forbidWrites(result);
-  return result;
+  return flat(spaced ? c.copiedIfNeeded(c.self()) : c.self());
 }
 
 // --------------------------------------------------------------------------------------- slices
@@ -192,7 +186,11 @@ Tensors splitEvery(Call& c, const Size& extent) {
   Shape extents(c.resultCount(), extent);
   if (extents.empty()) return {};
   extents.back() = c.self().dim(axis) - extent * (std::ssize(extents) - 1);
-  c.context().require(lessEqual(extents.back(), extent),
+  // Unless the whole axis is empty, no piece is.
+  const Condition counts =
+      extents.size() == 1 ? allOf({})
+                          : anyOf({lessEqual(1, extents.back()), equal(c.self().dim(axis), 0)});
+  c.context().require(allOf({lessEqual(extents.back(), extent), counts}),
                       "the number of pieces was fixed at export");
   return piecesOf(c.self(), axis, extents);
 }
@@ -246,9 +244,12 @@ Tensors partsOf(Call& c, int64_t leastRank = 0) {
 
 // An empty vector joins with a tensor of any rank.
 Tensor join(Tensors parts, int64_t axis) {
-  const Tensor first = parts.front();
-  llvm::erase_if(parts, [](const Tensor& x) { return x.rank() == 1 && x.dim(0) == 0; });
-  return parts.empty() ? first : concatenate(parts, axis);
+  auto* empty = std::stable_partition(
+      parts.begin(), parts.end(), [](const Tensor& x) { return x.rank() != 1 || x.dim(0) != 0; });
+  if (empty == parts.end()) return concatenate(parts, axis);
+  const llvm::ArrayRef<Tensor> others(parts.begin(), empty);
+  return withZeroGradient(others.empty() ? parts.front() : concatenate(others, axis),
+                          {empty, parts.end()});
 }
 
 Tensor repeat(const Tensor& input, Shape times) {
@@ -324,7 +325,8 @@ void addViews(OpTable& table) {
   table.addView("reshape _unsafe_view",
                 [](Call& c) { return reshape(c.self(), withOpenExtent(c.sizes(c.nameAt(1)))); });
   table.addView("reshape_as", [](Call& c) { return reshape(c.self(), c.tensor("other").shape()); });
-  table.addView("flatten.using_ints ravel", [](Call& c) {
+  table.addView("ravel", ravel);
+  table.addView("flatten.using_ints", [](Call& c) {
     return flatten(withRank(c.self(), 1), c.integer("start_dim", 0), c.integer("end_dim", -1));
   });
   table.addView("unflatten.int", unflattenAxis);
@@ -366,7 +368,9 @@ void addViews(OpTable& table) {
   });
   table.addView("select.int",
                 [](Call& c) { return pick(c.self(), c.integer("dim"), selectedIndex(c)); });
-  table.addView("diagonal", diagonalView);
+  table.addView("diagonal", [](Call& c) {
+    return diagonal(c.self(), c.integer("dim1", 0), c.integer("dim2", 1), c.integer("offset", 0));
+  });
   table.addView("unfold", [](Call& c) {
     if (c.self().rank() == 0) return slice(flat(c.self()), 0, 0, c.size("size"));
     return windows(c.self(), c.integer("dimension"), c.integer("size"), c.integer("step"));

@@ -5,6 +5,7 @@
 #include "ops/padding.h"
 #include "ops/pointwise.h"
 #include "ops/size/facts.h"
+#include "ops/view_ops.h"
 #include "ops/views.h"
 
 namespace lockstep::pt2 {
@@ -74,13 +75,17 @@ Tensor diagonal(const Tensor& x, int64_t first, int64_t second, int64_t offset) 
   second = x.axis(second);
   expect(first != second, "a diagonal needs two different axes");
   const Size columns = x.dim(second);
+  if (!columns.isConstant() && x.dim(first).isConstant())
+    return diagonal(x, second, first, -offset);
   supportOnly(columns.isConstant(), "on a matrix whose size changes from step to step");
   const int64_t row = std::max<int64_t>(-offset, 0);
   const int64_t column = std::max<int64_t>(offset, 0);
   const Size count = Facts().simplify(max(min(x.dim(first) - row, columns - column), 0));
   const Tensor matrices = moveAxis(moveAxis(x, first, -1), second - (first < second ? 1 : 0), -1);
   const Size start = count == 0 ? 0 : columns * row + column;
-  return slice(flatten(matrices, -2, -1), -1, start, count, columns.offset() + 1);
+  const Tensor merged = flatten(matrices, -2, -1);
+  merged.value().getDefiningOp<ReshapeOp>().setDiagonal(true);
+  return slice(merged, -1, start, count, columns.offset() + 1);
 }
 
 Tensor checkedIndex(const Tensor& index, const Size& extent) {

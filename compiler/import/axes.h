@@ -27,8 +27,7 @@ Tensor keepAxes(const Tensor& reduced, const Tensor& x, llvm::ArrayRef<int64_t> 
 Tensor alongAxis(const Tensor& vector, const Tensor& x, int64_t axis);
 // Whether each place of a matrix has column - row <= `diagonal`.
 Tensor lowerTriangle(Builder& b, const Size& rows, const Size& columns, const Size& diagonal);
-// The elements with i[second] - i[first] == `offset`, along a new last axis. It shares memory only
-// if `second` lies directly inside `first`.
+// The elements with i[second] - i[first] == `offset`, along a new last axis. It is a view.
 Tensor diagonal(const Tensor& x, int64_t first, int64_t second, int64_t offset);
 
 // The user's indices as int64, checked to lie in [0, extent).

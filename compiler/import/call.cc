@@ -1,6 +1,7 @@
 #include "compiler/import/call.h"
 
 #include "ops/generators.h"
+#include "ops/view_ops.h"
 #include "ops/views.h"
 
 namespace lockstep::pt2 {
@@ -182,6 +183,33 @@ bool Call::resultShapesATensor() const {
     return extent.contains(found->second.expression);
   });
 }
+
+// --------------------------------------------------------------------------------------- memory
+
+Tensor Call::inOwnMemory(const Tensor& x) const {
+  return lockstep::copy(x, context_.memoryOrder(resultMeta()));
+}
+
+Tensor Call::copiedIfNeeded(const Tensor& x) const {
+  const Tensor result = inOwnMemory(x);
+  result.value().getDefiningOp<CopyOp>().setIfNeeded(true);
+  return result;
+}
+
+Tensor Call::withUnsureLayout(const Tensor& result, bool elementwise) const {
+  const Axes expected = elementwise ? context_.memoryOrder(resultMeta()) : Axes();
+  bool sure = true;
+  for (auto [input, value] : llvm::zip(node_.inputs, arguments_)) {
+    if (!value.isTensor() || value.tensor.rank() < 2) continue;
+    sure &= context_.memoryOrder(metaOf(input.second)) == expected;
+  }
+  if (sure) return result;
+  const Tensor marked = copy(result);
+  marked.value().getDefiningOp<CopyOp>().setUnsure(true);
+  return marked;
+}
+
+// ----------------------------------------------------------------------- for the graph importer
 
 bool Call::mayMisrecordRanks() const {
   auto differs = [&](const Argument& argument, const Object& value) {

@@ -76,6 +76,16 @@ class Call {
   // For an op whose results export records with the wrong rank.
   void distrustRecordedRanks() { distrusted_ = true; }
 
+  // ---- Memory
+
+  // `x` with memory of its own, in the result's layout. For an op that is a view only at times.
+  Tensor inOwnMemory(const Tensor& x) const;
+  // The copy that `contiguous` makes at the example's sizes, and may not make at others.
+  Tensor copiedIfNeeded(const Tensor& x) const;
+  // For an op whose result export lays out as PyTorch does only if the arguments are row-major, or
+  // for one that is `elementwise`, if they all lie as the result does.
+  Tensor withUnsureLayout(const Tensor& result, bool elementwise = false) const;
+
   // ---- For the graph importer
 
   // Whether the rule said so, or an argument comes from such an op and is still misrecorded.

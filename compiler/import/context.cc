@@ -6,6 +6,7 @@
 #include "ops/indexing.h"
 #include "ops/pointwise.h"
 #include "ops/program.h"
+#include "ops/reductions.h"
 #include "ops/views.h"
 
 namespace lockstep::pt2 {
@@ -89,6 +90,19 @@ void Context::require(const Condition& condition, const llvm::Twine& reason) {
   lockstep::require(builder_, condition, reason);
   required_.push_back(condition);
   facts_.assume(condition);
+}
+
+void Context::requireInTraining(const Condition& condition, const llvm::Twine& reason) {
+  if (facts_.proves(condition)) return;
+  builder_.make<RequireOp>({},
+                           {{"condition", condition},
+                            {"reason", builder_.getStringAttr(reason)},
+                            {"training", builder_.flag(true)}},
+                           {});
+}
+
+void Context::check(const Tensor& holds, const llvm::Twine& message) {
+  failUnless(reduce(holds, Reduction::Min, allAxes(holds)), builder_.getStringAttr(message));
 }
 
 std::optional<int64_t> Context::hint(const Size& size) const {
@@ -177,9 +191,6 @@ Tensor Context::uniform(TensorType type) {
 // --------------------------------------------------------------------------------------- memory
 
 void Context::write(const Tensor& target, const Tensor& value) {
-  for (mlir::Value view = target.value(); view; view = viewed(view)) {
-    supportOnly(!unwritable_.contains(view), "on the diagonal of axes that are apart in memory");
-  }
   const Tensor converted = cast(value, target.element());
   lockstep::write(gradEnabled_ ? target : detach(target),
                   gradEnabled_ ? converted : detach(converted));

@@ -43,6 +43,11 @@ class Context {
   const Facts& facts() const { return facts_; }
   // Checked at run time, and a fact from here on.
   void require(const Condition& condition, const llvm::Twine& reason);
+  // The same, but not in an evaluation plan, and so no fact.
+  void requireInTraining(const Condition& condition, const llvm::Twine& reason);
+  // The step fails with `message` unless every element of a boolean tensor is true. It takes a
+  // kernel and a collective, where `require` is free.
+  void check(const Tensor& holds, const llvm::Twine& message);
   void setHint(llvm::StringRef symbol, int64_t hint) { hints_[symbol] = hint; }
   // None for a size that depends on data.
   std::optional<int64_t> hint(const Size& size) const;
@@ -78,8 +83,6 @@ class Context {
   void write(const Tensor& target, const Tensor& value);
   // Whether anything so far wrote to the memory that `x` views.
   bool wasWritten(const Tensor& x) const;
-  // For what is a view in PyTorch and a copy here, so that a write to it would be lost.
-  void forbidWrites(const Tensor& x) { unwritable_.insert(x.value()); }
   // The axes from the outermost in memory; empty if the tensor is row-major.
   Axes memoryOrder(const TensorMeta& meta);
 
@@ -96,7 +99,7 @@ class Context {
   std::set<std::string> archiveExtents_;
   llvm::DenseMap<mlir::Value, Size> read_;
   llvm::DenseMap<mlir::Value, Mask> masks_;
-  llvm::DenseSet<mlir::Value> written_, unwritable_;
+  llvm::DenseSet<mlir::Value> written_;
   int64_t symbols_ = 0;
   int64_t streams_ = 0;
   bool gradEnabled_ = true;

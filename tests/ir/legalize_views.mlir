@@ -39,10 +39,13 @@ ls.program {recipe = "eval = true"} do {
 // -----
 
 // Copies, and reshapes that must copy, keep writes from the original. Two symbols are two sizes.
+// The sizes at which PyTorch would not copy are ruled out.
 // CHECK-LABEL: ls.program
 // CHECK-NEXT: %[[X:.*]] = ls.input {name = "x"}
 // CHECK-NEXT: ls.input
 // CHECK-NEXT: ls.input
+// CHECK-NEXT: ls.require {condition = <all(2 le b, 2 le a, 1 ne a*b)>
+// CHECK-NEXT: ls.require {condition = <all(2 le a, 2 le k, b ne k)>
 // CHECK-NEXT: ls.output %[[X]]
 ls.program do {
   %x = ls.input {name = "x"} : f32[a, b]
@@ -57,6 +60,27 @@ ls.program do {
   %flat = ls.reshape %left : f32[a, k] -> f32[a*k]
   ls.write %flat, %w : f32[a*k], f32[a*k]
   ls.output %x {name = "y"} : f32[a, b]
+}
+
+// -----
+
+// No size is ruled out if the other side of the copy is not read again, or if PyTorch always copies.
+// CHECK-LABEL: ls.program
+// CHECK-NOT: ls.require
+// CHECK: ls.output
+ls.program do {
+  %x = ls.input {name = "x"} : f32[a, b]
+  %v = ls.input {name = "v"} : f32[b, a]
+  %t = ls.transpose %x {order = [1, 0]} : f32[a, b] -> f32[b, a]
+  %dense = ls.copy %t {if_needed} : f32[b, a]
+  ls.write %dense, %v : f32[b, a], f32[b, a]
+  %y = ls.input {name = "y"} : f32[2, 3]
+  %w = ls.input {name = "w"} : f32[6]
+  %u = ls.transpose %y {order = [1, 0]} : f32[2, 3] -> f32[3, 2]
+  %flat = ls.reshape %u : f32[3, 2] -> f32[6]
+  ls.write %flat, %w : f32[6], f32[6]
+  ls.output %dense {name = "dense"} : f32[b, a]
+  ls.output %y {name = "y"} : f32[2, 3]
 }
 
 // -----
@@ -117,4 +141,19 @@ ls.program do {
   %b = ls.broadcast %x {axes = [0]} : f32[4] -> f32[n, 4]
   // expected-error @+1 {{cannot write to a view in which elements share memory}}
   ls.write %b, %v : f32[n, 4], f32[n, 4]
+}
+
+// -----
+
+// Doubt about a layout passes through pointwise ops.
+ls.program do {
+  %x = ls.input {name = "x"} : f32[2, 3]
+  %v = ls.input {name = "v"} : f32[6]
+  %laid = ls.copy %x {unsure} : f32[2, 3]
+  %y = ls.exp %laid : f32[2, 3]
+  // expected-error @+2 {{a later write depends on whether this reshape copies}}
+  // expected-note @+1 {{clone()}}
+  %flat = ls.reshape %y : f32[2, 3] -> f32[6]
+  ls.write %flat, %v : f32[6], f32[6]
+  ls.output %y {name = "y"} : f32[2, 3]
 }
