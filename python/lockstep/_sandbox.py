@@ -36,11 +36,12 @@ class Sandbox:
             return module(*arguments[0], **arguments[1]), state
 
     def states(self) -> dict[str, Tensor]:
-        """What is now in the place of each tensor that the graph takes."""
-        registered = registered_tensors(self._trace.model)
+        """What is now in the place of each tensor that the graph takes and keeps up to date."""
+        registered, lost = registered_tensors(self._trace.model), self._trace.assignments.lost()
         return {
             name: registered.get(name, self._kept[id(x)].current() if id(x) in self._kept else x)
             for name, x in self._trace.tensors.items()
+            if name not in lost
         }
 
 

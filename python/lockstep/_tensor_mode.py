@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from lockstep._aliases import as_part_of, keeping_versions, memory_of, overlap
 from lockstep._errors import ExportError
@@ -61,16 +62,48 @@ def inference_mode_as_no_grad() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _untraced() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@contextlib.contextmanager
+def _protected(tensor: Tensor) -> Iterator[None]:
+    """The tracer really does some arithmetic on tensors that it has not replaced, `count += 1` included."""
+    with _untraced():
+        before, version = tensor.detach().clone(), _version(tensor)
+    with keeping_versions([tensor]):
+        try:
+            yield
+        finally:
+            with _untraced():
+                if version != _version(tensor):
+                    tensor.data.copy_(before)
+
+
 class ModelTensors(TorchFunctionMode):
-    """`real` has the model's registered tensors, and `traced` what stands for them now."""
+    """`real` has the model's registered tensors, and `traced` what stands for them now.
+
+    Python can read the values of any other tensor, unless its identity is among the `hidden`.
+    """
 
     def __init__(
-        self, real: Mapping[str, Tensor], traced: Mapping[str, Tensor], weights: set[str], is_one: Callable[[Any], bool]
+        self,
+        real: Mapping[str, Tensor],
+        traced: Mapping[str, Tensor],
+        weights: set[str],
+        hidden: set[int],
+        is_one: Callable[[Any], bool],
     ) -> None:
         super().__init__()
         self.others: dict[int, Tensor] = {}  # the unregistered tensors that forward has used
         self.undo = contextlib.ExitStack()
-        self._is_one = is_one
+        self._hidden, self._is_one = hidden, is_one
         self._traced = {id(real[name]): traced[name] for name in real}
         self._real = {id(traced[name]): real[name] for name in real}
         self._names = {id(real[name]): name for name in reversed(list(real))}
@@ -79,6 +112,7 @@ class ModelTensors(TorchFunctionMode):
         for weight in sorted((real[name] for name in real if name in weights), key=lambda x: not x.requires_grad):
             self._owners[memory_of(weight)].append(weight)
         self._parts: dict[int, Callable[[], Tensor] | None] = {}
+        self._versions: dict[int, int] = {}  # of the others, at first
         self._requires_grad: dict[int, bool] = {}  # as forward has set it
 
     def original(self, thing: Any) -> Any:
@@ -86,7 +120,7 @@ class ModelTensors(TorchFunctionMode):
         return self._real.get(id(thing), thing)
 
     def is_alias(self, tensor: Tensor) -> bool:
-        return self._part_of_weight(self.original(tensor)) is not None
+        return bool(self._weights_under(self.original(tensor)))
 
     def refuse_array_on_weight(self, name: str, array: np.ndarray[Any, Any]) -> None:
         for memory, owners in self._owners.items():
@@ -95,6 +129,10 @@ class ModelTensors(TorchFunctionMode):
                     f"forward reads '{name}', a NumPy array on the memory of '{self._names[id(owners[0])]}', and a "
                     "plan would keep its first values; read the tensor itself"
                 )
+
+    def written_in_sight(self) -> set[int]:
+        """The identities of the others that forward changes, although Python could have taken their values."""
+        return {key for key, version in self._versions.items() if _version(self.others[key]) != version} - self._hidden
 
     def refuse_unfrozen(self) -> None:
         for key, required in self._requires_grad.items():
@@ -113,7 +151,7 @@ class ModelTensors(TorchFunctionMode):
             self._requires_grad[id(self.original(args[0]))] = args[1] if args[1:] else kwargs.get("requires_grad", True)
             return args[0]
         given = args
-        args, kwargs = pytree.tree_map_only(Tensor, self._resolve, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(Tensor, self.resolve, (args, kwargs))
         if func == _TENSOR.data.__get__:
             return args[0].detach()
         if func == _TENSOR.data.__set__:
@@ -125,7 +163,7 @@ class ModelTensors(TorchFunctionMode):
         result = func(*args, **kwargs)
         return given[0] if args and result is args[0] else result
 
-    def _resolve(self, tensor: Tensor) -> Tensor:
+    def resolve(self, tensor: Tensor) -> Tensor:
         real: Tensor = self.original(tensor)
         # Variable() makes a meta tensor of a traced one.
         if id(real) not in self._traced and (isinstance(real, FakeTensor) or real.is_meta):
@@ -134,19 +172,21 @@ class ModelTensors(TorchFunctionMode):
             return part()
         if id(real) not in self._traced:
             if id(real) not in self.others:
-                self.others[id(real)] = real
-                self.undo.enter_context(keeping_versions([real]))
-            return real
+                self.others[id(real)], self._versions[id(real)] = real, _version(real)
+                self.undo.enter_context(_protected(real))
+            return real.detach() if id(real) in self._hidden else real
         traced = self._traced[id(real)]
         return traced if self._requires_grad.get(id(real), True) else traced.detach()
+
+    def _weights_under(self, real: Tensor) -> list[Tensor]:
+        memory = 0 if id(real) in self._weights else memory_of(real)
+        return [owner for owner in self._owners[memory] if overlap(real, owner)] if memory else []
 
     def _part_of_weight(self, real: Tensor) -> Callable[[], Tensor] | None:
         """The compiler sees for itself which weights share memory, but not what else lies on theirs."""
         if id(real) not in self._parts:
             self._parts[id(real)] = None
-            memory = 0 if id(real) in self._weights else memory_of(real)
-            owners = [owner for owner in self._owners[memory] if overlap(real, owner)] if memory else []
-            if owners:
+            if owners := self._weights_under(real):
                 self._parts[id(real)] = self._read_from(real, owners)
                 self.others[id(real)] = real
         return self._parts[id(real)]
@@ -155,7 +195,7 @@ class ModelTensors(TorchFunctionMode):
         differentiable = alias.grad_fn is not None
         for owner in owners:
             if take := as_part_of(alias, owner):
-                return lambda: take(self._resolve(owner) if differentiable else self._resolve(owner).detach())
+                return lambda: take(self.resolve(owner) if differentiable else self.resolve(owner).detach())
         raise ExportError(
             f"this uses a tensor that shares memory with '{self._names[id(owners[0])]}' without being a part of it; "
             "compute it from the weights in forward, or clone it"

@@ -49,7 +49,7 @@ class Trace:
     batch_axes: dict[Place, int | None]
     sizes: SizeRules
     tensors: dict[str, Tensor]  # the model's own, under the names that the graph takes them by
-    anonymous: set[str]  # those of the names that mean nothing outside this graph
+    private: set[str]  # those of the names whose states in a plan stand for no tensor of the model
     reached: list[Tensor]  # every tensor that forward could change
     state: PythonState
     assignments: Assignments
@@ -127,8 +127,8 @@ def _switch_to_evaluation(model: nn.Module) -> None:
 class _Call:
     """Takes the place of the model's call, hooks included, while torch.export traces it."""
 
-    def __init__(self, model: nn.Module, evaluating: bool) -> None:
-        self.model, self.evaluating = model, evaluating
+    def __init__(self, model: nn.Module, evaluating: bool, hidden: set[int]) -> None:
+        self.model, self.evaluating, self._hidden = model, evaluating, hidden
         self.real, self.weights = registered_tensors(model), weight_names(model)
         self._own = {name: vars(model)[name] for name in _REPLACED if name in vars(model)}
         self.state, self.guards = PythonState(), GuardRecorder()
@@ -139,7 +139,9 @@ class _Call:
         model = self.model
         exporters = {name: vars(model).pop(name) for name in _REPLACED if name in vars(model)}
         vars(model).update(self._own)
-        self.tensors = ModelTensors(self.real, registered_tensors(model), self.weights, self.guards.is_one)
+        self.tensors = ModelTensors(
+            self.real, registered_tensors(model), self.weights, self._hidden, self.guards.is_one
+        )
         with (
             self.tensors.undo as undo,
             replaced(nn.modules.module, "_global_buffer_registration_hooks", self._buffer_hooks),
@@ -150,8 +152,9 @@ class _Call:
             with self.state.watching(model), self.tensors:
                 if self.evaluating:
                     _switch_to_evaluation(model)
-                # A copy, since forward may return a container that is about to be restored.
-                result = pytree.tree_map(lambda leaf: leaf, model._call_impl(*args, **kwargs))
+                result = model._call_impl(*args, **kwargs)
+            # This also copies a container of the model's, which is about to be restored.
+            result = pytree.tree_map_only(Tensor, self.tensors.resolve, result)
             for generator in self.state.drawn_from():
                 raise ExportError(f"forward draws from the generator '{generator}', {FROZEN_DRAW}")
             for iterator in self.state.iterators:
@@ -161,7 +164,30 @@ class _Call:
             if not self.evaluating:
                 self.tensors.refuse_unfrozen()
             self.assignments = keep_assignments(self.state, self.tensors, self.weights)
+            self.written = self.tensors.written_in_sight()
         return result
+
+
+def _export(call: _Call, arguments: Arguments, shapes: Any) -> torch.export.ExportedProgram:
+    model = call.model
+    try:
+        with (
+            TRACING,
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            _keeping_attributes(model),
+            _with_any_remainder(),
+            refusing_lost_calls(),
+            inference_mode_as_no_grad(),
+            carrying_backwards(),
+            marking_checkpoints(),
+        ):
+            vars(model)["_call_impl"] = call
+            if signature := Forward(model).spelled_out(arguments):
+                vars(model)["forward"] = _with_signature(model.forward, signature)
+            return torch.export.export(model, *arguments, dynamic_shapes=shapes, strict=False)
+    except Exception as error:
+        raise explained(error) from error
 
 
 def _name_constants(program: torch.export.ExportedProgram, call: _Call) -> tuple[dict[str, Tensor], set[str]]:
@@ -169,19 +195,20 @@ def _name_constants(program: torch.export.ExportedProgram, call: _Call) -> tuple
     known = {
         layout_of(x): (name, x) for name, x in reversed(call.state.tensors.values()) if id(x) in call.tensors.others
     }
-    tensors, anonymous, constants = dict(call.real), set(), {}
+    tensors, constants = dict(call.real), {}
+    private = {name for name, x in tensors.items() if call.tensors.is_alias(x)}
     for spec in program.graph_signature.input_specs:
         if spec.kind == InputKind.CONSTANT_TENSOR and spec.target is not None:
             value: Any = program.constants[spec.target]
             name, own = known.get(layout_of(value), ("", value))
             if not name or tensors.get(name, own) is not own or not value.numel():
                 name, own = f"{'eval.' * call.evaluating}{spec.target}", value
-                anonymous.add(name)
+                private.add(name)
             spec.target, tensors[name], constants[name] = name, own, own.detach()
     for name in program.constants.keys() - call.real.keys():
         del program.constants[name]
     program.constants.update(constants)
-    return tensors, anonymous
+    return tensors, private
 
 
 def _size_rules(program: torch.export.ExportedProgram, interface: Interface, recorder: GuardRecorder) -> SizeRules:
@@ -205,24 +232,9 @@ def trace(
     leaves = forward.leaves(arguments)
     arguments, shapes = _generalised(forward, arguments, _free_axes(leaves, dynamic, batch_axis), specialise)
     refuse_hooks(model)
-    try:
-        with (
-            TRACING,
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            _keeping_attributes(model),
-            _with_any_remainder(),
-            refusing_lost_calls(),
-            inference_mode_as_no_grad(),
-            carrying_backwards(),
-            marking_checkpoints(),
-        ):
-            call = vars(model)["_call_impl"] = _Call(model, evaluating)
-            if signature := forward.spelled_out(arguments):
-                vars(model)["forward"] = _with_signature(model.forward, signature)
-            program = torch.export.export(model, *arguments, dynamic_shapes=shapes, strict=False)
-    except Exception as error:
-        raise explained(error) from error
+    program = _export(call := _Call(model, evaluating, set()), arguments, shapes)
+    if call.written:  # Python may have built their first values into the graph.
+        program = _export(call := _Call(model, evaluating, call.written), arguments, shapes)
     # The example may be private, and the nodes' ancestry differs from run to run.
     program.example_inputs = None
     for module in program.graph_module.modules():
@@ -232,7 +244,7 @@ def trace(
     original = call.tensors.original
     call.state.replace_values(original)
     interface = interface_of(program, forward, arguments)
-    tensors, anonymous = _name_constants(program, call)
+    tensors, private = _name_constants(program, call)
     reached = [*call.real.values(), *call.tensors.others.values(), *(x for _, x in call.state.tensors.values())]
     rows = by_place(batch_axis, leaves, "batch_axis")
     return Trace(
@@ -244,7 +256,7 @@ def trace(
         {place: axis if axis is None else axis % leaves[place].dim() for place, axis in rows.items()},
         _size_rules(program, interface, call.guards),
         tensors,
-        anonymous,
+        private,
         list({id(original(x)): original(x) for x in reached}.values()),
         call.state,
         call.assignments,

@@ -215,7 +215,7 @@ class Trainer:
             raise Error(f"{cause}{fixed}; to free it, list it in lockstep.compile's `dynamic`") from None
 
     def _load(self, compiler: Compiler, traced: Trace, loans: Mapping[str, Home], general: bool) -> _Graph:
-        named = {name: tensor for name, tensor in traced.tensors.items() if name not in traced.anonymous}
+        named = {name: tensor for name, tensor in traced.tensors.items() if name not in traced.private}
         plan = self._pool.add(compiler.plan_for(traced), named, loans)
         if not any(name in loans for state in plan.of_kind("Seed") for name in state.names):
             self._pool.set_seed(plan, self._seed)

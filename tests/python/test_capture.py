@@ -59,7 +59,8 @@ def through_data(m, x):
 def assigned(m, x):
     loss = square(x * m.w + m.e + m.h + m.pair[0] - m.pair[1] + m.listed[0] + m.b - 2 * m.c)
     m.e = nn.Parameter(m.e + 1, requires_grad=False)
-    m.h = m.h + x.mean(0)
+    m.h = m.h + x.mean(0) + m.count
+    m.count += 1
     m.pair = m.pair[1], x.amax(0)
     m.listed[0] = m.listed[0] * 0.5
     m.b, m.c = x.mean(0), m.b
@@ -109,6 +110,7 @@ RIGHT = {
     assigned: {
         "e": lambda m: nn.Parameter(torch.ones(3), requires_grad=False),
         "h": lambda m: torch.zeros(3),
+        "count": lambda m: torch.tensor(0.0),
         "pair": lambda m: (torch.zeros(3), torch.ones(3)),
         "listed": lambda m: [torch.ones(3)],
         "c": buffer("c", lambda m: torch.zeros(3)),
@@ -134,6 +136,9 @@ def test_trains_and_evaluates_as_pytorch(body):
     assert vars(model).keys() == attributes.keys() and all(vars(model)[key] is attributes[key] for key in attributes)
     assert_close(dict(model.state_dict()), weights)
     assert all(parameter.grad is None for parameter in model.parameters())
+    model.load_state_dict(trainer.state_dict())
+    eager.model.train()
+    assert_same_steps(trainer, eager, data[:1])
 
 
 @pytest.mark.parametrize("body", [by_other_roads, on_a_weights_memory, assigned], ids=lambda body: body.__name__)
@@ -202,6 +207,10 @@ REFUSED = {
     "'array', a NumPy array on the memory of 'w'": (
         doing(lambda m, x: m.array.sum()),
         {"array": lambda m: m.w.detach().numpy()},
+    ),
+    "Python needs the value": (
+        lambda m, x: square(x * m.w * m.count.add_(1)) * (2 if float(m.count * 2) < 100 else 1),
+        {"count": lambda m: torch.tensor(0)},
     ),
     "calls torch.manual_seed": (doing(lambda m, x: torch.manual_seed(1)), {}),
     "torch.Generator of its own": (doing(lambda m, x: torch.rand(3, generator=torch.Generator())), {}),
