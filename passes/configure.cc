@@ -4,6 +4,7 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "ops/attention.h"
+#include "ops/core/location.h"
 #include "ops/normalization.h"
 #include "ops/views.h"
 #include "passes/passes.h"
@@ -76,8 +77,10 @@ void chooseAttention(Pass& pass) {
     b.moveBefore(op);
     const mlir::Value mask = op.getMask();
     const bool learned = mask && isFloat(typeOf(mask).getElement()) && trained.contains(mask);
+    // A GPU fuses only half precision.
+    const bool suits = !learned && !(recipe.isCuda() && keepsFloat32(op.getLoc()));
     op.replaceAllUsesWith(
-        (fused && !learned ? fuseAttention(b, op, recipe.isCuda()) : op.decompose(b)[0]).value());
+        (fused && suits ? fuseAttention(b, op, recipe.isCuda()) : op.decompose(b)[0]).value());
     op.erase();
   }
 }

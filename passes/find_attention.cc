@@ -5,6 +5,7 @@
 #include <limits>
 #include "ops/attention.h"
 #include "ops/contraction_ops.h"
+#include "ops/core/location.h"
 #include "ops/generators.h"
 #include "ops/matching.h"
 #include "ops/normalization_ops.h"
@@ -38,8 +39,9 @@ class Matcher {
 
   mlir::Value mask() const { return mask_; }
 
-  // Null unless the shapes suit the library.
+  // Null unless the shapes and the precision suit the library.
   Tensor fuse(bool half) {
+    if (half && (keepsFloat32(first_.getLoc()) || keepsFloat32(last_.getLoc()))) return {};
     const int64_t rank = last_.getType().rank();
     auto withHeads = [&](const Tensor& x) {
       return rank == 3 && x.rank() == 3 ? unsqueeze(x, 1) : x;

@@ -2,6 +2,7 @@
 
 #include "llvm/ADT/SetVector.h"
 #include "ops/core/addressing.h"
+#include "ops/core/location.h"
 #include "ops/generators.h"
 #include "ops/matching.h"
 #include "ops/padding.h"
@@ -65,6 +66,7 @@ void roundResidualSums(Pass& pass) {
       activations[op.getResult(0)].insert(op.getLoc());
       continue;
     }
+    if (keepsFloat32(op.getLoc())) continue;
     // The ops that autocast leaves in their operands' type.
     if (!llvm::isa<View>(op) &&
         !isOneOf(&op, {"add", "sub", "mul", "div", "neg", "relu", "select", "maximum", "minimum",

@@ -2,10 +2,12 @@
 // both directions. Everything else is computed in float32, and reads their results through casts
 // that fuse. So weights, reductions, normalisations and collectives keep their precision.
 //
-// A product that depends on no parameter, such as a table of rotary angles, is left alone.
+// A product that depends on no parameter, such as a table of rotary angles, is left alone. So is
+// whatever the model computes with autocast turned off.
 
 #include "ops/attention.h"
 #include "ops/core/addressing.h"
+#include "ops/core/location.h"
 #include "ops/pointwise.h"
 #include "passes/half_activations.h"
 #include "passes/passes.h"
@@ -46,7 +48,8 @@ void lowerPrecision(Pass& pass) {
   const llvm::DenseSet<Value> learned = computedFrom(pass.body(), isParameter);
   for (Operation* op : pass.ops()) {
     if (llvm::isa<FusedAttentionOp, AttentionGradientOp>(op) ||
-        (llvm::isa<LibraryCall>(op) && learned.contains(op->getResult(0)))) {
+        (llvm::isa<LibraryCall>(op) && learned.contains(op->getResult(0)) &&
+         !keepsFloat32(op->getLoc()))) {
       lower(pass.b, op, half);
     }
   }

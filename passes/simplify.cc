@@ -2,6 +2,7 @@
 // that drops what is no longer needed. An op is visited after its operands have settled, so one
 // walk is enough.
 
+#include "ops/core/location.h"
 #include "ops/repetition.h"
 #include "passes/passes.h"
 
@@ -70,6 +71,7 @@ void simplifyOps(Pass& pass) {
       }
     }
     if (const auto [earlier, fresh] = seen.insert(op); !fresh) {
+      if (keepsFloat32(op->getLoc())) (*earlier)->setLoc(keepingFloat32((*earlier)->getLoc()));
       op->replaceAllUsesWith(*earlier);
       op->erase();
     }

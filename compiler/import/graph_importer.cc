@@ -2,6 +2,7 @@
 
 #include "compiler/import/expression.h"
 #include "compiler/import/op_table.h"
+#include "llvm/Support/SaveAndRestore.h"
 #include "mlir/IR/Diagnostics.h"
 #include "ops/generators.h"
 #include "ops/views.h"
@@ -66,7 +67,8 @@ class GraphImporter {
         return graph.tensors.contains(output.text);
       });
       if (makesTensor || !node.source.file.empty()) {
-        b_.setLocation(makeLocation(b_.getContext(), node.source));
+        const mlir::Location place = makeLocation(b_.getContext(), node.source);
+        b_.setLocation(autocastOff_ ? keepingFloat32(place) : place);
       }
       try {
         define(scope, node.outputs, importNode(graph, node, scope));
@@ -167,7 +169,9 @@ class GraphImporter {
     const size_t place = autocast ? 4 : 1;
     expect(node.inputs.size() > place && node.inputs[place].second.graph, "a region has no graph");
     const bool enabled = node.inputs[autocast ? 2 : 0].second.integer != 0;
-    supportOnly(!(autocast && enabled), "(export without torch.autocast)");
+    supportOnly(!(autocast && enabled),
+                "(leave out torch.autocast, and set the recipe's `precision` to bf16 or f16)");
+    const llvm::SaveAndRestore around(autocastOff_, autocastOff_ || autocast);
     Objects arguments;
     for (const auto& input : llvm::drop_begin(node.inputs, place + 1)) {
       arguments.push_back(lookUp(scope, input.second));
@@ -240,6 +244,7 @@ class GraphImporter {
   const OpTable table_;
   std::vector<Gap> gaps_;
   bool failed_ = false;
+  bool autocastOff_ = false;
 };
 
 }  // namespace

@@ -4,6 +4,11 @@
 #include "mlir/IR/BuiltinTypes.h"
 
 namespace lockstep {
+namespace {
+
+constexpr llvm::StringLiteral kFloat32 = "float32";
+
+}  // namespace
 
 mlir::Location makeLocation(mlir::MLIRContext* context, const SourceLine& source) {
   mlir::Location place = mlir::UnknownLoc::get(context);
@@ -18,7 +23,7 @@ mlir::Location makeLocation(mlir::MLIRContext* context, const SourceLine& source
 
 SourceLine sourceOf(mlir::Location location) {
   SourceLine source;
-  if (auto region = llvm::dyn_cast<mlir::FusedLocWith<mlir::IntegerAttr>>(location))
+  if (auto region = location->findInstanceOf<mlir::FusedLocWith<mlir::IntegerAttr>>())
     source.checkpoint = region.getMetadata().getValue().trySExtValue().value_or(0);
   if (auto name = location->findInstanceOf<mlir::NameLoc>()) source.module = name.getName().str();
   if (auto place = location->findInstanceOf<mlir::FileLineColLoc>()) {
@@ -26,6 +31,16 @@ SourceLine sourceOf(mlir::Location location) {
     source.line = place.getLine();
   }
   return source;
+}
+
+mlir::Location keepingFloat32(mlir::Location location) {
+  mlir::MLIRContext* context = location.getContext();
+  return mlir::FusedLoc::get(context, location, mlir::StringAttr::get(context, kFloat32));
+}
+
+bool keepsFloat32(mlir::Location location) {
+  const auto region = llvm::dyn_cast<mlir::FusedLocWith<mlir::StringAttr>>(location);
+  return region && region.getMetadata() == kFloat32;
 }
 
 }  // namespace lockstep

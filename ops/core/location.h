@@ -1,5 +1,5 @@
 // Where an op came from in the user's program: loc("encoder.2"("model.py":41:0)). Inside
-// a checkpoint it is loc(fused<N>[...]).
+// a checkpoint it is loc(fused<N>[...]), and where autocast is off, loc(fused<"float32">[...]).
 
 #ifndef OPS_CORE_LOCATION_H_
 #define OPS_CORE_LOCATION_H_
@@ -22,6 +22,11 @@ struct SourceLine {
 
 mlir::Location makeLocation(mlir::MLIRContext* context, const SourceLine& source);
 SourceLine sourceOf(mlir::Location location);
+
+// Marks a place inside torch.autocast(enabled=False). Mixed precision leaves its ops alone, and so
+// their gradients, which have the same location.
+mlir::Location keepingFloat32(mlir::Location location);
+bool keepsFloat32(mlir::Location location);
 
 }  // namespace lockstep
 

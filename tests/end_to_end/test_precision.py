@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from tests.end_to_end.stack import assert_as_near_as_autocast, autocast, text
 from tests.end_to_end.wrappers import Classifier, labelled, program
-from tests.harness import layout, train
+from tests.harness import layout, lockstep, train
 
 
 @pytest.fixture
@@ -72,3 +72,43 @@ def test_overflow_on_one_rank_skips_the_step_on_all(linear, zero):
     results = linear.run(linear.compile(zero=zero, **recipe), batches, **layout((1, 1)))
     assert [row["loss_scale"] for row in results.metrics] == scales == [1024, 1024, 512, 512, 1024, 1024, 512, 256]
     torch.testing.assert_close(results.weights, dict(state))
+
+
+@pytest.mark.parametrize("recipe", [{"precision": "bf16"}, {"precision": "f16", "loss_scale": 256.0}], ids=str)
+def test_disabled_autocast_keeps_float32_in_both_directions(export, recipe):
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            x = self.convolution(x).mT.contiguous()
+            x = F.scaled_dot_product_attention(*[self.projection(x)[:, None]] * 3)
+            return ((x @ x.mT).softmax(-1) @ x * 20).cos().mean()
+
+    model = program(forward, convolution=nn.Conv1d(3, 8, 2), projection=nn.Linear(8, 8))
+    batches = [{"x": torch.randn(rows, 3, 6)} for rows in (4, 3)]
+    exported = export(model, batches[0])
+    exported.check_training(batches, splits=[(1, 2)], lr=0.01, **recipe)
+
+
+def test_disabled_autocast_ends_with_its_region_and_is_stored(export, tmp_path):
+    def forward(self, x):
+        before = self.f(x).sum()
+        with torch.autocast("cpu", enabled=False):
+            inside, shared = self.g(x).sum(), self.f(x).sum()
+        return {"loss": before * 0, "inside": inside, "shared": shared, "after": self.h(x).sum()}
+
+    model = program(forward, **{name: nn.Linear(2, 1, bias=False) for name in "fgh"})
+    for weight in model.parameters():
+        nn.init.ones_(weight)
+    exported = export(model, {"x": torch.ones(2, 2)})
+    plan = exported.compile(dump_ir=tmp_path / "dump")
+    for source in plan, tmp_path / "dump/00-import.mlir":
+        lockstep("compile", source, "-o", mixed := exported.new_path("plan"), "--precision", "bf16")
+        [row] = exported.run(mixed, [{"x": torch.tensor([[1001.0, 0]])}]).metrics
+        assert (row["inside"], row["shared"], row["after"]) == (1001, 1001, 1000)
+
+
+def test_enabled_autocast_is_refused_with_the_remedy(export):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return self.f(x).float().sum()
+
+    assert "`precision`" in export(program(forward, f=nn.Linear(2, 2)), {"x": torch.ones(2, 2)}).refused_compile()
