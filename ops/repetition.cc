@@ -9,6 +9,9 @@
 namespace lockstep {
 namespace {
 
+// A sum this small is kept in double precision, at no cost in memory that matters.
+constexpr int64_t kMostWideElements = 16384;
+
 Tensor combine(Reduction reduction, const Tensor& x, const Tensor& y) {
   if (reduction == Reduction::Sum) return x + y;
   if (reduction == Reduction::Product) return x * y;
@@ -55,10 +58,13 @@ Repetition::Repetition(Builder& b, llvm::StringRef name, const Size& rows, int64
       accumulators_(llvm::count_if(*b.getInsertionBlock(), llvm::IsaPred<AccumulatorOp>)) {}
 
 Tensor Repetition::accumulate(const Tensor& term, Reduction reduction) {
+  const bool wide = reduction == Reduction::Sum && isFloat(term.element()) &&
+                    term.elements().constant().value_or(INT64_MAX) <= kMostWideElements;
+  const Tensor added = wide ? cast(term, b_.getF64Type()) : term;
   const Tensor memory = b_.apply<AccumulatorOp>(
-      {}, {{"kind", nameOf(reduction)}, {"number", accumulators_++}}, term.type());
+      {}, {{"kind", nameOf(reduction)}, {"number", accumulators_++}}, added.type());
   memory.value().getDefiningOp()->moveBefore(start_);
-  return b_.apply<CarryOp>({memory, combine(reduction, memory, term)});
+  return b_.apply<CarryOp>({memory, combine(reduction, memory, added)});
 }
 
 EndRepeatOp Repetition::end() { return b_.make<EndRepeatOp>({}, {}, {}); }

@@ -21,7 +21,8 @@ class Repetition {
   const Size& offset() const { return offset_; }
   const Size& count() const { return count_; }
 
-  // What the terms of all the rounds combine to. It may be used once the repeat has ended.
+  // What the terms of all the rounds combine to. It may be used once the repeat has ended. A small
+  // sum of floats comes in double precision.
   Tensor accumulate(const Tensor& term, Reduction reduction);
 
   EndRepeatOp end();

@@ -112,8 +112,10 @@ class PassWriter {
       }
     }
     EndRepeatOp end = loop_.end();
-    for (const auto& [value, total] : totals)
-      whole_.map(value, regardAs(total, typeOf(value)).value());
+    for (const auto& [value, total] : totals) {
+      const TensorType type = typeOf(value);
+      whole_.map(value, regardAs(cast(total, type.getElement()), type).value());
+    }
     return end;
   }
 

@@ -43,9 +43,9 @@ class Separator {
     for (Operation* root : roots) {
       root->moveBefore(&pass_.body(), pass_.body().end());
       mlir::OpOperand& operand = root->getOpOperands().back();
-      if (!operand.get().getDefiningOp<CarryOp>()) continue;
+      if (!averaged_.contains(root)) continue;
       b_.moveBefore(root);
-      const Tensor total = b_(operand.get());
+      const Tensor total = cast(b_(operand.get()), averaged_.at(root));
       operand.set(regardAs(total, total.type().with(Placement::partial(Reduction::Sum))).value());
     }
     for (Operation* op : obsolete_) op->erase();
@@ -113,6 +113,7 @@ class Separator {
                  "compile without --inexact-micro-batch");
     }
     if (!isFloat(x.element())) x = cast(x, b_.getF64Type());
+    averaged_[root] = x.element();
     const mlir::OpBuilder::InsertionGuard guard(b_);
     // As soon as it is there, so that it can be freed.
     Operation* source = x.value().getDefiningOp();
@@ -128,6 +129,7 @@ class Separator {
   mlir::IRMapping inside_;
   llvm::StringSet<> symbols_;  // that differ from one micro-batch to the next
   llvm::SmallVector<Operation*> obsolete_;
+  llvm::DenseMap<Operation*, mlir::Type> averaged_;  // the element type of each root's mean
 };
 
 }  // namespace

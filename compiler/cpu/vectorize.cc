@@ -210,13 +210,16 @@ class Vectorizer final : BodyEmitter {
     };
     const Shape indices = op.getIndices();
     const bool lanes = row && !indices.empty();
-    const Values totals = emitLoops(op, 0, indices.size() - (lanes ? 1 : 0), identities(op),
-                                    [&](mlir::ValueRange carried) {
-                                      if (!lanes) return body(carried);
-                                      const Size extent = op.getExtents().back();
-                                      return vectorLoop(indices.back(), extent, nest_.integer(0),
-                                                        evaluate(extent), carried, body);
-                                    });
+    auto alongRow = [&](mlir::ValueRange carried) {
+      if (!lanes) return body(carried);
+      const Size extent = op.getExtents().back();
+      return inRuns(op, {nest_.integer(0), evaluate(extent), extent, schedule_.width}, carried,
+                    [&](const Placed& from, const Placed& to, mlir::ValueRange start) {
+                      return vectorLoop(indices.back(), extent, from, to, start, body);
+                    });
+    };
+    const Values totals =
+        emitLoops(op, 0, indices.size() - (lanes ? 1 : 0), identities(op), alongRow);
     for (auto [i, total] : llvm::enumerate(totals)) {
       values_[op.getResult(i)] = {row ? combineLanes(op, i, total) : total, nest_.depth()};
     }

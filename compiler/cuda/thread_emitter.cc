@@ -260,14 +260,20 @@ class ThreadEmitter final : BodyEmitter {
     const int64_t each = s_.rows ? lanes_ : 1;
     const Size length = product(op.getExtents());
     const int64_t over = length.constant().value_or(0) % each;
-    Values totals = s_.group == 1
-                        ? emitLoops(op, 0, indices.size(), identities(op), body)
-                        : nest_.loop(with<arith::MulIOp>(member_, each), evaluate(length - over),
-                                     s_.group * each, identities(op),
-                                     [&](const Placed& position, mlir::ValueRange carried) {
-                                       defineAll(indices, op.getExtents(), position, s_.rows);
-                                       return body(carried);
-                                     });
+    const int64_t stride = s_.group * each;
+    auto ownSteps = [&](const Placed& from, const Placed& to, mlir::ValueRange start) {
+      return nest_.loop(from, to, stride, start,
+                        [&](const Placed& position, mlir::ValueRange carried) {
+                          defineAll(indices, op.getExtents(), position, s_.rows);
+                          return body(carried);
+                        });
+    };
+    Values totals =
+        s_.group == 1
+            ? emitLoops(op, 0, indices.size(), identities(op), body)
+            : inRuns(op,
+                     {with<arith::MulIOp>(member_, each), evaluate(length - over), length, stride},
+                     identities(op), ownSteps);
     if (each > 1) {
       for (auto [i, total] : llvm::enumerate(totals)) total = combineLanes(op, i, total);
     }

@@ -11,6 +11,11 @@ namespace arith = mlir::arith;
 using mlir::Operation;
 using mlir::Value;
 
+// How many terms are added one after another before their sum is put aside.
+constexpr int64_t kRun = 256;
+// What an inner loop of unknown length counts as. If it is long, it has runs of its own.
+constexpr int64_t kUsualTerms = 16;
+
 Scalars scalarsFor(kernel::ReduceOp op, size_t result, mlir::OpBuilder& b) {
   return {b, op.getLoc(), llvm::cast<mlir::TypeAttr>(op.getElements()[result]).getValue()};
 }
@@ -18,6 +23,10 @@ Scalars scalarsFor(kernel::ReduceOp op, size_t result, mlir::OpBuilder& b) {
 Reduction kindOf(kernel::ReduceOp op, size_t result) {
   return parseReduction(llvm::cast<mlir::StringAttr>(op.getKinds()[result]))
       .value_or(Reduction::Sum);
+}
+
+bool isFloatSum(kernel::ReduceOp op, size_t result) {
+  return kindOf(op, result) == Reduction::Sum && isFloat(op.getResult(result).getType());
 }
 
 }  // namespace
@@ -88,10 +97,47 @@ BodyEmitter::Values BodyEmitter::emitLoops(Operation* op, size_t axis, size_t en
                                            mlir::ValueRange initial,
                                            llvm::function_ref<Values(mlir::ValueRange)> body) {
   if (axis == end) return body(initial);
-  return nest_.loop(nest_.integer(0), evaluate(kernel::extentsOf(op)[axis]), 1, initial,
-                    [&](const Placed& index, mlir::ValueRange carried) {
-                      nest_.define(kernel::indicesOf(op)[axis], index);
-                      return emitLoops(op, axis + 1, end, carried, body);
+  const Shape extents = kernel::extentsOf(op);
+  const Size inner = product(llvm::ArrayRef(extents).drop_front(axis + 1));
+  const Range all{.begin = nest_.integer(0),
+                  .end = evaluate(extents[axis]),
+                  .extent = extents[axis],
+                  .terms = inner.constant().value_or(kUsualTerms)};
+  return inRuns(
+      op, all, initial, [&](const Placed& from, const Placed& to, mlir::ValueRange start) {
+        return nest_.loop(from, to, 1, start, [&](const Placed& index, mlir::ValueRange carried) {
+          nest_.define(kernel::indicesOf(op)[axis], index);
+          return emitLoops(op, axis + 1, end, carried, body);
+        });
+      });
+}
+
+BodyEmitter::Values BodyEmitter::inRuns(Operation* op, const Range& range, mlir::ValueRange initial,
+                                        RangeLoop loop) {
+  auto reduce = llvm::dyn_cast<kernel::ReduceOp>(op);
+  llvm::SmallVector<int64_t, 2> runs;
+  if (reduce && llvm::any_of(llvm::seq(reduce.getNumResults()),
+                             [&](size_t result) { return isFloatSum(reduce, result); })) {
+    const int64_t shortest = range.stride * (kRun / std::clamp<int64_t>(range.terms, 1, kRun));
+    for (const int64_t run : {shortest, shortest * kRun}) {
+      if (!facts_.proves(lessEqual(range.extent, 2 * run))) runs.push_back(run);
+    }
+  }
+  return inRuns(reduce, runs, range.begin, range.end, initial, loop);
+}
+
+BodyEmitter::Values BodyEmitter::inRuns(kernel::ReduceOp op, llvm::ArrayRef<int64_t> runs,
+                                        const Placed& begin, const Placed& end,
+                                        mlir::ValueRange initial, RangeLoop loop) {
+  if (runs.empty()) return loop(begin, end, initial);
+  return nest_.loop(begin, end, runs.back(), initial,
+                    [&](const Placed& from, mlir::ValueRange before) {
+                      const Placed to = nest_.make<arith::MinSIOp>(
+                          {nest_.make<arith::AddIOp>({from, nest_.integer(runs.back())}), end});
+                      Values after = inRuns(op, runs.drop_back(), from, to, identities(op), loop);
+                      for (auto [i, total] : llvm::enumerate(after))
+                        total = combine(op, i, before[i], total);
+                      return after;
                     });
 }
 

@@ -54,6 +54,18 @@ class BodyEmitter {
   Values emitLoops(mlir::Operation* op, size_t axis, size_t end, mlir::ValueRange initial,
                    llvm::function_ref<Values(mlir::ValueRange)> body);
 
+  // Calls `loop` for consecutive parts of [begin, end), which it goes through in steps of `stride`.
+  // A reduction's floats are summed a run at a time, and so are the runs' sums, so that rounding
+  // does not grow with the length. `end` is at most `extent`, and a step adds up `terms` values.
+  struct Range {
+    Placed begin, end;
+    Size extent;
+    int64_t stride = 1;
+    int64_t terms = 1;
+  };
+  using RangeLoop = llvm::function_ref<Values(const Placed&, const Placed&, mlir::ValueRange)>;
+  Values inRuns(mlir::Operation* op, const Range& range, mlir::ValueRange initial, RangeLoop loop);
+
   // Defines the indices, the last of which moves fastest, from a position among them.
   void defineIndices(llvm::ArrayRef<Size> indices, llvm::ArrayRef<Size> extents, Placed position,
                      llvm::function_ref<void(const Placed&)> defineLast);
@@ -75,6 +87,9 @@ class BodyEmitter {
   llvm::DenseMap<mlir::Value, Placed> values_;
 
  private:
+  // Cuts the range by the last of `runs`, and each part by the others.
+  Values inRuns(kernel::ReduceOp op, llvm::ArrayRef<int64_t> runs, const Placed& begin,
+                const Placed& end, mlir::ValueRange initial, RangeLoop loop);
   llvm::SmallVector<Placed> operandsOf(mlir::Operation* op);
   Placed emitValue(mlir::Operation* op);
 

@@ -27,6 +27,8 @@ cc_library(
         "cpu_device.cc",
         "kernel_library.cc",
         "kernel_library.h",
+        "long_sums.cc",
+        "long_sums.h",
         "onednn.cc",
         "onednn.h",
         "widen.cc",
@@ -36,6 +38,7 @@ cc_library(
     linkopts = ["-ldl"],
     deps = [
         ":parallel",
+        "//runtime/base:rounding",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/cpu/dense",

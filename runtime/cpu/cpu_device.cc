@@ -7,6 +7,7 @@
 #include "runtime/cpu/convolution.h"
 #include "runtime/cpu/dense/calls.h"
 #include "runtime/cpu/kernel_library.h"
+#include "runtime/cpu/long_sums.h"
 #include "runtime/cpu/onednn.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/cpu/widen.h"
@@ -111,7 +112,8 @@ class CpuDevice final : public Device {
 
   Prepared Prepare(const MatMulShape& shape) override {
     return matmuls_.Get(shape, [&](const MatMulShape& key) -> Prepared {
-      const std::shared_ptr<LibraryCall> call = dense::PrepareMatMul(team_, key);
+      const auto whole = [&](const MatMulShape& part) { return dense::PrepareMatMul(team_, part); };
+      LOCKSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<LibraryCall> call, SplitLongSums(key, whole));
       return key.dtype == plan::DType::F32 ? call
                                            : Widen(call, key.dtype, ElementsSpanned(key), threads_);
     });
@@ -133,13 +135,22 @@ class CpuDevice final : public Device {
   }
 
  private:
-  Prepared InFloat32(const ConvolutionShape& shape) {
+  // Null if the convolution is one for oneDNN.
+  [[nodiscard]] std::shared_ptr<LibraryCall> OwnCall(const ConvolutionShape& shape) const {
     const ConvolutionShape image = AsImage(shape);
     for (const auto prepare : {dense::PreparePointwise, dense::PrepareDepthwise,
                                dense::PrepareWinograd, dense::PrepareUnfolded}) {
       if (std::shared_ptr<LibraryCall> call = prepare(team_, image)) return call;
     }
-    return PrepareConvolution(library_, shape);
+    return nullptr;
+  }
+
+  Prepared InFloat32(const ConvolutionShape& shape) {
+    const auto whole = [&](const ConvolutionShape& part) -> Prepared {
+      if (std::shared_ptr<LibraryCall> call = OwnCall(part)) return call;
+      return PrepareConvolution(library_, part);
+    };
+    return SplitLongSums(shape, /*sequential=*/OwnCall(shape) == nullptr, whole);
   }
 
   const int threads_;
