@@ -38,8 +38,9 @@ class Workload:
         torch.export.save(torch.export.export(model, (), batches[0], dynamic_shapes=shapes), path)
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        rate, decay = float(self.recipe["lr"]), float(self.recipe.get("weight-decay", 0))
-        if self.recipe.get("optimizer") == "adamw":
+        adamw = self.recipe.get("optimizer") == "adamw"
+        rate, decay = float(self.recipe["lr"]), float(self.recipe.get("weight-decay", 0.01 if adamw else 0))
+        if adamw:
             return torch.optim.AdamW(model.parameters(), rate, weight_decay=decay, fused=True)
         return torch.optim.SGD(
             model.parameters(), rate, float(self.recipe.get("momentum", 0)), weight_decay=decay, fused=True

@@ -29,7 +29,7 @@ def run(config: transformers.PvtV2Config, side: int, steps: int) -> float:
     losses = [trainer.step(batch) for batch in data]
 
     eager = copy.deepcopy(model)
-    optimizer = torch.optim.AdamW(eager.parameters(), lr=1e-5, weight_decay=0)
+    optimizer = torch.optim.AdamW(eager.parameters(), lr=1e-5)
     return report(
         "float16, against PyTorch in float32", losses, [eager_step(eager, optimizer, batch) for batch in data]
     )

@@ -57,6 +57,11 @@ bool truth(StringRef text) {
 // The shortest text that reads back as the same value.
 Words spell(double value) {
   std::array<char, 32> text{};
+  // TOML would take plain digits for an integer, and one this large for no float.
+  if (value >= 0x1p53) {
+    return {{text.data(),
+             std::to_chars(text.begin(), text.end(), value, std::chars_format::scientific).ptr}};
+  }
   return {{text.data(), std::to_chars(text.begin(), text.end(), value).ptr}};
 }
 Words spell(int64_t value) { return {std::to_string(value)}; }
@@ -177,7 +182,7 @@ const std::vector<Key>& Recipe::keys() {
               "Decay of Adam's mean squared gradient (default 0.999)"),
       numeric("eps", &Recipe::eps, number, "X", "Added to Adam's denominator (default 1e-8)"),
       numeric("weight-decay", &Recipe::weightDecay, number, "X",
-              "Decoupled for adamw, else an L2 penalty (default 0)"),
+              "Decoupled for adamw (default 0.01), else an L2 penalty (default 0)"),
       numeric("clip-norm", &Recipe::clipNorm, positive, "X",
               "Scale gradients down to this global norm (default: don't)"),
       {"group", Form::List, "GLOB:SETTINGS",
@@ -194,7 +199,7 @@ const std::vector<Key>& Recipe::keys() {
               "The share of the rate at which cosine and linear end (default 0); for step, the "
               "share that each drop leaves (default 0.1)"),
       toggle("allow-non-finite", &Recipe::allowNonFinite,
-             "Train on when the loss is NaN or infinite"),
+             "Train on when the loss or a gradient is NaN or infinite, or a buffer becomes NaN"),
       {"recompute", Form::List, "GLOB",
        "Modules whose activations are computed again for the backward pass, not kept", addRecompute,
        [](const Recipe& r) { return r.recompute; }},

@@ -119,8 +119,10 @@ class Exported:
         return plan
 
 
-def optimizer_for(model, optimizer="sgd", lr=1e-3, weight_decay=0.0, **recipe):
-    common = {"params": model.parameters(), "lr": lr, "weight_decay": weight_decay}
+def optimizer_for(model, optimizer="sgd", lr=1e-3, **recipe):
+    common = {"params": model.parameters(), "lr": lr}
+    if "weight_decay" in recipe:
+        common["weight_decay"] = recipe["weight_decay"]
     if optimizer == "sgd":
         return torch.optim.SGD(momentum=recipe.get("momentum", 0.0), nesterov=recipe.get("nesterov", False), **common)
     kind = torch.optim.Adam if optimizer == "adam" else torch.optim.AdamW

@@ -16,10 +16,14 @@ namespace fs = std::filesystem;
 
 constexpr const char* kDumpedWeights = "weights.safetensors";
 
+// As in torch.optim.
+double defaultWeightDecay(llvm::StringRef optimizer) { return optimizer == "adamw" ? 0.01 : 0; }
+
 Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
   Recipe recipe;
   recipe.readToml(program.getRecipe().value_or(""), options.model.string());
-  Recipe given;
+  constexpr double kNotGiven = -1;
+  Recipe given{.weightDecay = kNotGiven};
   auto applyTo = [&](Recipe& target) {
     if (!options.config.empty()) {
       target.readToml(runtime::AsText(take(runtime::MappedFile::Open(options.config))->bytes()),
@@ -31,6 +35,8 @@ Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
   const std::string inherited = recipe.optimizer;
   applyTo(recipe);
   // What was stored for a choice that has now changed does not carry over.
+  if (given.weightDecay == kNotGiven && recipe.weightDecay == defaultWeightDecay(inherited))
+    recipe.weightDecay = defaultWeightDecay(recipe.optimizer);
   if (inherited.starts_with("adam") != recipe.optimizer.starts_with("adam") ||
       recipe.optimizer == "none") {
     std::tie(recipe.momentum, recipe.nesterov, recipe.beta1, recipe.beta2, recipe.eps) =

@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.end_to_end.reports import bits
 from tests.end_to_end.wrappers import program
-from tests.harness import flags, layout, refusal
+from tests.harness import flags, layout, lockstep, refusal
 
 
 @pytest.mark.parametrize(
@@ -88,3 +88,22 @@ def test_bad_recipe_file_is_refused_at_its_line(convnet, tmp_path, text, message
     config.write_text(text)
     assert f"recipe.toml:2: {message}" in refusal("compile", convnet.archive, "-o", plan, "--config", config)
     assert not plan.exists()
+
+
+def test_weight_decay_defaults_to_the_optimizers_and_a_chosen_one_stays(export):
+    model = program(lambda self, x: (x * self.weight).sum(), weight=nn.Parameter(torch.ones(2)))
+    batches = [{"x": torch.zeros(2, 2)}]
+    exported = export(model, batches[0])
+
+    def recompiled(plan, **recipe):
+        lockstep("compile", plan, "-o", new := exported.new_path("plan"), *flags(recipe))
+        return new
+
+    def decay(plan):
+        return round(1 - exported.run(plan, batches).weights["weight"][0].item(), 5)
+
+    sgd, adamw = exported.compile(lr=1), exported.compile(lr=1, optimizer="adamw")
+    assert (decay(sgd), decay(adamw)) == (0, 0.01)
+    assert (decay(recompiled(sgd, optimizer="adamw")), decay(recompiled(adamw, optimizer="sgd"))) == (0.01, 0)
+    assert decay(recompiled(recompiled(sgd, optimizer="adamw", weight_decay=0), zero=1)) == 0
+    assert decay(recompiled(recompiled(adamw, weight_decay=0.5), optimizer="sgd")) == 0.5
