@@ -4,6 +4,9 @@
 //
 // Under ZeRO the same ops work on dispersed vectors, and placements do the rest: a partial gradient
 // that is wanted split is a reduce-scatter, and the norm of split gradients is a partial sum.
+//
+// Checks on the loss, the buffers and the gradients come before the update, so a step that would
+// spoil the state fails and changes nothing.
 
 #include <numbers>
 #include "ops/collectives.h"
@@ -16,23 +19,28 @@
 namespace lockstep {
 namespace {
 
+constexpr llvm::StringLiteral kNotApplied =
+    ", so the step was not applied; to train on regardless, compile with --allow-non-finite";
+
 class Optimizer {
  public:
+  // The scalars of one parameter's update. Only Adam has the last two.
+  struct Rates {
+    Tensor lr, decay, stepSize, correction;
+  };
+
+  // runtime/checkpoint/states.cc knows the names of the counters and the moments.
   explicit Optimizer(Pass& pass) : b_(pass.b), recipe_(pass.recipe) {
-    Tensor updates = stepCounter(b_);
-    if (recipe_.scalesLoss()) {
-      skipped_ = addState(b_, "optimizer.skipped_steps", "optimizer", updates.type(), 0);
-      updates = updates - skipped_;
-    }
-    const Tensor done = cast(updates, b_.getF64Type());
-    share_ = scheduled(done);
+    const Tensor steps = stepCounter(b_);
+    // Every plan has it, since a checkpoint may come from one that scales its loss.
+    skipped_ = addState(b_, "optimizer.skipped_steps", "optimizer", steps.type(), 0);
+    updates_ = steps - skipped_;
+    share_ = scheduled(cast(updates_, b_.getF64Type()));
     if (recipe_.momentum != 0) momentum_ = hyperparameter("momentum", recipe_.momentum);
     if (recipe_.optimizer == "sgd") return;
     beta1_ = hyperparameter("beta1", recipe_.beta1);
     beta2_ = hyperparameter("beta2", recipe_.beta2);
     eps_ = hyperparameter("eps", recipe_.eps);
-    meanWeight_ = 1 - pow(beta1_, done + 1);
-    correction_ = rsqrt(1 - pow(beta2_, done + 1));
   }
 
   // What every gradient is multiplied by, as in clip_grad_norm_.
@@ -43,6 +51,12 @@ class Optimizer {
   // As torch.amp.GradScaler does.
   void adjustLossScale(const Tensor& finite) {
     const Tensor scale = lossScale(b_, recipe_.lossScale);
+    // Much further down, the scale would have no inverse, and every update would be skipped.
+    constexpr double kLeastScale = 0x1p-100;
+    if (!recipe_.allowNonFinite) {
+      failUnless(finite | less(kLeastScale, scale),
+                 ("the gradients are NaN or infinite at any loss scale" + kNotApplied).str());
+    }
     const Tensor streak =
         addState(b_, "optimizer.loss_scale_streak", "optimizer", skipped_.type(), 0);
     const Tensor grows = lessEqual(
@@ -57,9 +71,40 @@ class Optimizer {
     if (!taken) b_.make<OutputOp>(scale.value(), {{"name", llvm::StringRef("loss_scale")}}, {});
   }
 
+  Rates ratesFor(StateOp parameter) {
+    std::pair<std::string, double> lr = {"lr", recipe_.lr};
+    std::pair<std::string, double> decay = {"weight_decay", recipe_.weightDecay};
+    std::string glob;
+    for (auto [number, group] : llvm::enumerate(recipe_.groups)) {
+      if (!isInGroup(parameter, group)) continue;
+      const std::string prefix = "group" + std::to_string(number) + ".";
+      if (group.lr) {
+        lr = {prefix + "lr", *group.lr};
+        glob = group.match;
+      }
+      if (group.weightDecay) decay = {prefix + "weight_decay", *group.weightDecay};
+    }
+    Rates rates{hyperparameter(lr.first, lr.second), hyperparameter(decay.first, decay.second)};
+    if (!glob.empty()) {
+      // By this second name, a checkpoint finds the group in a recipe that numbers it otherwise.
+      auto state = rates.lr.value().getDefiningOp<StateOp>();
+      state.setNamesAttr(b_.getStrArrayAttr({state.firstName(), "optimizer.lr of " + glob}));
+    }
+    if (share_) rates.lr = rates.lr * share_;
+    if (recipe_.optimizer == "sgd") return rates;
+    // Adam counts each parameter's own updates: all but those from before it began to train.
+    const Tensor start = addState(b_, ("optimizer.start_step." + parameter.firstName()).str(),
+                                  "optimizer", updates_.type(), 0);
+    const Tensor count = cast(updates_ - start, b_.getF64Type()) + 1;
+    const mlir::Type element = parameter.getType().getElement();
+    rates.stepSize = cast(rates.lr / (1 - pow(beta1_, count)), element);
+    rates.correction = cast(rsqrt(1 - pow(beta2_, count)), element);
+    return rates;
+  }
+
   // The parameter's next value. With `dispersed`, `weight`, `g` and the result are such vectors.
-  Tensor step(StateOp parameter, Tensor weight, Tensor g, bool dispersed) {
-    const auto [lr, decay, stepSize] = ratesFor(parameter);
+  Tensor step(StateOp parameter, const Rates& rates, Tensor weight, Tensor g, bool dispersed) {
+    const auto& [lr, decay, stepSize, correction] = rates;
     auto value = [&](const Tensor& scalar) { return cast(scalar, g.element()); };
     // An optimiser state, which becomes `keep` of itself plus `added`.
     auto accumulate = [&](llvm::StringRef name, const Tensor& keep, const Tensor& added) {
@@ -84,14 +129,10 @@ class Optimizer {
     }
     const Tensor mean = accumulate("exp_avg", beta1_, g * value(1 - beta1_));
     const Tensor square = accumulate("exp_avg_sq", beta2_, g * g * value(1 - beta2_));
-    return weight - mean * value(stepSize) / (sqrt(square) * value(correction_) + value(eps_));
+    return weight - mean * stepSize / (sqrt(square) * correction + value(eps_));
   }
 
  private:
-  struct Rates {
-    Tensor lr, decay, stepSize;
-  };
-
   Tensor hyperparameter(const std::string& name, double value) {
     Tensor& state = hyperparameters_[name];
     if (!state)
@@ -117,47 +158,60 @@ class Optimizer {
     return rising * (factor + (1 - factor) * left);
   }
 
-  Rates ratesFor(StateOp parameter) {
-    std::pair<std::string, double> lr = {"lr", recipe_.lr};
-    std::pair<std::string, double> decay = {"weight_decay", recipe_.weightDecay};
-    for (auto [number, group] : llvm::enumerate(recipe_.groups)) {
-      if (!isInGroup(parameter, group)) continue;
-      const std::string prefix = "group" + std::to_string(number) + ".";
-      if (group.lr) lr = {prefix + "lr", *group.lr};
-      if (group.weightDecay) decay = {prefix + "weight_decay", *group.weightDecay};
-    }
-    Rates rates{hyperparameter(lr.first, lr.second), hyperparameter(decay.first, decay.second)};
-    if (share_) rates.lr = rates.lr * share_;
-    if (meanWeight_) rates.stepSize = rates.lr / meanWeight_;
-    return rates;
-  }
-
   Builder& b_;
   const Recipe& recipe_;
   llvm::StringMap<Tensor> hyperparameters_;
-  Tensor skipped_, share_, momentum_, beta1_, beta2_, eps_, meanWeight_, correction_;
+  Tensor skipped_, updates_, share_, momentum_, beta1_, beta2_, eps_;
 };
 
-// All the sums come first, so that they can share a collective.
-Tensor normOf(llvm::ArrayRef<Tensor> gradients) {
-  const auto sums =
-      llvm::map_to_vector(gradients, [](const Tensor& g) { return sum(g * g, allAxes(g)); });
-  Tensor squares;
-  for (const Tensor& own : sums) {
-    const Tensor wide = cast(own, own.builder().getF64Type());
-    squares = squares ? squares + wide : wide;
-  }
-  return sqrt(squares);
+// In double precision, where no float32 can overflow it.
+Tensor sumOfSquares(const Tensor& g) {
+  const Tensor wide = cast(g, g.builder().getF64Type());
+  return sum(wide * wide, allAxes(wide));
 }
+
+Tensor any(const Tensor& x) { return reduce(x, Reduction::Max, allAxes(x)); }
 
 void checkLoss(Pass& pass) {
   auto outputs = pass.body().getOps<OutputOp>();
   if (outputs.empty() || pass.recipe.allowNonFinite) return;
   const Tensor loss = pass.b((*outputs.begin()).getValue());
   pass.b.setLocation(loss.value().getLoc());
-  failUnless(isFinite(loss),
-             "the loss is NaN or infinite, so the step was not applied; to train on regardless, "
-             "compile with --allow-non-finite");
+  failUnless(isFinite(loss), ("the loss is NaN or infinite" + kNotApplied).str());
+}
+
+// A model may keep infinities in a buffer, or start one as NaN, so only a new NaN is a fault.
+void checkBuffers(Pass& pass) {
+  if (pass.recipe.allowNonFinite) return;
+  llvm::SmallVector<std::pair<StateOp, Tensor>> spoilt;
+  for (UpdateOp op : pass.body().getOps<UpdateOp>()) {
+    const Tensor state = pass.b(op.getState());
+    if (!isFloat(state.element())) continue;
+    spoilt.emplace_back(op.getState().getDefiningOp<StateOp>(),
+                        any(equal(state, state) & isNan(pass.b(op.getValue()))));
+  }
+  for (auto [state, fails] : spoilt)
+    failUnless(~fails, ("forward writes NaN to '" + state.firstName() + "'" + kNotApplied).str());
+}
+
+// `squares` has each gradient's sum of squares if the recipe needs those anyway, and else nothing.
+void checkGradients(llvm::ArrayRef<GradientOp> ops, llvm::ArrayRef<Tensor> gradients,
+                    llvm::ArrayRef<Tensor> squares) {
+  // All the reductions come first, so that under ZeRO they can share a collective.
+  const auto spoilt = llvm::map_to_vector(squares.empty() ? gradients : squares,
+                                          [](const Tensor& x) { return any(~isFinite(x)); });
+  for (auto [op, fails] : llvm::zip(ops, spoilt)) {
+    const llvm::StringRef name = op->getOperand(0).getDefiningOp<StateOp>().firstName();
+    failUnless(~fails, ("the gradient of '" + name + "' is NaN or infinite" + kNotApplied).str());
+  }
+}
+
+// Leaves the Builder where the optimiser's ops go.
+void checkForward(Pass& pass) {
+  pass.b.setInsertionPointToEnd(&pass.body());
+  checkLoss(pass);
+  pass.b.setLocation(makeLocation(pass.b.getContext(), {.module = kOptimizerModule.str()}));
+  checkBuffers(pass);
 }
 
 }  // namespace
@@ -167,8 +221,7 @@ void addOptimizer(Pass& pass) {
   Builder& b = pass.b;
   const Recipe& recipe = pass.recipe;
   if (recipe.optimizer == "none" && !recipe.eval) {
-    b.setInsertionPointToEnd(&pass.body());
-    checkLoss(pass);
+    checkForward(pass);
     stepCounter(b);
   }
   if (ops.empty()) return;
@@ -181,28 +234,29 @@ void addOptimizer(Pass& pass) {
     gradients.push_back(isDispersed(op) ? disperse(b(op.getValue())) : b(op.getValue()));
   }
 
-  b.setInsertionPointToEnd(&pass.body());
-  checkLoss(pass);
-  b.setLocation(makeLocation(b.getContext(), {.module = kOptimizerModule.str()}));
+  checkForward(pass);
   Optimizer optimizer(pass);
   if (recipe.scalesLoss()) {
     const Tensor inverse = 1 / lossScale(b, recipe.lossScale);
     for (Tensor& g : gradients) g = g * cast(inverse, g.element());
   }
-  const Tensor norm = recipe.clipNorm || recipe.scalesLoss() ? normOf(gradients) : Tensor();
-  const Tensor clip = recipe.clipNorm ? optimizer.clipFactor(norm) : Tensor();
-  const Tensor finite = norm ? isFinite(norm) : Tensor();
-  if (recipe.scalesLoss()) {
-    optimizer.adjustLossScale(finite);
-  } else if (finite && !recipe.allowNonFinite) {
-    failUnless(finite,
-               "the gradients' norm is NaN or infinite, so the step was not applied; to train on "
-               "regardless, compile with --allow-non-finite");
-  }
+  llvm::SmallVector<Tensor> squares;
+  if (recipe.clipNorm || recipe.scalesLoss())
+    squares = llvm::map_to_vector(gradients, sumOfSquares);
+  if (!recipe.scalesLoss() && !recipe.allowNonFinite) checkGradients(ops, gradients, squares);
+  Tensor total;
+  for (const Tensor& own : squares) total = total ? total + own : own;
+  const Tensor clip = recipe.clipNorm ? optimizer.clipFactor(sqrt(total)) : Tensor();
+  const Tensor finite = recipe.scalesLoss() ? isFinite(total) : Tensor();
+  if (finite) optimizer.adjustLossScale(finite);
 
+  // Ahead of all the updates, so that these scalars share kernels and a GPU can batch the rest.
+  const auto rates = llvm::map_to_vector(ops, [&](GradientOp op) {
+    return optimizer.ratesFor(op.getState().getDefiningOp<StateOp>());
+  });
   llvm::DenseMap<mlir::Value, UpdateOp> written;
   for (UpdateOp op : pass.body().getOps<UpdateOp>()) written[op.getState()] = op;
-  for (auto [op, g] : llvm::zip(ops, gradients)) {
+  for (auto [op, g, own] : llvm::zip(ops, gradients, rates)) {
     const Tensor state = b(op->getOperand(0));
     // The forward pass may have written the parameter; the update starts from that.
     Tensor weight = state;
@@ -211,7 +265,7 @@ void addOptimizer(Pass& pass) {
       earlier.erase();
     }
     const bool dispersed = isDispersed(op);
-    const Tensor next = optimizer.step(state.value().getDefiningOp<StateOp>(),
+    const Tensor next = optimizer.step(state.value().getDefiningOp<StateOp>(), own,
                                        dispersed ? disperse(weight) : weight,
                                        clip ? g * cast(clip, g.element()) : g, dispersed);
     update(state, dispersed ? collect(next, state.shape()) : next);

@@ -27,6 +27,14 @@ int64_t capacityOf(kernel::FuncOp kernel) {
                : 0;
 }
 
+// The runtime takes a constant that a launch names twice for one that it writes.
+bool readsConstant(LaunchOp launch) {
+  return llvm::any_of(launch.getInputs(), [](Value x) {
+    auto state = baseOf(x).getDefiningOp<StateOp>();
+    return state && state.getKind() == "constant";
+  });
+}
+
 void merge(Builder& b, llvm::ArrayRef<LaunchOp> members, kernel::FuncOp batched) {
   b.moveBefore(members.front());
   llvm::SmallVector<Value> inputs;
@@ -77,7 +85,9 @@ void batchLaunches(Pass& pass) {
       batches.clear();
       open.clear();
     }
-    if (!launch || !kernels.contains(launch.getKernel()) || launch.getChecks()) continue;
+    if (!launch || !kernels.contains(launch.getKernel()) || launch.getChecks() ||
+        readsConstant(launch))
+      continue;
     auto fits = [&](llvm::ArrayRef<LaunchOp> batch) {
       return std::ssize(batch) < capacityOf(kernels.at(launch.getKernel())) &&
              llvm::all_of(

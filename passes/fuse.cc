@@ -12,6 +12,7 @@
 #include "llvm/ADT/SetVector.h"
 #include "mlir/IR/IRMapping.h"
 #include "ops/core/addressing.h"
+#include "ops/core/location.h"
 #include "ops/fusion.h"
 #include "ops/reduction_ops.h"
 #include "ops/repetition.h"
@@ -123,6 +124,9 @@ class Fuser {
     group->members.push_back(member);
     groupOf_[op] = group;
     if (!definedSymbol(op).empty() || llvm::isa<RequireOp>(op)) barrier_ = group->time;
+    // An update that joined the check of its gradient would precede the commit, and need a copy.
+    if (llvm::isa<KeepOp>(op) && sourceOf(op->getLoc()).module == kOptimizerModule)
+      barrier_ = group->time;
 
     llvm::SmallSetVector<Operation*, 8> partners;
     for (const Read& read : member.reads) partners.insert(read.source.getDefiningOp());
@@ -303,7 +307,7 @@ class Fuser {
   llvm::DenseMap<Operation*, Group*> groupOf_;
   llvm::DenseMap<Value, llvm::SmallVector<Operation*>> readers_;
   llvm::DenseMap<Group*, Operation*> blockReaders_;  // the latest of each
-  int64_t barrier_ = -1;  // nothing moves above a size's definition or its check
+  int64_t barrier_ = -1;  // nothing moves above a size's definition, or certain checks
   int64_t span_ = 0;
   mlir::IRMapping fused_;
 };

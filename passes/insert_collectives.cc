@@ -8,6 +8,7 @@
 
 #include "llvm/ADT/SetVector.h"
 #include "ops/collectives.h"
+#include "ops/core/location.h"
 #include "passes/passes.h"
 
 namespace lockstep {
@@ -58,19 +59,30 @@ class Bucket {
 };
 
 // Small work that only leads to an update or an output, such as a running average, would close a
-// bucket early. It can wait until the end.
+// bucket early. It can wait until the end, or until the optimiser checks it.
 void postponeBookkeeping(Pass& pass) {
   auto isSmall = [](mlir::Value x) {
     return typeOf(x).getPlacement().isReplicated() && typeOf(x).elements().isConstant();
   };
   llvm::SetVector<mlir::Operation*> late;
-  for (mlir::Operation& op : llvm::reverse(pass.body())) {
+  llvm::DenseSet<mlir::Operation*> closing;  // the optimiser's other ops, and what waits for them
+  for (const std::vector<mlir::Operation*> ops = pass.ops();
+       mlir::Operation* op : llvm::reverse(ops)) {
     const bool light =
-        (op.hasTrait<Pointwise>() && !op.hasTrait<ComputedOnce>()) || llvm::isa<View>(op);
-    const bool waits =
-        light && isSmall(op.getResult(0)) &&
-        llvm::all_of(op.getUsers(), [&](mlir::Operation* user) { return late.contains(user); });
-    if (waits || llvm::isa<UpdateOp, OutputOp>(op)) late.insert(&op);
+        (op->hasTrait<Pointwise>() && !op->hasTrait<ComputedOnce>()) || llvm::isa<View>(op);
+    const bool movable = light && isSmall(op->getResult(0));
+    const auto sooner = llvm::filter_to_vector(
+        op->getUsers(), [&](mlir::Operation* user) { return !late.contains(user); });
+    if ((movable && sooner.empty()) || llvm::isa<UpdateOp, OutputOp>(op)) {
+      late.insert(op);
+    } else if (sourceOf(op->getLoc()).module == kOptimizerModule) {
+      closing.insert(op);
+    } else if (movable && llvm::all_of(sooner, [&](mlir::Operation* user) {
+                 return closing.contains(user);
+               })) {
+      op->moveBefore(*llvm::min_element(sooner, std::mem_fn(&mlir::Operation::isBeforeInBlock)));
+      closing.insert(op);
+    }
   }
   for (mlir::Operation* op : llvm::reverse(late)) op->moveBefore(&pass.body(), pass.body().end());
 }

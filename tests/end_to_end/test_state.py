@@ -49,7 +49,8 @@ def test_tied_embedding_is_one_parameter_through_save_and_load(export):
     plan = exported.check_training(batches, **ADAMW)
     report = inspect(plan)
     assert len(table(report, "Parameters")) == 1
-    assert [row["tensors"] for row in table(report, "Other state") if row["kind"] == "optimiser"] == ["2"]
+    # Two moments, the step at which they began, and the count of skipped steps.
+    assert [row["tensors"] for row in table(report, "Other state") if row["kind"] == "optimiser"] == ["4"]
 
     first = exported.run(plan, batches)
     loaded = copy.deepcopy(model)

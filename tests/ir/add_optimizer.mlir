@@ -45,8 +45,12 @@ ls.program {recipe = "optimizer = 'adamw'\nweight-decay = 0.1"} do {
 // CHECK-LABEL: ls.program
 // CHECK: %[[G:.*]] = ls.input {name = "g"}
 // CHECK: %[[H:.*]] = ls.input {name = "h"}
-// CHECK: ls.mul %[[G]], %[[G]]
-// CHECK: ls.mul %[[H]], %[[H]]
+// CHECK: %[[WIDE_G:.*]] = ls.cast %[[G]] : f32[4] -> f64[4]
+// CHECK: ls.mul %[[WIDE_G]], %[[WIDE_G]]
+// CHECK: %[[WIDE_H:.*]] = ls.cast %[[H]] : f32[2] -> f64[2]
+// CHECK: ls.mul %[[WIDE_H]], %[[WIDE_H]]
+// CHECK: ls.check {{.*}}the gradient of 'v' is NaN or infinite
+// CHECK: ls.check {{.*}}the gradient of 'w' is NaN or infinite
 // CHECK: ls.sqrt
 // CHECK: %[[FACTOR:.*]] = ls.minimum
 // CHECK: ls.cast %[[FACTOR]]
