@@ -12,7 +12,45 @@
 namespace lockstep::runtime {
 namespace {
 
-bool IsSaved(const plan::State& state) { return state.kind() != plan::StateKind::Hyperparameter; }
+using plan::StateKind;
+
+// passes/add_optimizer.cc gives these names. The last two are followed by a parameter's.
+constexpr std::string_view kSkippedSteps = "optimizer.skipped_steps";
+constexpr std::string_view kMeanGradient = "optimizer.exp_avg.";
+constexpr std::string_view kStartStep = "optimizer.start_step.";
+
+std::string NameOf(const plan::State& state) { return state.names()->Get(0)->str(); }
+
+// Among the states' buffers, those that a step writes. It does so after its Commit, by a copy, or
+// by a kernel that has the buffer both as an operand and as a result.
+std::set<uint32_t> WrittenBuffers(const plan::Program& program) {
+  std::set<uint32_t> written;
+  bool committed = false;
+  for (const plan::Command* command : *program.commands()) {
+    committed = committed || command->action_as_Commit() != nullptr;
+    if (!committed) continue;
+    if (const plan::Copy* copy = command->action_as_Copy()) written.insert(copy->to());
+    const plan::Launch* launch = command->action_as_Launch();
+    if (launch == nullptr) continue;
+    std::set<uint32_t> seen;
+    for (const uint32_t buffer : *launch->buffers()) {
+      if (!seen.insert(buffer).second) written.insert(buffer);
+    }
+  }
+  return written;
+}
+
+// All but the true constants, which are the plan's. Non-persistent buffers and tensor attributes
+// are of that kind too, and belong to the run if its steps write them.
+std::vector<const plan::State*> VariableStates(const plan::Program& program) {
+  const std::set<uint32_t> written = WrittenBuffers(program);
+  std::vector<const plan::State*> states;
+  for (const plan::State* state : *program.states()) {
+    if (state->kind() != StateKind::Constant || written.contains(state->buffer()))
+      states.push_back(state);
+  }
+  return states;
+}
 
 // Finds the saved states by any of their names.
 class Index {
@@ -24,10 +62,17 @@ class Index {
     }
   }
 
+  [[nodiscard]] std::optional<size_t> Find(StateKind kind, std::string_view name) const {
+    const auto found = places_.find({kind, std::string(name)});
+    return found == places_.end() ? std::nullopt : std::optional(found->second);
+  }
+
   [[nodiscard]] std::optional<size_t> Find(const plan::State& state) const {
-    for (const std::string& name : TextsOf(state.names())) {
-      if (const auto found = places_.find({state.kind(), name}); found != places_.end())
-        return found->second;
+    const std::vector<std::string> names = TextsOf(state.names());
+    // A group's rate goes by its last name, the glob's. Its number may be another group's by now.
+    if (state.kind() == StateKind::Hyperparameter) return Find(state.kind(), names.back());
+    for (const std::string& name : names) {
+      if (const std::optional<size_t> place = Find(state.kind(), name)) return place;
     }
     return std::nullopt;
   }
@@ -35,6 +80,108 @@ class Index {
  private:
   std::map<std::pair<plan::StateKind, std::string>, size_t> places_;
 };
+
+// A saved int64 scalar, or 0 if there is none.
+absl::StatusOr<int64_t> ReadCounter(const Checkpoint& checkpoint, std::optional<size_t> place) {
+  int64_t count = 0;
+  if (!place) return count;
+  const SavedState& saved = checkpoint.manifest().states[*place];
+  if (saved.dtype != plan::DType::I64 || !saved.shape.empty())
+    return Invalid("its ", Quoted(saved.names[0]), " is no int64 scalar");
+  const auto into = std::as_writable_bytes(std::span(&count, 1));
+  LOCKSTEP_RETURN_IF_ERROR(checkpoint.Visit(*place, 0, std::ssize(into),
+                                            [&](int64_t offset, std::span<const std::byte> bytes) {
+                                              std::ranges::copy(bytes, into.begin() + offset);
+                                              return absl::OkStatus();
+                                            }));
+  if (count < 0) return Invalid("its ", Quoted(saved.names[0]), " is negative");
+  return count;
+}
+
+// For each parameter that Adam trains, how many of the plan's updates came before its first. One
+// whose moments the checkpoint lacks starts now. One that has moments and no start, as in the
+// checkpoints of earlier releases, has trained all along.
+absl::StatusOr<std::map<const plan::State*, int64_t>> StartSteps(const plan::Program& program,
+                                                                 const Checkpoint& checkpoint,
+                                                                 const Index& index) {
+  std::map<std::string, const plan::State*> states;
+  for (const plan::State* state : *program.states()) {
+    if (state->kind() == StateKind::Optimizer) states[NameOf(*state)] = state;
+  }
+  LOCKSTEP_ASSIGN_OR_RETURN(
+      const int64_t skipped,
+      ReadCounter(checkpoint, index.Find(StateKind::Optimizer, kSkippedSteps)));
+  const bool miscounts = skipped != 0 && !states.contains(std::string(kSkippedSteps));
+  std::map<const plan::State*, int64_t> starts;
+  for (const auto& [name, mean] : states) {
+    if (!name.starts_with(kMeanGradient)) continue;
+    const std::string parameter = name.substr(kMeanGradient.size());
+    const std::string start_name = absl::StrCat(kStartStep, parameter);
+    LOCKSTEP_ASSIGN_OR_RETURN(
+        int64_t start, ReadCounter(checkpoint, index.Find(StateKind::Optimizer, start_name)));
+    if (!index.Find(*mean)) start = checkpoint.manifest().step - skipped;
+    if (const auto found = states.find(start_name); found != states.end()) {
+      starts[found->second] = start;
+    } else if (start != 0 || miscounts) {
+      return Invalid(Quoted(parameter), " has not had an update at every step, which a plan of an ",
+                     "earlier release cannot allow for; compile the plan again, with `lockstep ",
+                     "compile OLD.plan -o NEW.plan`");
+    }
+  }
+  return starts;
+}
+
+// How a checkpoint's states and a plan's go together.
+struct Pairing {
+  std::map<size_t, const plan::State*> matches;  // by the place in the manifest
+  std::vector<const plan::State*> fresh;         // which the checkpoint lacks
+  std::vector<std::string> unused;               // which the plan lacks
+};
+
+absl::StatusOr<Pairing> Pair(const plan::Program& program, const std::vector<SavedState>& saved,
+                             const Index& index) {
+  Pairing pairing;
+  for (const plan::State* state : VariableStates(program)) {
+    const std::string name = NameOf(*state);
+    const std::optional<size_t> place = index.Find(*state);
+    if (!place) {
+      if (IsWeight(*state))
+        return Invalid("it has no weight ", Quoted(name), ", so it is of another model");
+      if (state->kind() == StateKind::Optimizer || state->kind() == StateKind::Constant)
+        pairing.fresh.push_back(state);
+    } else if (saved[*place].dtype != state->dtype() ||
+               !std::ranges::equal(saved[*place].shape, SpanOf(state->shape()))) {
+      return Invalid("its ", Quoted(name), " is ", DTypeName(saved[*place].dtype),
+                     FormatShape(saved[*place].shape), ", but the plan wants ",
+                     DTypeName(state->dtype()), FormatShape(SpanOf(state->shape())));
+    } else if (!pairing.matches.emplace(*place, state).second) {
+      return Invalid("its ", Quoted(name), " is tied to a weight that the plan keeps apart");
+    }
+  }
+  for (size_t place = 0; place < saved.size(); ++place) {
+    const StateKind kind = saved[place].kind;
+    if (pairing.matches.contains(place)) continue;
+    const std::string& name = saved[place].names.back();
+    if (kind == StateKind::Parameter || kind == StateKind::Buffer) {
+      return Invalid("its weight ", Quoted(name), " would be lost, since the plan ",
+                     FindState(program, name) == nullptr ? "has none of that name"
+                                                         : "ties it to another or holds it fixed",
+                     "; to start another model from some of the weights, load only those");
+    }
+    if (kind == StateKind::Optimizer || kind == StateKind::Hyperparameter)
+      pairing.unused.push_back(name);
+  }
+  return pairing;
+}
+
+// Counters say nothing to a user, and come and go with the states that do.
+void AddRemark(std::string_view remark, std::vector<std::string> names,
+               std::vector<std::string>& remarks) {
+  std::erase_if(names, [](const std::string& name) {
+    return name == kSkippedSteps || name.starts_with(kStartStep);
+  });
+  if (!names.empty()) remarks.push_back(absl::StrCat(remark, QuotedList(names)));
+}
 
 }  // namespace
 
@@ -64,8 +211,8 @@ int CountParts(const Session& session, PlanId id) {
 absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder, Manifest manifest,
                            PlanId id) {
   std::vector<const plan::State*> states;
-  for (const plan::State* state : *session.program(id).states()) {
-    if (!IsSaved(*state)) continue;
+  for (const plan::State* state : VariableStates(session.program(id))) {
+    if (state->kind() == StateKind::Hyperparameter && !session.WasSetByHand(*state)) continue;
     states.push_back(state);
     manifest.states.push_back({TextsOf(state->names()),
                                state->kind(),
@@ -84,36 +231,14 @@ absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder
 
 absl::StatusOr<std::vector<std::string>> Restore(Session& session, const Checkpoint& checkpoint,
                                                  PlanId id) {
-  const std::vector<SavedState>& saved = checkpoint.manifest().states;
+  const plan::Program& program = session.program(id);
   const Index index(checkpoint.manifest());
-  std::map<size_t, const plan::State*> matches;
-  std::vector<std::string> fresh;
-  for (const plan::State* state : *session.program(id).states()) {
-    if (!IsSaved(*state)) continue;
-    const std::string name = state->names()->Get(0)->str();
-    const std::optional<size_t> place = index.Find(*state);
-    if (!place) {
-      if (IsWeight(*state))
-        return Invalid("it has no weight ", Quoted(name), ", so it is of another model");
-      if (state->kind() == plan::StateKind::Optimizer) fresh.push_back(name);
-    } else if (saved[*place].dtype != state->dtype() ||
-               !std::ranges::equal(saved[*place].shape, SpanOf(state->shape()))) {
-      return Invalid("its ", Quoted(name), " is ", DTypeName(saved[*place].dtype),
-                     FormatShape(saved[*place].shape), ", but the plan wants ",
-                     DTypeName(state->dtype()), FormatShape(SpanOf(state->shape())));
-    } else if (!matches.emplace(*place, state).second) {
-      return Invalid("its ", Quoted(name), " is tied to a weight that the plan keeps apart");
-    }
-  }
-  std::vector<std::string> unused;
-  for (size_t place = 0; place < saved.size(); ++place) {
-    if (!matches.contains(place) && saved[place].kind != plan::StateKind::Constant &&
-        saved[place].kind != plan::StateKind::Seed)
-      unused.push_back(saved[place].names[0]);
-  }
+  LOCKSTEP_ASSIGN_OR_RETURN(const Pairing pairing,
+                            Pair(program, checkpoint.manifest().states, index));
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto starts, StartSteps(program, checkpoint, index));
 
   const Layout& layout = session.layout();
-  for (const auto& [place, state] : matches) {
+  for (const auto& [place, state] : pairing.matches) {
     const Shard first = ShardOf(*state, layout.PlaceOf(0));
     const Shard last = ShardOf(*state, layout.PlaceOf(layout.ranks() - 1));
     LOCKSTEP_RETURN_IF_ERROR(
@@ -122,11 +247,19 @@ absl::StatusOr<std::vector<std::string>> Restore(Session& session, const Checkpo
                            return session.WriteState(*state, offset, bytes);
                          }));
   }
-  std::vector<std::string> warnings;
-  if (!fresh.empty())
-    warnings.push_back("these start afresh, since it lacks them: " + QuotedList(fresh));
-  if (!unused.empty()) warnings.push_back("the plan has no use for " + QuotedList(unused));
-  return warnings;
+  // The session may have trained already.
+  std::vector<std::string> fresh;
+  for (const plan::State* state : pairing.fresh) {
+    LOCKSTEP_RETURN_IF_ERROR(session.ResetState(*state));
+    fresh.push_back(NameOf(*state));
+  }
+  for (const auto& [state, start] : starts)
+    LOCKSTEP_RETURN_IF_ERROR(session.WriteState(*state, 0, std::as_bytes(std::span(&start, 1))));
+
+  std::vector<std::string> remarks;
+  AddRemark("these start afresh, since it lacks them: ", std::move(fresh), remarks);
+  AddRemark("the plan has no use for ", pairing.unused, remarks);
+  return remarks;
 }
 
 absl::Status ExportWeights(const plan::Program& program, const Checkpoint& checkpoint,

@@ -1,4 +1,5 @@
-// A session's states, to and from a checkpoint. Hyperparameters are left out: they are the plan's.
+// A session's states, to and from a checkpoint. It holds what training has changed: all but the
+// constants that no step writes, and the hyperparameters that nobody has set by hand.
 
 #ifndef RUNTIME_CHECKPOINT_STATES_H_
 #define RUNTIME_CHECKPOINT_STATES_H_
@@ -19,7 +20,8 @@ absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder
 // Every process of the job calls this, and checks a share of the parts.
 absl::StatusOr<Checkpoint> OpenVerified(Job& job, const std::filesystem::path& path);
 
-// Sets the states, or on an error in the checkpoint's list of them none. Returns warnings.
+// Sets the states, or on an error in the checkpoint's list of them none. Returns remarks on what a
+// changed recipe starts afresh, or has no use for.
 absl::StatusOr<std::vector<std::string>> Restore(Session& session, const Checkpoint& checkpoint,
                                                  PlanId id = kMainPlan);
 

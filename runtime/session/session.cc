@@ -134,7 +134,10 @@ absl::Status Session::Load(const Plan& plan, const Loans& loans, int64_t seed) {
     LOCKSTEP_RETURN_IF_ERROR(executor.status());
     rank.executors.push_back(*std::move(executor));
   }
-  for (const plan::State* state : *program.states()) owners_[state] = plans_.size();
+  for (const plan::State* state : *program.states()) {
+    owners_[state] = plans_.size();
+    initial_values_[state] = plan.InitialValue(*state);
+  }
   plans_.push_back(
       {&program, std::make_unique<BoundBatch>(program), std::make_unique<BoundBatch>(program)});
   LOCKSTEP_RETURN_IF_ERROR(SetInitialValues(plan, loans, seed));
@@ -167,7 +170,18 @@ absl::Status Session::SetInitialValues(const Plan& plan, const Loans& loans, int
       LOCKSTEP_RETURN_IF_ERROR(WriteState(*state, static_cast<int64_t>(offset), chunk));
       plan.mapping().Evict(chunk);
     }
+    set_by_hand_.erase(state);
   }
+  return absl::OkStatus();
+}
+
+absl::Status Session::ResetState(const plan::State& state) {
+  LOCKSTEP_RETURN_IF_ERROR(threads_->Run([&](int index) {
+    const Allocation& buffer = BufferOf(index, state);
+    return ranks_[index].device->Zero(buffer.data, buffer.bytes);
+  }));
+  LOCKSTEP_RETURN_IF_ERROR(WriteState(state, 0, initial_values_.at(&state)));
+  set_by_hand_.erase(&state);
   return absl::OkStatus();
 }
 
@@ -280,6 +294,7 @@ absl::Status Session::ReadState(const plan::State& state, int64_t offset,
 absl::Status Session::WriteState(const plan::State& state, int64_t offset,
                                  std::span<const std::byte> bytes) {
   LOCKSTEP_RETURN_IF_ERROR(CheckPart(state, offset, std::ssize(bytes)));
+  set_by_hand_.insert(&state);
   return threads_->Run([&](int index) {
     const Shard shard = ShardOf(state, layout_.PlaceOf(index));
     const Shard part = Overlap(shard, {offset, std::ssize(bytes)});

@@ -20,6 +20,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "runtime/executor/batch.h"
@@ -106,6 +107,13 @@ class Session {
   absl::Status WriteState(const plan::State& state, int64_t offset,
                           std::span<const std::byte> bytes);
 
+  // Gives a state the value that it has in its plan.
+  absl::Status ResetState(const plan::State& state);
+  // Whether WriteState has set it since it was loaded or reset.
+  [[nodiscard]] bool WasSetByHand(const plan::State& state) const {
+    return set_by_hand_.contains(&state);
+  }
+
   [[nodiscard]] const MemoryStats& memory(int rank) const;
   // Only if the options asked for one.
   [[nodiscard]] const Profile& profile(int rank) const;
@@ -129,6 +137,8 @@ class Session {
   const Layout layout_;
   std::vector<Loaded> plans_;
   absl::flat_hash_map<const plan::State*, PlanId> owners_;
+  absl::flat_hash_map<const plan::State*, std::span<const std::byte>> initial_values_;
+  absl::flat_hash_set<const plan::State*> set_by_hand_;
   std::vector<Rank> ranks_;
   std::unique_ptr<CommunicatorGroup> group_;  // ends before the ranks' devices and memory do
   std::unique_ptr<RankThreads> threads_;

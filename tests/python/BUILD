@@ -10,6 +10,7 @@ pytest(
     name = "package_test",
     srcs = [
         "test_export.py",
+        "test_restoring.py",
         "test_sharing.py",
         "test_trainer.py",
         "test_verify.py",
