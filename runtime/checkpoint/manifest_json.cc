@@ -25,6 +25,18 @@ int64_t Count(const Json& object, const char* key, int64_t most = kMaxCount) {
   return count;
 }
 
+// A float need not fit an integer. A callback of the parser could look for them, but with one it
+// takes quadratic time.
+void ExpectNoFloats(const Json& all) {
+  for (std::vector<const Json*> pending = {&all}; !pending.empty();) {
+    const Json& value = *pending.back();
+    pending.pop_back();
+    Expect(!value.is_number_float());
+    if (!value.is_structured()) continue;
+    for (const Json& item : value) pending.push_back(&item);
+  }
+}
+
 template <typename Values, typename Spell>
 auto Named(const Json& name, const Values& values, Spell spell) {
   const auto found = std::ranges::find(values, name.get<std::string>(), spell);
@@ -42,6 +54,7 @@ DataPosition ReadPosition(const Json& data) {
         {source.at("files").get<bool>(), items, Count(source, "taken", items)});
   }
   Expect(!position.sources.empty());
+  position.byte_order = data.value("byte_order", true);
   return position;
 }
 
@@ -70,6 +83,7 @@ std::string ToJson(const Manifest& manifest) {
                       {"shape", state.shape}});
   }
   const Json data = {{"shuffle", manifest.data.shuffle},
+                     {"byte_order", manifest.data.byte_order},
                      {"seed", manifest.data.seed},
                      {"epochs", manifest.data.epochs},
                      {"sources", sources}};
@@ -83,10 +97,8 @@ std::string ToJson(const Manifest& manifest) {
 
 std::optional<Manifest> ManifestFromJson(std::string_view text) {
   try {
-    const Json all = Json::parse(text, [](int, Json::parse_event_t, const Json& value) {
-      Expect(!value.is_number_float());  // which need not fit an integer
-      return true;
-    });
+    const Json all = Json::parse(text);
+    ExpectNoFloats(all);
     Manifest manifest{.run = all.at("run").get<std::string>(),
                       .step = Count(all, "step"),
                       .data = ReadPosition(all.at("data"))};

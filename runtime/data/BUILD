@@ -19,6 +19,7 @@ cc_library(
         "//runtime/executor:batch",
         "//runtime/io:safetensors",
         "//runtime/plan:schema",
+        "//third_party:abseil",
     ],
 )
 

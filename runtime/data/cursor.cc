@@ -78,6 +78,7 @@ void Cursor::EndEpochIfExhausted() {
 }
 
 absl::StatusOr<std::string> Cursor::MoveTo(const DataPosition& saved) {
+  position_.byte_order = saved.byte_order && std::ranges::any_of(saved.sources, &Source::files);
   if (saved.seed != position_.seed) {
     return Invalid("its run had --seed ", saved.seed, ", not ", position_.seed,
                    "; give the same to go on");

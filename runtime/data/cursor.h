@@ -27,6 +27,8 @@ struct DataPosition {
   bool shuffle = false;
   int64_t seed = 0;
   int64_t epochs = 0;  // finished
+  // A run that an earlier release began takes a folder's files in byte order of name, to its end.
+  bool byte_order = false;
   std::vector<Source> sources;
 };
 

@@ -1,7 +1,10 @@
 #include "runtime/data/dataset.h"
 
 #include <algorithm>
+#include <numeric>
+#include <ranges>
 
+#include "absl/strings/ascii.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/data/shuffle.h"
@@ -16,6 +19,7 @@ namespace fs = std::filesystem;
 // short step, and those have small batches.
 constexpr int64_t kKeptBytes = int64_t{16} << 20;
 constexpr int64_t kPageBytes = 4096;
+constexpr int64_t kEntryBytes = 128;  // about what it takes to list a tensor
 
 // Takes the page faults now, so that the step does not.
 void Touch(std::span<const std::byte> bytes) {
@@ -23,26 +27,75 @@ void Touch(std::span<const std::byte> bytes) {
   for (size_t i = 0; i < bytes.size(); i += kPageBytes) static_cast<void>(std::byte{data[i]});
 }
 
+absl::StatusOr<TensorFile> OpenInputs(const fs::path& path, const plan::Program& program) {
+  return TensorFile::Open(path, [&](const std::string& name) {
+    return std::ranges::any_of(*program.inputs(), [&](const plan::Input* input) {
+      return input->name()->string_view() == name;
+    });
+  });
+}
+
+bool IsBatchFile(const fs::path& file) {
+  const std::string extension = absl::AsciiStrToLower(file.extension().string());
+  return (extension == ".safetensors" || extension == ".npz") &&
+         !file.filename().string().starts_with('.');
+}
+
+// Sorts as the name would if all its numbers were padded to one length. In place of the zeros, each
+// gets one digit and then its count of digits, which fits in a byte as a name's length does.
+std::string NaturalKey(std::string_view name) {
+  constexpr std::string_view kDigits = "0123456789";
+  std::string key;
+  while (!name.empty()) {
+    std::string_view number = name.substr(0, name.find_first_not_of(kDigits));
+    if (number.empty()) key += name[0];
+    name.remove_prefix(std::max<size_t>(number.size(), 1));
+    if (number.empty()) continue;
+    number.remove_prefix(std::min(number.find_first_not_of('0'), number.size()));
+    key += {'0', static_cast<char>(number.size())};
+    key += number;
+  }
+  return key;
+}
+
+void SortNaturally(std::vector<fs::path>& paths) {
+  std::vector<std::pair<std::string, fs::path>> keyed;
+  keyed.reserve(paths.size());
+  for (const fs::path& path : paths) keyed.emplace_back(NaturalKey(path.filename().string()), path);
+  std::ranges::sort(keyed);
+  std::ranges::copy(keyed | std::views::values, paths.begin());
+}
+
 class Folder final : public Dataset {
  public:
-  Folder(const plan::Program& program, const DataOptions& options, std::vector<fs::path> paths)
+  Folder(const plan::Program& program, const DataOptions& options, std::vector<fs::path> paths,
+         std::vector<std::string> unread)
       : Dataset(program, options, std::ssize(paths), 1),
         paths_(std::move(paths)),
+        unread_(std::move(unread)),
         kept_(paths_.size()) {}
+
+  [[nodiscard]] std::vector<std::string> UnreadNames() const override { return unread_; }
+
+  void UseByteOrder() override {
+    byte_order_.resize(paths_.size());
+    std::iota(byte_order_.begin(), byte_order_.end(), 0);
+    std::ranges::sort(byte_order_, [&](int64_t a, int64_t b) { return paths_[a] < paths_[b]; });
+  }
 
   [[nodiscard]] bool is_folder() const override { return true; }
 
  private:
   absl::StatusOr<Batch> ReadFrom(int64_t first) override {
-    const int64_t item = ItemAt(first);
+    const int64_t item = byte_order_.empty() ? ItemAt(first) : byte_order_[ItemAt(first)];
     Batch batch{{}, kept_[item], paths_[item].string()};
     if (batch.file == nullptr) {
-      LOCKSTEP_ASSIGN_OR_RETURN(TensorFile file, TensorFile::Open(paths_[item]));
+      LOCKSTEP_ASSIGN_OR_RETURN(TensorFile file, OpenInputs(paths_[item], program_));
       batch.file = std::make_shared<const TensorFile>(std::move(file));
       int64_t bytes = kPageBytes;
       for (const auto& [name, tensor] : batch.file->tensors()) {
         Touch(tensor.bytes);
-        bytes += std::ssize(tensor.bytes);
+        bytes += std::ssize(tensor.bytes) + kEntryBytes;
       }
       if (kept_bytes_ + bytes <= kKeptBytes) {
         kept_bytes_ += bytes;
@@ -54,6 +107,8 @@ class Folder final : public Dataset {
   }
 
   const std::vector<fs::path> paths_;
+  const std::vector<std::string> unread_;
+  std::vector<int64_t> byte_order_;  // empty unless it is in use
   std::vector<std::shared_ptr<const TensorFile>> kept_;
   int64_t kept_bytes_ = 0;
 };
@@ -117,18 +172,23 @@ absl::StatusOr<std::unique_ptr<Dataset>> OpenFolder(const fs::path& path,
                    options.batch_size_flag, ", or give one file of whole arrays");
   }
   LOCKSTEP_ASSIGN_OR_RETURN(std::vector<fs::path> paths, ListFolder(path));
-  std::erase_if(paths, [](const fs::path& file) {
-    return (file.extension() != ".safetensors" && file.extension() != ".npz") ||
-           file.filename().string().starts_with('.');
-  });
-  if (paths.empty()) return Invalid(path.string(), " holds no .safetensors or .npz files");
-  return std::make_unique<Folder>(program, options, std::move(paths));
+  std::vector<std::string> unread;
+  for (const fs::path& file : paths) {
+    if (!IsBatchFile(file)) unread.push_back(file.filename().string());
+  }
+  std::erase_if(paths, std::not_fn(IsBatchFile));
+  if (paths.empty()) {
+    return Invalid(path.string(), " holds no .safetensors or .npz files",
+                   unread.empty() ? "" : ", only " + QuotedList(unread));
+  }
+  SortNaturally(paths);
+  return std::make_unique<Folder>(program, options, std::move(paths), std::move(unread));
 }
 
 absl::StatusOr<std::unique_ptr<Dataset>> OpenWholeArrays(const fs::path& path,
                                                          const plan::Program& program,
                                                          const DataOptions& options) {
-  LOCKSTEP_ASSIGN_OR_RETURN(TensorFile file, TensorFile::Open(path));
+  LOCKSTEP_ASSIGN_OR_RETURN(TensorFile file, OpenInputs(path, program));
   const absl::StatusOr<int64_t> rows = CountRows(program, file.tensors());
   if (!rows.ok()) return WithContext(path.string(), rows.status());
   if (!options.batch_size && *rows > 1) {

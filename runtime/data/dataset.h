@@ -54,6 +54,13 @@ class Dataset {
     start_item_ = taken;
   }
 
+  // What a folder holds beside its batches.
+  [[nodiscard]] virtual std::vector<std::string> UnreadNames() const { return {}; }
+
+  // A folder's files go in natural order, where 2 comes before 10. This gives them the order of a
+  // run that an earlier release began.
+  virtual void UseByteOrder() {}
+
   absl::StatusOr<Batch> Read(int64_t number);
 
  protected:

@@ -57,6 +57,20 @@ cc_library(
     ],
 )
 
+cc_library(
+    name = "weight_files",
+    srcs = ["weight_files.cc"],
+    hdrs = ["weight_files.h"],
+    deps = [
+        ":safetensors",
+        "//runtime/base:hash",
+        "//runtime/base:status",
+        "//runtime/base:text",
+        "//third_party:abseil",
+        "//third_party:json",
+    ],
+)
+
 cc_test(
     name = "io_test",
     size = "small",

@@ -1,6 +1,7 @@
 #include <zip.h>
 
 #include <cmath>
+#include <ctime>
 
 #include "runtime/base/text.h"
 #include "runtime/io/convert.h"
@@ -96,6 +97,20 @@ TEST(Safetensors, DistrustsTheHeader) {
   const auto wide = OpenWithEntry(R"({"dtype":"U16","shape":[2],"data_offsets":[0,4]})");
   ASSERT_OK(wide);
   EXPECT_THAT(ValuesOf<int32_t>(wide->tensors().at("x").bytes), ElementsAre(65535, 257));
+}
+
+TEST(Safetensors, ReadsALongHeaderInLinearTime) {
+  const Tensor one = Floats({1}, {1});
+  const auto seconds_to_open = [&](int count) {
+    TensorMap tensors;
+    for (int i = 0; i < count; ++i) tensors[std::to_string(i)] = one.view();
+    EXPECT_TRUE(WriteSafetensors(TestPath("file"), tensors).ok());
+    const std::clock_t start = std::clock();
+    EXPECT_EQ(TensorFile::Open(TestPath("file"))->tensors().size(), tensors.size());
+    return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
+  };
+  // Quadratic time would be 256 times as long.
+  EXPECT_LT(seconds_to_open(48'000), 80 * seconds_to_open(3'000));
 }
 
 // Writes an archive whose one array, x, has the given header and the bytes 1 to 12.

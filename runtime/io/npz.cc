@@ -18,10 +18,6 @@ using Member = std::unique_ptr<zip_file_t, decltype(&zip_fclose)>;
 // Deflate cannot do better, so a member that claims more is damaged.
 constexpr uint64_t kMaxCompressionRatio = 1032;
 
-// A larger stored member is not read just for its checksum: that would delay the first step, and it
-// may not even fit in memory.
-constexpr uint64_t kMaxCheckedBytes = uint64_t{256} << 20;
-
 // The archive as libzip reads it. libzip does not say where a member's bytes lie, but it reads
 // them through this cursor, which therefore shows it.
 struct Cursor {
@@ -100,7 +96,7 @@ absl::Status AddStored(const std::string& name, zip_file_t* member, uint64_t siz
   if (zip_fread(member, &first, 1) != 1) return Damaged(member);
   const std::span<const std::byte> rest = cursor.file.subspan(cursor.position - 1);
   if (size > rest.size()) return Invalid("the file is cut short before its end");
-  if (size <= kMaxCheckedBytes) LOCKSTEP_RETURN_IF_ERROR(CheckToEnd(member));
+  LOCKSTEP_RETURN_IF_ERROR(CheckToEnd(member));
   return AddNpyArray(name, rest.first(size), set);
 }
 
@@ -139,10 +135,11 @@ bool LooksLikeZip(std::span<const std::byte> file) {
   return AsText(file).starts_with("PK\x03\x04") || AsText(file).starts_with("PK\x05\x06");
 }
 
-absl::StatusOr<TensorSet> ReadNpz(std::span<const std::byte> file) {
+absl::StatusOr<TensorSet> ReadNpz(std::span<const std::byte> file, NameFilter used) {
   Cursor cursor{file};
   LOCKSTEP_ASSIGN_OR_RETURN(const Archive archive, OpenArchive(cursor));
   TensorSet set;
+  std::string other;  // the first member that is no array
   const zip_int64_t members = zip_get_num_entries(archive.get(), 0);
   for (zip_int64_t index = 0; index < members; ++index) {
     zip_stat_t facts;
@@ -151,12 +148,20 @@ absl::StatusOr<TensorSet> ReadNpz(std::span<const std::byte> file) {
     }
     std::string name = facts.name;
     if (!name.ends_with(".npy")) {
-      return Invalid("it is a zip archive but not an .npz file, for it holds ", Quoted(name),
-                     "; save tensors with safetensors.torch.save_file or numpy.savez");
+      if (other.empty()) other = name;
+      continue;
     }
     name.erase(name.rfind('.'));
+    if (!used(name)) {
+      set.tensors[name] = {.shape = {0}};
+      continue;
+    }
     const absl::Status status = AddMember(name, archive.get(), facts, cursor, set);
     if (!status.ok()) return WithContext("array " + Quoted(name), status);
+  }
+  if (set.tensors.empty() && !other.empty()) {
+    return Invalid("it is a zip archive but not an .npz file, for it holds ", Quoted(other),
+                   "; save tensors with safetensors.torch.save_file or numpy.savez");
   }
   return set;
 }

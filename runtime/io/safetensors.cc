@@ -78,7 +78,7 @@ absl::Status AddTensor(const std::string& name, const Json& entry, std::span<con
   return absl::OkStatus();
 }
 
-absl::StatusOr<TensorSet> ReadSafetensors(std::span<const std::byte> file) {
+absl::StatusOr<TensorSet> ReadSafetensors(std::span<const std::byte> file, NameFilter used) {
   uint64_t header_bytes = 0;
   if (file.size() <= sizeof(header_bytes) || AsText(file)[sizeof(header_bytes)] != '{') {
     return Invalid("it is neither a .safetensors nor an .npz file");
@@ -88,28 +88,44 @@ absl::StatusOr<TensorSet> ReadSafetensors(std::span<const std::byte> file) {
   if (header_bytes > kMaxHeaderBytes) return Invalid("its header claims to be over 100 MB long");
   if (header_bytes > file.size()) return Invalid("the file is cut short inside its header");
 
-  const std::string_view text = AsText(file.first(header_bytes));
+  TensorSet set;
+  absl::Status status;
+  std::string name;  // of the entry being parsed
   bool too_deep = false;
-  const auto keep_shallow = [&](int depth, Json::parse_event_t, Json&) {
+  // Each object is dropped as it ends. The parser looks through all that it has kept at the end of
+  // every one, which would take quadratic time.
+  const auto take_entry = [&](int depth, Json::parse_event_t event, Json& value) {
+    using Event = Json::parse_event_t;
     too_deep = too_deep || depth > kMaxHeaderDepth;
-    return !too_deep;
+    if (too_deep || depth == 0) return !too_deep;
+    const bool ends = event == Event::object_end || event == Event::array_end;
+    if (depth == 1 && event == Event::key) {
+      name = value.get<std::string>();
+    } else if (depth == 1 && (ends || event == Event::value) && name != kMetadataKey) {
+      if (!used(name)) {
+        set.tensors[name] = {.shape = {0}};
+      } else if (const absl::Status own = AddTensor(name, value, file.subspan(header_bytes), set);
+                 !own.ok()) {
+        status.Update(WithContext("tensor " + Quoted(name), own));
+      }
+    }
+    return event != Event::object_end;
   };
-  const Json header = Json::parse(text, keep_shallow, /*allow_exceptions=*/false);
+  const Json header =
+      Json::parse(AsText(file.first(header_bytes)), take_entry, /*allow_exceptions=*/false);
   if (too_deep) return Invalid("its header is nested more than ", kMaxHeaderDepth, " deep");
   if (!header.is_object()) return Invalid("its header is not valid JSON");
-
-  TensorSet set;
-  for (const auto& [name, entry] : header.get_ref<const Json::object_t&>()) {
-    if (name == kMetadataKey) continue;
-    const absl::Status status = AddTensor(name, entry, file.subspan(header_bytes), set);
-    if (!status.ok()) return WithContext("tensor " + Quoted(name), status);
-  }
+  LOCKSTEP_RETURN_IF_ERROR(status);
   return set;
 }
 
 }  // namespace
 
 absl::StatusOr<TensorFile> TensorFile::Open(const std::filesystem::path& path) {
+  return Open(path, [](const std::string&) { return true; });
+}
+
+absl::StatusOr<TensorFile> TensorFile::Open(const std::filesystem::path& path, NameFilter used) {
   LOCKSTEP_ASSIGN_OR_RETURN(MappedFile file, MappedFile::Open(path));
   absl::StatusOr<TensorSet> contents = CatchExceptions([&]() -> absl::StatusOr<TensorSet> {
     const std::string_view start = AsText(file.bytes());
@@ -117,7 +133,8 @@ absl::StatusOr<TensorFile> TensorFile::Open(const std::filesystem::path& path) {
     if (start.starts_with(kNpyMagic)) {
       return Invalid("a .npy file does not name its array; use numpy.savez(path, name=array)");
     }
-    return LooksLikeZip(file.bytes()) ? ReadNpz(file.bytes()) : ReadSafetensors(file.bytes());
+    return LooksLikeZip(file.bytes()) ? ReadNpz(file.bytes(), used)
+                                      : ReadSafetensors(file.bytes(), used);
   });
   if (!contents.ok()) return WithContext(path.string(), contents.status());
   return TensorFile(std::move(file), *std::move(contents));

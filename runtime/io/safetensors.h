@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "runtime/io/files.h"
@@ -21,11 +22,16 @@
 
 namespace lockstep::runtime {
 
+using NameFilter = absl::FunctionRef<bool(const std::string& name)>;
+
 class TensorFile {
  public:
   // Tells the format from the contents. Tensors are mapped where they are stored in our layout,
   // and otherwise decoded into memory.
   static absl::StatusOr<TensorFile> Open(const std::filesystem::path& path);
+  // Reads only the tensors that are `used`. Any other may be of any type. It appears as an empty
+  // tensor, so that messages can still name it.
+  static absl::StatusOr<TensorFile> Open(const std::filesystem::path& path, NameFilter used);
 
   [[nodiscard]] const TensorMap& tensors() const { return contents_.tensors; }
   [[nodiscard]] const MappedFile& mapping() const { return file_; }

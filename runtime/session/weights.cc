@@ -88,6 +88,12 @@ absl::Status GatherChunk(Session& session, Job& job, const plan::State& state, i
 
 }  // namespace
 
+std::set<std::string> WeightNames(const plan::Program& program) {
+  std::set<std::string> names;
+  for (SafetensorsWriter::Entry& entry : EntriesOf(program)) names.insert(std::move(entry.name));
+  return names;
+}
+
 absl::StatusOr<std::vector<std::string>> LoadWeights(Session& session, const TensorMap& tensors) {
   std::vector<const plan::State*> weights;
   for (const plan::State* state : *session.program().states()) {

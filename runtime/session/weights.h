@@ -4,6 +4,7 @@
 #define RUNTIME_SESSION_WEIGHTS_H_
 
 #include <filesystem>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -15,6 +16,8 @@
 #include "runtime/session/session.h"
 
 namespace lockstep::runtime {
+
+std::set<std::string> WeightNames(const plan::Program& program);
 
 // Sets all the weights, or on an error in `tensors` none. One name is enough for a tied weight, and
 // element types are converted where that is safe. Returns the names that the plan has no use for.

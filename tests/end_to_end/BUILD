@@ -18,6 +18,7 @@ pytest(
     srcs = [
         "test_collectives.py",
         "test_layouts.py",
+        "test_long_sums.py",
         "test_optimizers.py",
         "test_processors.py",
         "test_repeatability.py",
@@ -39,6 +40,7 @@ pytest(
         "test_saved_files.py",
         "test_stored_plan.py",
         "test_tensorboard.py",
+        "test_weight_files.py",
     ] + SUPPORT,
     data = glob([
         "version_*",
@@ -48,6 +50,7 @@ pytest(
 
 SAVING = [
     "test_combinations.py",
+    "test_non_finite.py",
     "test_precision.py",
     "test_recipes.py",
     "test_saving.py",

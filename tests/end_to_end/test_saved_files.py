@@ -79,3 +79,47 @@ def test_limits_on_size_and_nesting(convnet, tmp_path):
         for name in sound.namelist():
             bomb.writestr(name, b" " * 5_000_000 if name.endswith("models/model.json") else sound.read(name))
     assert "compressed more than 1,032 times" in refusal("compile", tmp_path / "bomb.pt2", "-o", tmp_path / "plan")
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_only_a_used_array_must_hold_numbers(convnet, convnet_plan, tmp_path, save):
+    batch, path = labelled(5, 2, 5, 6, classes=3), tmp_path / "data.npz"
+    others = {
+        "names": np.array(["cat", "dog"]),
+        "notes": np.array([{}, None]),
+        "ids": np.array([2**64 - 1], "u8"),
+        "waves": np.ones(5, "c8"),
+        "records": np.zeros(5, "f4,i4"),
+    }
+    save(path, **batch, **others)
+    assert bits(convnet.run(convnet_plan, path, batch_size=5)) == bits(convnet.run(convnet_plan, [batch]))
+    save(path, x=batch["x"], y=others["waves"])
+    assert "array 'y': its element type '<c8'" in convnet.refused_run(convnet_plan, path, batch_size=5)
+    save(path, x=batch["x"], names=others["names"])
+    assert "the data has 'names'" in convnet.refused_run(convnet_plan, path, batch_size=5)
+
+
+def test_damage_in_a_large_array(convnet, convnet_plan, tmp_path):
+    path, rows = tmp_path / "data.npz", 2**28 // 240 + 1
+    np.savez(path, x=np.zeros((rows, 2, 5, 6), "f4"), y=np.zeros(rows, "u1"))
+    with path.open("r+b") as file:
+        file.seek(2**27)
+        file.write(b"\1")
+    message = convnet.refused_run(convnet_plan, path, batch_size=5, steps=1)
+    path.unlink()
+    assert "array 'x': it is damaged" in message
+
+
+def test_folder_goes_in_natural_order_and_names_what_it_leaves(convnet, convnet_plan, tmp_path):
+    names = ["0.npz", "2.NPZ", "03.npz", "10.npz", "a.npz", "a2-9.npz", "a2-10.npz", "a10-1.Safetensors"]
+    data = tmp_path / "data"
+    data.mkdir()
+    for rows, name in enumerate(names, 2):
+        with (data / name).open("wb") as file:
+            np.savez(file, **labelled(rows, 2, 5, 6, classes=3))
+    (data / "11.npy").touch()
+    (data / "more").mkdir()
+    done = lockstep("run", convnet_plan, "--data", data, "--out", tmp_path / "out")
+    assert [row["rows"] for row in Results(tmp_path / "out").metrics] == list(range(2, 10))
+    assert "'11.npy'" in done.stderr
+    assert "'more'" in done.stderr

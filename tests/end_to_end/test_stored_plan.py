@@ -17,9 +17,10 @@ from safetensors.torch import save_file
 from torch import nn
 
 from tests.end_to_end.wrappers import Classifier, labelled
-from tests.harness import Exported, Results, assert_trained_alike, flags, layout, lockstep, train
+from tests.harness import Exported, Results, assert_trained_alike, flags, layout, lockstep, refusal, train
 
 STORED = Path(__file__).with_name("version_1.plan")
+STORED_ADAMW = STORED.with_name("version_1_adamw.plan")
 RECIPE = {"lr": 0.05, "momentum": 0.9}
 
 
@@ -70,6 +71,40 @@ def test_stored_checkpoint_resumes(tmp_path):
     train_stored(tmp_path, "--steps", 4, "--resume")
     losses, state = train(stored_model(), [stored_batch()] * 4, **RECIPE)
     assert_trained_alike(Results(tmp_path / "out"), (losses[2:], state), stored_model().state_dict())
+
+
+def numbered_batches(folder):
+    """Writes them as 1.safetensors to 11.safetensors, and returns them in byte order of name."""
+    folder.mkdir()
+    batches = {f"{n}.safetensors": {**stored_batch(), "x": stored_batch()["x"].roll(n)} for n in range(1, 12)}
+    for name, batch in batches.items():
+        save_file(batch, folder / name)
+    return [batches[name] for name in sorted(batches)]
+
+
+@pytest.mark.parametrize("recompile", [False, True], ids=["as stored", "recompiled"])
+def test_stored_adamw_run_keeps_its_decay_its_counts_and_its_order_of_files(tmp_path, recompile):
+    """The checkpoint is from two steps of the plan, whose release took files in byte order and had no decay."""
+    plan, data, out = STORED_ADAMW, tmp_path / "data", tmp_path / "out"
+    if recompile:
+        lockstep("compile", STORED_ADAMW, "-o", plan := tmp_path / "new.plan", "--zero", 1)
+    shutil.copytree(
+        STORED_ADAMW.with_suffix(".checkpoint"), out / "checkpoints/step-00000002", copy_function=shutil.copyfile
+    )
+    batches = numbered_batches(data)
+    for steps in 4, 13:
+        lockstep("run", plan, "--data", data, "--out", out, "--steps", steps, "--resume", "--checkpoint-every", 4)
+    losses, state = train(stored_model(), (batches * 2)[:13], optimizer="adamw", lr=0.05, weight_decay=0)
+    assert_trained_alike(Results(out), (losses[2:], state), stored_model().state_dict())
+
+
+def test_stored_plan_refuses_a_parameter_whose_updates_it_would_miscount(tmp_path):
+    shutil.copytree(
+        STORED.with_suffix(".checkpoint"), tmp_path / "out/checkpoints/step-00000002", copy_function=shutil.copyfile
+    )
+    save_file(stored_batch(), data := tmp_path / "data.safetensors")
+    options = "--data", data, "--batch-size", 7, "--out", tmp_path / "out", "--steps", 4, "--resume"
+    assert "compile the plan again" in refusal("run", STORED_ADAMW, *options)
 
 
 def store_checkpoint(path):

@@ -69,6 +69,7 @@ cc_library(
         "//runtime/data:output_collector",
         "//runtime/io:files",
         "//runtime/io:tensor",
+        "//runtime/io:weight_files",
         "//runtime/job",
         "//runtime/job:mpi",
         "//runtime/plan:access",

@@ -139,9 +139,21 @@ Command AddRunCommand(CLI::App& app) {
   AddNumber(run, "--seed", options->data_options.seed, 0,
             "Seed of the shuffling and of the model's random numbers (default: 0)");
   AddLayoutOptions(run, options->devices, options->split);
-  run.add_option("--weights", options->weights,
-                 "Start from these weights, not from those in the plan")
-      ->type_name("FILE");
+  CLI::Option* weights =
+      run.add_option(
+             "--weights", options->weights,
+             "Start from these weights, not from those in the plan: a file, a save_pretrained "
+             "folder, or its index or shards")
+          ->type_name("PATH")
+          ->allow_extra_args(false);
+  // A shell's wildcard puts further shards after the first.
+  run.add_option_function<std::vector<std::string>>(
+         "shards",
+         [options](const std::vector<std::string>& paths) {
+           options->weights.insert(options->weights.end(), paths.begin(), paths.end());
+         })
+      ->needs(weights)
+      ->group("");
   AddNumber(
       run, "--timeout", options->timeout_seconds, 1,
       "How long a GPU or an MPI process waits for another before it stops the run (default: 600)")

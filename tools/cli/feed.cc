@@ -5,8 +5,10 @@
 #include <utility>
 #include "absl/strings/str_replace.h"
 #include "runtime/base/status.h"
+#include "runtime/base/text.h"
 #include "runtime/job/facts.h"
 #include "runtime/session/job_batches.h"
+#include "tools/cli/errors.h"
 
 namespace lockstep::cli {
 namespace {
@@ -28,6 +30,11 @@ absl::StatusOr<std::unique_ptr<Feed>> Feed::Open(runtime::Job& job, const plan::
                                                  const runtime::DataOptions& options) {
   LOCKSTEP_ASSIGN_OR_RETURN(auto dataset,
                             runtime::Dataset::Open(OwnPath(path, job), program, options));
+  const std::vector<std::string> unread = dataset->UnreadNames();
+  if (!unread.empty() && (job.process() == 0 || IsOwnData(path))) {
+    PrintWarning(absl::StrCat(OwnPath(path, job), ": these are not read, since they are hidden or ",
+                              "are no .safetensors or .npz files: ", runtime::QuotedList(unread)));
+  }
   const std::vector<int64_t> own = {dataset->is_folder() ? 1 : 0, dataset->items(),
                                     dataset->items_a_batch()};
   std::vector<std::vector<int64_t>> sources = {own};
@@ -50,6 +57,7 @@ absl::StatusOr<std::unique_ptr<Feed>> Feed::Open(runtime::Job& job, const plan::
 void Feed::Start(int64_t steps) {
   batches_.reset();
   next_.reset();
+  if (cursor_.position().byte_order) dataset_->UseByteOrder();
   dataset_->StartAt(cursor_.position().epochs, cursor_.position().sources[source()].taken);
   unread_ = cursor_.BatchesIn(steps, source());
   batches_ = std::make_unique<runtime::Prefetcher>(*dataset_, 0, unread_);

@@ -2,9 +2,9 @@
 
 #include <iostream>
 #include "absl/strings/str_format.h"
-#include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "runtime/io/weight_files.h"
 #include "runtime/job/facts.h"
 #include "runtime/plan/version.h"
 #include "runtime/session/weights.h"
@@ -23,7 +23,7 @@ using runtime::Plan;
 struct Sources {
   Plan plan;
   std::optional<Plan> evaluation;
-  std::optional<runtime::TensorFile> weights;
+  std::optional<runtime::WeightFiles> weights;
 };
 
 absl::StatusOr<Sources> OpenSources(const RunOptions& options) {
@@ -49,8 +49,10 @@ absl::StatusOr<Sources> OpenSources(const RunOptions& options) {
       return Invalid(options.eval_plan, " was compiled for another --target than ", options.plan);
     }
   }
-  if (options.weights) {
-    LOCKSTEP_ASSIGN_OR_RETURN(sources.weights, runtime::TensorFile::Open(*options.weights));
+  if (!options.weights.empty()) {
+    const std::set<std::string> names = runtime::WeightNames(program);
+    const auto used = [&](const std::string& name) { return names.contains(name); };
+    LOCKSTEP_ASSIGN_OR_RETURN(sources.weights, runtime::WeightFiles::Open(options.weights, used));
   }
   return sources;
 }
@@ -71,20 +73,18 @@ absl::Status RequireSameRun(Job& job, const RunOptions& options, const Sources& 
                                  {"--data", ownership(options.data)},
                                  {"--eval-data", ownership(options.eval_data)}}));
   return runtime::RequireSame(
-      job,
-      {{"the plan", checksum(sources.plan.checksum())},
-       {"--eval-plan", sources.evaluation ? checksum(sources.evaluation->checksum()) : "none"},
-       {"--weights",
-        sources.weights ? checksum(runtime::HashOf(sources.weights->mapping().bytes())) : "none"},
-       {"--epochs", number(options.epochs)},
-       {"--steps", number(options.steps)},
-       {"--batch-size", IsOwnData(options.data) ? "its own" : number(data.batch_size)},
-       {"--shuffle", data.shuffle ? "given" : "not given"},
-       {"--seed", number(data.seed)},
-       {"--split", options.split.empty() ? "none" : options.split},
-       {"--checkpoint-every", number(options.checkpoint_every)},
-       {"--resume", options.resume ? "given" : "not given"},
-       {"--eval-every", number(options.eval_every)}});
+      job, {{"the plan", checksum(sources.plan.checksum())},
+            {"--eval-plan", sources.evaluation ? checksum(sources.evaluation->checksum()) : "none"},
+            {"--weights", sources.weights ? checksum(sources.weights->Checksum()) : "none"},
+            {"--epochs", number(options.epochs)},
+            {"--steps", number(options.steps)},
+            {"--batch-size", IsOwnData(options.data) ? "its own" : number(data.batch_size)},
+            {"--shuffle", data.shuffle ? "given" : "not given"},
+            {"--seed", number(data.seed)},
+            {"--split", options.split.empty() ? "none" : options.split},
+            {"--checkpoint-every", number(options.checkpoint_every)},
+            {"--resume", options.resume ? "given" : "not given"},
+            {"--eval-every", number(options.eval_every)}});
 }
 
 absl::StatusOr<std::unique_ptr<Feed>> OpenHeldOut(Job& job, const RunOptions& options,
@@ -106,7 +106,7 @@ absl::Status AddEvaluation(runtime::Session& session, const Plan& plan, int64_t 
 }
 
 absl::Status LoadGivenWeights(runtime::Session& session, const std::string& path,
-                              const runtime::TensorFile& file, bool warn) {
+                              const runtime::WeightFiles& file, bool warn) {
   const auto unknown = runtime::LoadWeights(session, file.tensors());
   if (!unknown.ok()) return runtime::WithContext(path, unknown.status());
   if (warn && !unknown->empty())
@@ -147,8 +147,9 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
     LOCKSTEP_RETURN_IF_ERROR(runtime::WithContext(
         "the evaluation plan",
         AddEvaluation(*session, *sources.evaluation, options.data_options.seed)));
-  if (sources.weights && options.weights) {
-    LOCKSTEP_RETURN_IF_ERROR(LoadGivenWeights(*session, *options.weights, *sources.weights, first));
+  if (sources.weights) {
+    LOCKSTEP_RETURN_IF_ERROR(
+        LoadGivenWeights(*session, options.weights[0], *sources.weights, first));
     sources.weights.reset();
   }
   LOCKSTEP_ASSIGN_OR_RETURN(Checkpointer checkpointer,
@@ -159,7 +160,7 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
       std::cerr << (step > 0 ? absl::StrCat("Resuming after step ", step, "\n")
                              : "There is no checkpoint, so the run starts afresh\n");
   }
-  if (program.lacks_weights() && !options.weights && checkpointer.saved() == 0) {
+  if (program.lacks_weights() && options.weights.empty() && checkpointer.saved() == 0) {
     return Invalid(options.plan, " was compiled with --no-weights; give them with --weights");
   }
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "runtime/data/dataset.h"
@@ -16,7 +17,7 @@ struct RunOptions {
   std::string plan;
   std::string data;
   std::string out;
-  std::optional<std::string> weights;
+  std::vector<std::string> weights;
   int64_t epochs = 1;
   std::optional<int64_t> steps;
   runtime::DataOptions data_options;
