@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import operator
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -22,6 +20,7 @@ from lockstep._checkpoints import marking_checkpoints
 from lockstep._containers import Array
 from lockstep._errors import Error, ExportError
 from lockstep._failures import explained
+from lockstep._free_sizes import leaving_sizes_free
 from lockstep._functions import carrying_backwards
 from lockstep._interface import Interface, interface_of
 from lockstep._python_state import PythonState
@@ -99,12 +98,6 @@ def _with_signature(forward: Callable[..., Any], signature: inspect.Signature) -
     return named
 
 
-def _with_any_remainder() -> contextlib.AbstractContextManager[None]:
-    """PyTorch 2.10 looks at the remainder as it works out a pool's size, and so would fix that of a free axis."""
-    rules = sys.modules["torch._meta_registrations"]
-    return replaced(rules, "div_rtn", operator.floordiv)
-
-
 @contextlib.contextmanager
 def _keeping_attributes(model: nn.Module) -> Iterator[None]:
     """torch.export puts copies in place of the lists and dicts that modules hold."""
@@ -176,7 +169,7 @@ def _export(call: _Call, arguments: Arguments, shapes: Any) -> torch.export.Expo
             torch.inference_mode(False),
             torch.enable_grad(),
             _keeping_attributes(model),
-            _with_any_remainder(),
+            leaving_sizes_free(),
             refusing_lost_calls(),
             inference_mode_as_no_grad(),
             carrying_backwards(),

@@ -97,19 +97,19 @@ def test_statistics_need_two_values_in_the_whole_batch(tmp_path, norm):
 
 
 def test_a_check_in_a_custom_backward_sees_the_gradient(tmp_path):
-    class Sampled(torch.autograd.Function):
+    class Divided(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
             return x.clone()
 
         @staticmethod
         def backward(ctx, gradient):
-            return torch.bernoulli(gradient)
+            return (6 // gradient.abs().ceil().long()).to(gradient.dtype)
 
-    model = Model(lambda self, x: (Sampled.apply(self.w) * x).sum())
-    good = {"x": torch.tensor([[1.0, 0, 1, 0], [0, 0, 0, 1]])}
+    model = Model(lambda self, x: (Divided.apply(self.w) * x).sum())
+    good = {"x": torch.tensor([[1.0, 1, 1, 2], [0, 1, 2, 4]])}
     exported = Exported(tmp_path, model, good)
-    lockstep.export(model, good, exported.archive)
+    lockstep.export(model, good, exported.archive, self_check=False)
     plan = exported.compile(lr=1)
-    torch.testing.assert_close(exported.run(plan, [good]).weights["w"], model.w.detach() - good["x"].sum(0))
-    assert "probability outside" in exported.refused_run(plan, [{"x": torch.ones(2, 4)}])
+    torch.testing.assert_close(exported.run(plan, [good]).weights["w"], model.w.detach() - torch.tensor([6, 3, 2, 1]))
+    assert "divides by 0" in exported.refused_run(plan, [{"x": torch.zeros(2, 4)}])
