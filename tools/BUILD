@@ -24,6 +24,8 @@ mlir_library(
     name = "compile",
     srcs = [
         "compile.cc",
+        "dump_folder.cc",
+        "dump_folder.h",
         "explain.cc",
         "fit_memory.cc",
         "fit_memory.h",
@@ -39,6 +41,7 @@ mlir_library(
         ":load_model",
         "//compiler",
         "//compiler/import",
+        "//runtime/base:hash",
         "//runtime/base:text",
         "//runtime/io:files",
         "//runtime/io:safetensors",
@@ -47,6 +50,7 @@ mlir_library(
         "//runtime/plan:version",
         "//tools/cli:errors",
         "//tools/cli:inspect",
+        "//tools/cli:out_of_memory",
     ],
 )
 
@@ -60,6 +64,7 @@ cc_binary(
         "//runtime/io:files",
         "//third_party:cli11",
         "//tools/cli:commands",
+        "//tools/cli:out_of_memory",
     ],
 )
 

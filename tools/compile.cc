@@ -2,9 +2,10 @@
 
 #include "compiler/pipeline.h"
 #include "runtime/io/files.h"
-#include "runtime/io/safetensors.h"
+#include "runtime/io/output_path.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/version.h"
+#include "tools/dump_folder.h"
 #include "tools/fit_memory.h"
 #include "tools/load_model.h"
 #include "tools/with_compiler.h"
@@ -13,8 +14,6 @@ namespace lockstep::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char* kDumpedWeights = "weights.safetensors";
 
 // As in torch.optim.
 double defaultWeightDecay(llvm::StringRef optimizer) { return optimizer == "adamw" ? 0.01 : 0; }
@@ -52,48 +51,31 @@ Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
   return recipe;
 }
 
-// Writes the weights that all the dumps refer to.
-void prepareDumps(const Model& model, const fs::path& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  expect(!error, "cannot make " + folder.string() + ": " + error.message());
-  runtime::TensorMap tensors;
-  for (StateOp state : findProgram(*model.module).getBody()->getOps<StateOp>()) {
-    const auto found = model.weights.find(state.firstName().str());
-    if (!state.getInit() && found != model.weights.end())
-      tensors[found->first] = describe(state, found->second);
-  }
-  check(runtime::WriteSafetensors(folder / kDumpedWeights, tensors));
-}
-
-void writeDump(const Model& model, const fs::path& folder, size_t number, llvm::StringRef stage) {
-  ProgramOp program = findProgram(*model.module);
-  program.setWeights(kDumpedWeights);
-  const std::string name =
-      (number < 10 ? "0" : "") + std::to_string(number) + "-" + stage.str() + ".mlir";
-  check(runtime::WriteFileAtomically(folder / name, printModule(*model.module)));
+fs::path resolvePlan(const fs::path& path) {
+  return *take(runtime::ResolveOutput(path, "a plan", [](std::string_view contents) {
+    return runtime::StartsLikePlan(runtime::AsBytes(contents));
+  }));
 }
 
 bool compileOrReport(const CompileOptions& options, mlir::MLIRContext& context) {
-  std::error_code ignored;
-  expect(!fs::equivalent(options.model, options.output, ignored) ||
-             runtime::LooksLikePlan(options.model),
-         "the plan would overwrite the model, " + options.model.string());
+  resolvePlan(options.output);  // so that a refusal comes before the work
   std::optional<Model> model = loadModel(options.model, context);
   if (!model) return false;
   model->lacksWeights |= options.noWeights;
   Recipe recipe = makeRecipe(findProgram(*model->module), options);
   if (options.memoryLimit && !fitMemory(*model, recipe, *options.memoryLimit, options.forecast))
     return false;
-  if (!options.dumpDir.empty()) prepareDumps(*model, options.dumpDir);
+  std::optional<DumpFolder> dumps;
+  if (!options.dumpDir.empty()) dumps.emplace(options.dumpDir, *model, options.model);
   std::optional<CompiledPlan> plan =
       compile(*model, recipe, [&](size_t number, llvm::StringRef stage) {
-        if (!options.dumpDir.empty()) writeDump(*model, options.dumpDir, number, stage);
+        if (dumps) dumps->write(*model, number, stage);
         return mlir::success();
       });
   if (!plan) return false;
   plan->program.producer = runtime::kVersion;
-  check(runtime::WritePlan(options.output, std::move(plan->program), plan->initialValues));
+  check(runtime::WritePlan(resolvePlan(options.output), std::move(plan->program),
+                           plan->initialValues));
   return true;
 }
 

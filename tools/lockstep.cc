@@ -13,6 +13,7 @@
 #include "passes/recipe.h"
 #include "runtime/io/files.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/out_of_memory.h"
 #include "tools/compile.h"
 #include "tools/explain.h"
 
@@ -79,6 +80,10 @@ int DropCompilerPages(dl_phdr_info* library, size_t, void*) {
   }
   return 0;
 }
+
+// The constructors of those libraries allocate too, and this runs before them.
+[[gnu::used,
+  gnu::section(".preinit_array")]] void (*const kBeforeLibraries)() = ReportCrashesForWantOfMemory;
 
 // A dump is compiled the rest of the way first.
 absl::StatusOr<runtime::Plan> LoadPlanOrDump(const std::filesystem::path& path) {

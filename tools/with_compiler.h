@@ -10,7 +10,7 @@ namespace lockstep::cli {
 
 // Runs `work` where the compiler can: with its dialects, and on a deep stack. Diagnostics go to
 // `out`, and name `file` if they have no line. If `work` returns false, the error has no message of
-// its own.
+// its own. If memory runs out inside LLVM, the process prints that and exits.
 absl::Status withCompiler(llvm::raw_ostream& out, const std::string& file,
                           llvm::function_ref<bool(mlir::MLIRContext&)> work);
 

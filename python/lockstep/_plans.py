@@ -49,10 +49,12 @@ def plan_for(trace: Trace, recipe: str) -> Path:
         _archive.write(trace, evaluation, scratch / "model.pt2")
         plan = _cache.folder() / f"{_key(scratch / 'model.pt2', recipe)}.plan"
         log = plan.with_suffix(".log")
-        if log.exists() and _lockstep("inspect", plan, cwd=scratch).returncode == 0:
+        if (cached := log.exists()) and _lockstep("inspect", plan, cwd=scratch).returncode == 0:
             log.touch()
             said = log.read_text(encoding="utf-8")
         else:
+            if cached:
+                plan.unlink(missing_ok=True)  # It is damaged, and the command replaces only a plan.
             (scratch / "recipe").write_text(recipe, encoding="utf-8")
             done = _lockstep("compile", "model.pt2", "-o", plan, "--config", "recipe", "--no-weights", cwd=scratch)
             # Neither file is the user's.

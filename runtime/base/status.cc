@@ -3,6 +3,7 @@
 #include <exception>
 #include <new>
 #include <stdexcept>
+#include <system_error>
 
 namespace lockstep::runtime {
 
@@ -18,6 +19,11 @@ absl::Status CurrentExceptionAsStatus() {
     return absl::ResourceExhaustedError("out of memory");
   } catch (const std::length_error&) {
     return absl::ResourceExhaustedError("out of memory: something is too large to hold");
+  } catch (const std::system_error& error) {
+    if (error.code() != std::errc::resource_unavailable_try_again)
+      return absl::UnknownError(error.what());
+    return absl::ResourceExhaustedError(
+        "cannot start a thread: out of memory, or of processes; see `ulimit -v` and `ulimit -u`");
   } catch (const std::exception& error) {
     return absl::UnknownError(error.what());
   } catch (...) {

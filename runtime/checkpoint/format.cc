@@ -4,7 +4,9 @@
 #include <array>
 #include <cstring>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 #include "runtime/checkpoint/manifest_json.h"
@@ -92,6 +94,26 @@ absl::StatusOr<OpenedPart> OpenPart(const fs::path& path) {
 
 std::string PartName(int part) { return absl::StrFormat("part-%05d", part); }
 
+FolderKind KindOfFolder(const fs::path& path) {
+  const absl::StatusOr<std::vector<fs::path>> files = ListFolder(path);
+  if (!files.ok()) return FolderKind::kOther;
+  size_t named = 0;
+  size_t parts = 0;
+  for (const fs::path& file : *files) {
+    const std::string name = file.filename().string();
+    int number = 0;
+    if (!absl::SimpleAtoi(absl::StripPrefix(name, "part-"), &number) || name != PartName(number))
+      continue;
+    ++named;
+    const absl::StatusOr<MappedFile> part = MappedFile::Open(file);
+    if (!part.ok()) continue;
+    const std::string_view start = AsText(part->bytes()).substr(0, kMagic.size());
+    if (AsText(BytesIn(kMagic)).starts_with(start)) ++parts;
+  }
+  if (parts == files->size()) return FolderKind::kOnlyParts;
+  return parts > 0 || named == files->size() ? FolderKind::kSomeParts : FolderKind::kOther;
+}
+
 absl::Status WritePart(const fs::path& folder, int part, int parts, const Manifest& manifest,
                        StateSource source) {
   const std::string text = ToJson(manifest);
@@ -175,6 +197,7 @@ absl::Status Checkpoint::Visit(size_t state, int64_t begin, int64_t end, Visitor
       LOCKSTEP_RETURN_IF_ERROR(visitor(offset, chunk));
       part.file.Evict(chunk);
     }
+    if (part.file.faulted()) return FileChanged(part.file.path());
     start += std::ssize(run);
   }
   return absl::OkStatus();

@@ -40,6 +40,14 @@ struct Manifest {
 
 std::string PartName(int part);
 
+// What a path holds, going by names and by the files' first bytes.
+enum class FolderKind : uint8_t {
+  kOnlyParts,  // a folder with parts of a checkpoint and nothing else, or an empty one
+  kSomeParts,  // parts beside other files, or parts too damaged to be sure of
+  kOther,
+};
+FolderKind KindOfFolder(const std::filesystem::path& path);
+
 // Fills `bytes` from the manifest's state number `state`, starting `offset` bytes in.
 using StateSource =
     absl::FunctionRef<absl::Status(size_t state, int64_t offset, std::span<std::byte> bytes)>;

@@ -47,11 +47,14 @@ auto Named(const Json& name, const Values& values, Spell spell) {
 DataPosition ReadPosition(const Json& data) {
   DataPosition position{.shuffle = data.at("shuffle").get<bool>(),
                         .seed = data.at("seed").get<int64_t>(),
-                        .epochs = Count(data, "epochs")};
+                        .epochs = Count(data, "epochs"),
+                        .mendable = data.value("mendable", false)};
   for (const Json& source : data.at("sources")) {
     const int64_t items = Count(source, "items");
     position.sources.push_back(
         {source.at("files").get<bool>(), items, Count(source, "taken", items)});
+    if (source.contains("fingerprint"))
+      position.sources.back().fingerprint = source.at("fingerprint").get<uint64_t>();
   }
   Expect(!position.sources.empty());
   position.byte_order = data.value("byte_order", true);
@@ -74,6 +77,7 @@ std::string ToJson(const Manifest& manifest) {
   Json sources = Json::array();
   for (const DataPosition::Source& source : manifest.data.sources) {
     sources.push_back({{"files", source.files}, {"items", source.items}, {"taken", source.taken}});
+    if (source.fingerprint) sources.back()["fingerprint"] = *source.fingerprint;
   }
   Json states = Json::array();
   for (const SavedState& state : manifest.states) {
@@ -82,11 +86,9 @@ std::string ToJson(const Manifest& manifest) {
                       {"dtype", plan::EnumNameDType(state.dtype)},
                       {"shape", state.shape}});
   }
-  const Json data = {{"shuffle", manifest.data.shuffle},
-                     {"byte_order", manifest.data.byte_order},
-                     {"seed", manifest.data.seed},
-                     {"epochs", manifest.data.epochs},
-                     {"sources", sources}};
+  const Json data = {{"shuffle", manifest.data.shuffle},   {"byte_order", manifest.data.byte_order},
+                     {"seed", manifest.data.seed},         {"epochs", manifest.data.epochs},
+                     {"mendable", manifest.data.mendable}, {"sources", sources}};
   const Json all = {{"producer", kVersion},
                     {"run", manifest.run},
                     {"step", manifest.step},

@@ -10,7 +10,7 @@
 namespace lockstep::runtime {
 
 // Replaces an earlier checkpoint at `path` only once the new one is on the disk, and never anything
-// else.
+// else. If the write fails, it tries the rescue folders, and the error says which one took it.
 absl::Status SaveCheckpoint(Session& session, PlanId id, Job& job,
                             const std::filesystem::path& path);
 

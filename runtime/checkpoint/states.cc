@@ -7,6 +7,7 @@
 #include "runtime/base/text.h"
 #include "runtime/job/facts.h"
 #include "runtime/plan/dtype.h"
+#include "runtime/plan/effects.h"
 #include "runtime/session/weights.h"
 
 namespace lockstep::runtime {
@@ -20,25 +21,6 @@ constexpr std::string_view kMeanGradient = "optimizer.exp_avg.";
 constexpr std::string_view kStartStep = "optimizer.start_step.";
 
 std::string NameOf(const plan::State& state) { return state.names()->Get(0)->str(); }
-
-// Among the states' buffers, those that a step writes. It does so after its Commit, by a copy, or
-// by a kernel that has the buffer both as an operand and as a result.
-std::set<uint32_t> WrittenBuffers(const plan::Program& program) {
-  std::set<uint32_t> written;
-  bool committed = false;
-  for (const plan::Command* command : *program.commands()) {
-    committed = committed || command->action_as_Commit() != nullptr;
-    if (!committed) continue;
-    if (const plan::Copy* copy = command->action_as_Copy()) written.insert(copy->to());
-    const plan::Launch* launch = command->action_as_Launch();
-    if (launch == nullptr) continue;
-    std::set<uint32_t> seen;
-    for (const uint32_t buffer : *launch->buffers()) {
-      if (!seen.insert(buffer).second) written.insert(buffer);
-    }
-  }
-  return written;
-}
 
 // All but the true constants, which are the plan's. Non-persistent buffers and tensor attributes
 // are of that kind too, and belong to the run if its steps write them.

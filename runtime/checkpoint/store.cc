@@ -1,6 +1,9 @@
 #include "runtime/checkpoint/store.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
+#include <cstdio>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
@@ -16,7 +19,43 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kPrefix = "step-";
 
+// The first of `stem`, `stem`-2, `stem`-3 and so on that is free.
+fs::path FreeName(const std::string& stem) {
+  fs::path path = stem;
+  std::error_code ignored;
+  for (int copy = 2; fs::exists(fs::symlink_status(path, ignored)); ++copy)
+    path = absl::StrCat(stem, "-", copy);
+  return path;
+}
+
+bool IsRemovable(const fs::path& path) {
+  std::error_code ignored;
+  return !fs::is_symlink(path, ignored) && KindOfFolder(path) == FolderKind::kOnlyParts;
+}
+
 }  // namespace
+
+absl::Status PublishDraft(const fs::path& draft, const fs::path& path) {
+  std::error_code ignored;
+  if (!fs::exists(fs::symlink_status(path, ignored))) return RenameDurably(draft, path);
+  if (!IsRemovable(path))
+    return absl::AlreadyExistsError(path.string() + " holds something else, which would be lost");
+  fs::permissions(draft, fs::status(path, ignored).permissions(), ignored);
+  fs::path earlier = draft;
+  if (renameat2(AT_FDCWD, draft.c_str(), AT_FDCWD, path.c_str(), RENAME_EXCHANGE) == 0) {
+    SyncFolder(path.parent_path());
+  } else {
+    // Where names cannot be exchanged, a crash in between leaves the earlier one in sight.
+    earlier = FreeName(path.string() + ".earlier");
+    LOCKSTEP_RETURN_IF_ERROR(RenameDurably(path, earlier));
+    if (absl::Status status = RenameDurably(draft, path); !status.ok()) {
+      fs::rename(earlier, path, ignored);
+      return status;
+    }
+  }
+  fs::remove_all(earlier, ignored);
+  return absl::OkStatus();
+}
 
 fs::path CheckpointStore::PathOf(int64_t step) const {
   return folder_ / absl::StrFormat("%s%08d", kPrefix, step);
@@ -35,6 +74,10 @@ absl::StatusOr<std::vector<int64_t>> CheckpointStore::Steps() const {
     int64_t step = 0;
     if (absl::SimpleAtoi(absl::StripPrefix(path.filename().string(), kPrefix), &step) &&
         path == PathOf(step)) {
+      if (KindOfFolder(path) == FolderKind::kOther) {
+        return absl::AlreadyExistsError(absl::StrCat(
+            path.string(), " is not a checkpoint of Lockstep's; move it, or choose another --out"));
+      }
       steps.push_back(step);
     }
   }
@@ -58,31 +101,21 @@ absl::Status CheckpointStore::Publish(std::string_view draft, int64_t step, int 
         absl::StrCat("the part of device ", part, " did not reach ", folder_.string()));
   }
   SyncFolder(folder_ / "..");
-  LOCKSTEP_RETURN_IF_ERROR(RenameDurably(DraftPath(draft), PathOf(step)));
+  LOCKSTEP_RETURN_IF_ERROR(PublishDraft(DraftPath(draft), PathOf(step)));
 
   // What cannot be removed only takes room, and is tried again the next time.
   const std::vector<int64_t> steps = Steps().value_or(std::vector<int64_t>());
   for (size_t i = kKept; i < steps.size(); ++i) {
     const fs::path old = DraftPath(absl::StrCat("old-", steps[i]));
     std::error_code ignored;
-    if (RenameDurably(PathOf(steps[i]), old).ok()) fs::remove_all(old, ignored);
+    if (IsRemovable(PathOf(steps[i])) && RenameDurably(PathOf(steps[i]), old).ok())
+      fs::remove_all(old, ignored);
   }
   return absl::OkStatus();
 }
 
-void CheckpointStore::RemoveDrafts() const {
-  RemoveTemporaries(folder_);
-  std::error_code ignored;
-  if (fs::is_directory(fs::symlink_status(folder_, ignored))) {
-    fs::remove(folder_, ignored);  // only if it is empty
-  }
-}
-
 absl::StatusOr<fs::path> CheckpointStore::SetAside(int64_t step) const {
-  const std::string stem = PathOf(step).string() + ".damaged";
-  fs::path path = stem;
-  std::error_code ignored;
-  for (int copy = 2; fs::exists(path, ignored); ++copy) path = absl::StrCat(stem, "-", copy);
+  fs::path path = FreeName(PathOf(step).string() + ".damaged");
   LOCKSTEP_RETURN_IF_ERROR(RenameDurably(PathOf(step), path));
   return path;
 }

@@ -4,6 +4,8 @@
 // only then removes older checkpoints, each by first making it a draft again. So whenever a process
 // dies, every step-N is complete, and one that does not read was damaged afterwards.
 //
+// Only a folder that holds nothing but parts is ever removed or replaced.
+//
 // Any process of the job may make a draft. The rest is for the one that holds the run's folder.
 
 #ifndef RUNTIME_CHECKPOINT_STORE_H_
@@ -21,6 +23,9 @@
 
 namespace lockstep::runtime {
 
+// Gives a draft its name, and removes the checkpoint that had it. At no moment are both missing.
+absl::Status PublishDraft(const std::filesystem::path& draft, const std::filesystem::path& path);
+
 class CheckpointStore {
  public:
   // The newest, and one to fall back on.
@@ -31,7 +36,9 @@ class CheckpointStore {
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
   [[nodiscard]] std::filesystem::path PathOf(int64_t step) const;
 
-  // The checkpoints' steps, newest first.
+  [[nodiscard]] std::filesystem::path DraftPath(std::string_view name) const;
+
+  // The checkpoints' steps, newest first. Anything else under such a name is an error.
   [[nodiscard]] absl::StatusOr<std::vector<int64_t>> Steps() const;
 
   // Makes the draft of that name, unless it is there.
@@ -40,14 +47,10 @@ class CheckpointStore {
   // Fails unless the draft holds all the parts.
   [[nodiscard]] absl::Status Publish(std::string_view draft, int64_t step, int parts) const;
 
-  void RemoveDrafts() const;
-
   // Gives a checkpoint a name under which it no longer counts, and is never removed.
   [[nodiscard]] absl::StatusOr<std::filesystem::path> SetAside(int64_t step) const;
 
  private:
-  [[nodiscard]] std::filesystem::path DraftPath(std::string_view name) const;
-
   std::filesystem::path folder_;
 };
 

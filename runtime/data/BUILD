@@ -24,6 +24,18 @@ cc_library(
 )
 
 cc_library(
+    name = "fingerprint",
+    srcs = ["fingerprint.cc"],
+    hdrs = ["fingerprint.h"],
+    deps = [
+        ":dataset",
+        "//runtime/base:hash",
+        "//runtime/base:status",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
     name = "cursor",
     srcs = ["cursor.cc"],
     hdrs = ["cursor.h"],

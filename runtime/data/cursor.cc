@@ -28,6 +28,11 @@ std::string Describe(const std::vector<Source>& sources) {
   return text;
 }
 
+bool SameSizes(const std::vector<Source>& a, const std::vector<Source>& b) {
+  const auto size = [](const Source& source) { return std::pair(source.files, source.items); };
+  return std::ranges::equal(a, b, {}, size, size);
+}
+
 }  // namespace
 
 int64_t Cursor::BatchesAnEpoch(int source) const {
@@ -77,7 +82,23 @@ void Cursor::EndEpochIfExhausted() {
   for (Source& source : position_.sources) source.taken = 0;
 }
 
-absl::StatusOr<std::string> Cursor::MoveTo(const DataPosition& saved) {
+absl::Status Cursor::CheckSameData(const DataPosition& saved) const {
+  const std::vector<Source>& sources = position_.sources;
+  // A trainer in Python keeps its own place.
+  if (std::ranges::all_of(saved.sources, [](const Source& source) { return source.items == 0; }))
+    return absl::OkStatus();
+  if (!SameSizes(sources, saved.sources))
+    return Invalid("it had ", Describe(saved.sources), ", and this has ", Describe(sources));
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const std::optional<uint64_t>& earlier = saved.sources[i].fingerprint;
+    if (!earlier || earlier == sources[i].fingerprint) continue;
+    return Invalid("the ", sources[i].files ? "files" : "rows",
+                   sources.size() > 1 ? absl::StrCat(" of process ", i) : "", " hold other values");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Cursor::MoveTo(const DataPosition& saved) {
   position_.byte_order = saved.byte_order && std::ranges::any_of(saved.sources, &Source::files);
   if (saved.seed != position_.seed) {
     return Invalid("its run had --seed ", saved.seed, ", not ", position_.seed,
@@ -89,22 +110,14 @@ absl::StatusOr<std::string> Cursor::MoveTo(const DataPosition& saved) {
                    " to go on");
   }
   std::vector<Source>& sources = position_.sources;
-  const auto same = [&](auto field) {
-    return std::ranges::equal(sources, saved.sources, {}, field, field);
-  };
-  const bool comparable = same(&Source::files);
   Rewind();
   position_.epochs = saved.epochs;
-  for (size_t i = 0; comparable && i < sources.size(); ++i) {
-    sources[i].taken = std::min(saved.sources[i].taken, sources[i].items);
+  if (saved.mendable ? sources.size() == saved.sources.size() : SameSizes(sources, saved.sources)) {
+    for (size_t i = 0; i < sources.size(); ++i)
+      sources[i].taken = std::min(saved.sources[i].taken, sources[i].items);
   }
   EndEpochIfExhausted();
-  if (comparable && same(&Source::items)) return "";
-  return absl::StrCat("the data had ", Describe(saved.sources), " and now has ", Describe(sources),
-                      "; epoch ", saved.epochs + 1,
-                      comparable
-                          ? " goes on after as many as it had taken, and may repeat or miss some"
-                          : " is read from its start");
+  return absl::OkStatus();
 }
 
 }  // namespace lockstep::runtime

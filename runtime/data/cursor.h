@@ -9,11 +9,12 @@
 #define RUNTIME_DATA_CURSOR_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 
 namespace lockstep::runtime {
 
@@ -22,6 +23,8 @@ struct DataPosition {
     bool files = false;  // or else rows
     int64_t items = 0;
     int64_t taken = 0;  // in this epoch
+    // Of the items, or with `mendable` of those taken. Older checkpoints have none.
+    std::optional<uint64_t> fingerprint;
   };
 
   bool shuffle = false;
@@ -30,6 +33,9 @@ struct DataPosition {
   // A run that an earlier release began takes a folder's files in byte order of name, to its end.
   bool byte_order = false;
   std::vector<Source> sources;
+  // The run failed on the batch after this place, in its first epoch. What it had not taken may
+  // change, and the result is still that of a run on the changed data.
+  bool mendable = false;
 };
 
 class Cursor {
@@ -49,9 +55,12 @@ class Cursor {
   void Advance();
   void Rewind();
 
-  // Goes to where an earlier run stood. Another order is an error. If the data is no longer what it
-  // was, returns a warning that says how the run goes on.
-  absl::StatusOr<std::string> MoveTo(const DataPosition& saved);
+  // Fails if an earlier run stood at that place in other data.
+  [[nodiscard]] absl::Status CheckSameData(const DataPosition& saved) const;
+
+  // Goes to where an earlier run stood, or to the start of that epoch if the data now has another
+  // size. Another order is an error.
+  absl::Status MoveTo(const DataPosition& saved);
 
  private:
   [[nodiscard]] int64_t BatchesAnEpoch(int source) const;

@@ -84,6 +84,7 @@ class Folder final : public Dataset {
   }
 
   [[nodiscard]] bool is_folder() const override { return true; }
+  [[nodiscard]] std::span<const fs::path> files() const override { return paths_; }
 
  private:
   absl::StatusOr<Batch> ReadFrom(int64_t first) override {
@@ -122,6 +123,7 @@ class WholeArrays final : public Dataset {
         file_(std::make_shared<const TensorFile>(std::move(file))) {}
 
   [[nodiscard]] bool is_folder() const override { return false; }
+  [[nodiscard]] const TensorFile* arrays() const override { return file_.get(); }
 
  private:
   absl::StatusOr<Batch> ReadFrom(int64_t first) override {

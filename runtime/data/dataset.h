@@ -48,6 +48,10 @@ class Dataset {
   [[nodiscard]] int64_t items() const { return items_; }
   [[nodiscard]] int64_t items_a_batch() const { return items_a_batch_; }
 
+  // A folder's files, by item; or else the file of whole arrays.
+  [[nodiscard]] virtual std::span<const std::filesystem::path> files() const { return {}; }
+  [[nodiscard]] virtual const TensorFile* arrays() const { return nullptr; }
+
   // Makes batch 0 the one that follows the first `taken` items of an epoch.
   void StartAt(int64_t epoch, int64_t taken) {
     start_epoch_ = epoch;

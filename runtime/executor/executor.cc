@@ -154,6 +154,7 @@ absl::Status Executor::Start(const RankBatch& now) {
         Run(Allocate{input->buffer(), program_.buffers()->Get(input->buffer())->bytes()}));
   }
   LOCKSTEP_RETURN_IF_ERROR(stage_.Fill(now, buffers_));
+  if (now.check_copy) LOCKSTEP_RETURN_IF_ERROR(now.check_copy());
   return device_.Zero(device_faults_.data, device_faults_.bytes);
 }
 

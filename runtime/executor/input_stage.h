@@ -6,6 +6,7 @@
 #ifndef RUNTIME_EXECUTOR_INPUT_STAGE_H_
 #define RUNTIME_EXECUTOR_INPUT_STAGE_H_
 
+#include <functional>
 #include <vector>
 #include "runtime/device/device.h"
 #include "runtime/executor/batch.h"
@@ -16,6 +17,7 @@ namespace lockstep::runtime {
 struct RankBatch {
   const BoundBatch& batch;
   RowRange rows;
+  std::function<absl::Status()> check_copy;  // if set, called once the rows are on the device
 };
 
 // The block's size for this step's inputs.

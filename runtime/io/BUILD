@@ -5,10 +5,14 @@ cc_library(
     srcs = [
         "files.cc",
         "line_file.cc",
+        "mapping_guard.cc",
+        "output_path.cc",
     ],
     hdrs = [
         "files.h",
         "line_file.h",
+        "mapping_guard.h",
+        "output_path.h",
     ],
     deps = [
         "//runtime/base:hash",

@@ -36,7 +36,23 @@ Descriptor OpenTemporary(const fs::path& folder, fs::path& chosen) {
   }
 }
 
+FileStamp StampOf(const struct stat& facts) {
+  return {facts.st_dev, facts.st_ino, facts.st_size, {facts.st_mtim.tv_sec, facts.st_mtim.tv_nsec}};
+}
+
 }  // namespace
+
+std::optional<FileStamp> FileStamp::Of(const fs::path& path) {
+  struct stat facts{};
+  if (stat(path.c_str(), &facts) != 0) return std::nullopt;
+  return StampOf(facts);
+}
+
+absl::Status FileChanged(const fs::path& path) {
+  return absl::DataLossError(
+      absl::StrCat(path.string(),
+                   " changed or became unreadable while it was in use; put it back and try again"));
+}
 
 absl::Status FileError(std::string_view verb, const fs::path& path) {
   const int number = errno;
@@ -65,7 +81,9 @@ absl::StatusOr<MappedFile> MappedFile::Open(const fs::path& path) {
   // Without O_NONBLOCK, opening a pipe would wait for a writer before we could refuse it.
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!file.is_open()) return FileError("read", path);
-  return Map(file, path);
+  LOCKSTEP_ASSIGN_OR_RETURN(MappedFile mapping, Map(file, path));
+  mapping.guard_ = MappingGuard(mapping.bytes());
+  return mapping;
 }
 
 absl::StatusOr<MappedFile> MappedFile::Map(const Descriptor& file, const fs::path& path) {
@@ -75,10 +93,16 @@ absl::StatusOr<MappedFile> MappedFile::Map(const Descriptor& file, const fs::pat
     return Invalid("cannot read ", path.string(), ": it is ",
                    S_ISDIR(facts.st_mode) ? "a folder" : "not a regular file");
   }
-  if (facts.st_size == 0) return MappedFile(nullptr, 0);
+  if (facts.st_size == 0) return MappedFile(nullptr, path, StampOf(facts));
   void* data = mmap(nullptr, facts.st_size, PROT_READ, MAP_PRIVATE, file.number(), 0);
   if (data == MAP_FAILED) return FileError("map", path);
-  return MappedFile(static_cast<std::byte*>(data), facts.st_size);
+  return MappedFile(static_cast<std::byte*>(data), path, StampOf(facts));
+}
+
+absl::Status MappedFile::CheckUnchanged() const {
+  const std::optional<FileStamp> now = FileStamp::Of(path_);
+  const bool rewritten = now && now->SameFile(stamp_) && *now != stamp_;
+  return rewritten || faulted() ? FileChanged(path_) : absl::OkStatus();
 }
 
 void MappedFile::Evict(std::span<const std::byte> part) const {
@@ -112,10 +136,11 @@ absl::StatusOr<AtomicFile> AtomicFile::Create(const fs::path& path) {
     return Invalid("cannot write ", path.string(), ": it is ",
                    fs::is_directory(old) ? "a folder" : "not a regular file");
   }
-  fs::path temporary;
-  Descriptor file = OpenTemporary(FolderOf(path), temporary);
-  if (!file.is_open()) return FileError("write", path);
-  return AtomicFile(path, std::move(temporary), std::move(file));
+  AtomicFile file(path);
+  file.pending_.reserve(kWriteBufferBytes);  // so that memory runs out before there is a file
+  file.file_ = OpenTemporary(FolderOf(path), file.temporary_);
+  if (!file.file_.is_open()) return FileError("write", path);
+  return file;
 }
 
 AtomicFile::~AtomicFile() {

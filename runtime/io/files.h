@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -17,6 +18,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "runtime/io/mapping_guard.h"
 
 namespace lockstep::runtime {
 
@@ -30,6 +32,25 @@ inline std::string_view AsText(std::span<const std::byte> bytes) {
 
 // "cannot <verb> <path>: <what errno says>"
 absl::Status FileError(std::string_view verb, const std::filesystem::path& path);
+
+// Which file a path leads to, and when that was last written.
+struct FileStamp {
+  // Nothing if there is no such file.
+  static std::optional<FileStamp> Of(const std::filesystem::path& path);
+
+  [[nodiscard]] bool SameFile(const FileStamp& other) const {
+    return device == other.device && inode == other.inode;
+  }
+  bool operator==(const FileStamp&) const = default;
+
+  uint64_t device = 0;
+  uint64_t inode = 0;
+  int64_t bytes = 0;
+  std::pair<int64_t, int64_t> written;  // seconds and nanoseconds
+};
+
+// The error for a file that another program wrote to while it was being read.
+absl::Status FileChanged(const std::filesystem::path& path);
 
 // Owns a file descriptor, or nothing if it is negative.
 class Descriptor {
@@ -54,6 +75,9 @@ class Descriptor {
 };
 
 // A whole file, mapped read-only. Its bytes keep their address when this object moves.
+//
+// The bytes follow the file if another program writes to it. Those of a file from Open are under a
+// MappingGuard.
 class MappedFile {
  public:
   static absl::StatusOr<MappedFile> Open(const std::filesystem::path& path);
@@ -62,6 +86,16 @@ class MappedFile {
   [[nodiscard]] std::span<const std::byte> bytes() const {
     return {data_.get(), data_.get_deleter().size};
   }
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  // From when it was mapped.
+  [[nodiscard]] const FileStamp& stamp() const { return stamp_; }
+  // Whether zeros have been read in place of bytes that the file had lost.
+  [[nodiscard]] bool faulted() const { return guard_.faulted(); }
+
+  // Fails if the bytes that have been read so far may not be those that were mapped. Removing the
+  // file, or renaming another over it, does no harm.
+  [[nodiscard]] absl::Status CheckUnchanged() const;
 
   // Takes the pages of `part` out of resident memory. They stay readable, and come back when
   // touched. Does nothing if `part` is not in this file.
@@ -76,9 +110,15 @@ class MappedFile {
     void operator()(std::byte* data) const;
   };
 
-  MappedFile(std::byte* data, size_t size) : data_(data, Unmap{size}) {}
+  MappedFile(std::byte* data, std::filesystem::path path, const FileStamp& stamp)
+      : data_(data, Unmap{static_cast<size_t>(stamp.bytes)}),
+        path_(std::move(path)),
+        stamp_(stamp) {}
 
   std::unique_ptr<std::byte, Unmap> data_;
+  std::filesystem::path path_;
+  FileStamp stamp_;
+  MappingGuard guard_;
 };
 
 // A file that takes its name, replacing any other, only when Commit succeeds. Until then it is a
@@ -95,8 +135,7 @@ class AtomicFile {
   absl::Status Commit();
 
  private:
-  AtomicFile(std::filesystem::path path, std::filesystem::path temporary, Descriptor file)
-      : path_(std::move(path)), temporary_(std::move(temporary)), file_(std::move(file)) {}
+  explicit AtomicFile(std::filesystem::path path) : path_(std::move(path)) {}
 
   absl::Status Flush();
 

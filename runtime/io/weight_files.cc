@@ -122,6 +122,11 @@ absl::StatusOr<WeightFiles> WeightFiles::Open(std::span<const std::string> paths
   return weights;
 }
 
+absl::Status WeightFiles::CheckUnchanged() const {
+  for (const TensorFile& file : files_) LOCKSTEP_RETURN_IF_ERROR(file.mapping().CheckUnchanged());
+  return absl::OkStatus();
+}
+
 uint64_t WeightFiles::Checksum() const {
   std::vector<uint64_t> hashes;
   hashes.reserve(tensors_.size());

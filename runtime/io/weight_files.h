@@ -25,6 +25,9 @@ class WeightFiles {
   // Of the tensors' bytes, whichever files they are in.
   [[nodiscard]] uint64_t Checksum() const;
 
+  // Call this after reading the tensors. It fails if a file was written to meanwhile.
+  [[nodiscard]] absl::Status CheckUnchanged() const;
+
  private:
   WeightFiles() = default;
 

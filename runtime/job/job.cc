@@ -107,7 +107,7 @@ absl::Status Job::AwaitTransfers() {
     for (const std::optional<Departure>& departure : departures_) {
       if (departure && departure->exchanges <= exchanges_) return AnotherFailed();
     }
-    if (wait.elapsed() > timeout_) {
+    if (wait.elapsed() > timeout_ && patience_ == 0) {
       return absl::DeadlineExceededError(
           absl::StrCat(NameProcesses(awaited), " did not answer for ", timeout_.count(),
                        " s; if that is no sign of trouble, raise --timeout"));

@@ -1,7 +1,7 @@
 // The processes of one run. A lone process is a job too, and needs no transport.
 //
 // All processes make the same exchanges in the same order, and in each one every process hears from
-// every other. No wait outlasts the timeout.
+// every other. No wait outlasts the timeout, except under a Patience.
 //
 // A process that cannot go on calls Leave, which tells the others why, and after how many
 // exchanges. They still finish those, and fail with kAborted in the next; so the work that survives
@@ -42,6 +42,19 @@ struct ByteRange {
 
 class Job {
  public:
+  // While one lives, waits have no timeout. Giving up on a process that is writing the weights
+  // would make the launcher kill it.
+  class Patience {
+   public:
+    explicit Patience(Job& job) : job_(job) { ++job_.patience_; }
+    Patience(const Patience&) = delete;
+    Patience& operator=(const Patience&) = delete;
+    ~Patience() { --job_.patience_; }
+
+   private:
+    Job& job_;
+  };
+
   Job() = default;
   Job(std::unique_ptr<Transport> transport, Seconds timeout);
 
@@ -108,6 +121,7 @@ class Job {
   Seconds timeout_{};
   std::function<absl::Status()> interruption_;
   bool interruptible_ = true;
+  int patience_ = 0;
 
   std::vector<std::byte> outgoing_;
   std::vector<std::byte> incoming_;

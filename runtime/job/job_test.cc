@@ -1,6 +1,7 @@
 #include "runtime/job/job.h"
 
 #include <cstdlib>
+#include <map>
 #include <mutex>
 #include <thread>
 
@@ -100,6 +101,32 @@ TEST(Facts, NamesEverythingThatDiffers) {
   });
   EXPECT_EQ(NameProcesses({{0, 1, 2, 3, 4, 5, 6, 7, 8, 9}}),
             "processes 0, 1, 2, 3, 4, 5, 6, 7 and 2 more");
+}
+
+TEST(Job, WaitsPastTheTimeoutWithPatience) {
+  const auto body = [](Job& job) {
+    const Job::Patience patience(job);
+    if (job.process() == 0) std::this_thread::sleep_for(300ms);
+    return Barrier(job);
+  };
+  EXPECT_THAT(Reports(2, body, 0.1s), ElementsAre());
+}
+
+TEST(Launcher, IsRefusedIfItsProcessesCannotBeJoined) {
+  const auto check = [](const std::map<const char*, const char*>& variables) {
+    for (const auto& [name, value] : variables) setenv(name, value, 1);
+    absl::Status status = CheckLauncher();
+    for (const auto& [name, value] : variables) unsetenv(name);
+    return status;
+  };
+  EXPECT_ERROR(check({{"TORCHELASTIC_RUN_ID", "a"}, {"WORLD_SIZE", "2"}, {"PMIX_RANK", "0"}}),
+               "torchrun started 2 processes");
+  EXPECT_ERROR(check({{"RANK", "1"}, {"WORLD_SIZE", "2"}}), "torch.distributed");
+  EXPECT_ERROR(check({{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}}), "MPICH");
+  EXPECT_ERROR(check({{"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "4"}}), "--mpi=pmix");
+  ASSERT_OK(check({{"TORCHELASTIC_RUN_ID", "a"}, {"RANK", "0"}, {"WORLD_SIZE", "1"}}));
+  ASSERT_OK(check({{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"OMPI_COMM_WORLD_SIZE", "2"}}));
+  ASSERT_OK(check({{"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "4"}, {"PMIX_RANK", "0"}}));
 }
 
 TEST(Launcher, IsFoundOnlyWithSeveralProcesses) {

@@ -5,6 +5,8 @@
 
 #include <optional>
 
+#include "absl/status/status.h"
+
 namespace lockstep::runtime {
 
 struct Launch {
@@ -14,6 +16,13 @@ struct Launch {
 
 // Nothing if there is no launcher, or if it started this process alone.
 std::optional<Launch> FindLaunch();
+
+// Fails if a launcher started several processes that Open MPI cannot join, as torchrun does. Each
+// would train alone.
+absl::Status CheckLauncher();
+
+// Whether it is mpirun or the like, even of one process. That follows SIGTERM with SIGKILL at once.
+bool UnderMpiLauncher();
 
 }  // namespace lockstep::runtime
 

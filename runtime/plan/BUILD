@@ -44,6 +44,13 @@ cc_library(
 )
 
 cc_library(
+    name = "effects",
+    srcs = ["effects.cc"],
+    hdrs = ["effects.h"],
+    deps = [":schema"],
+)
+
+cc_library(
     name = "plan_file",
     srcs = [
         "plan_file.cc",

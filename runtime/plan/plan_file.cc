@@ -64,14 +64,6 @@ class Section {
   uint64_t size_ = 0;
 };
 
-// Allows one wrong byte, so that damage to the magic is reported as damage.
-bool StartsLikePlan(Bytes file) {
-  const std::string_view start = AsText(file).substr(0, kMagic.size());
-  size_t wrong = 0;
-  for (size_t i = 0; i < start.size(); ++i) wrong += start[i] != kMagic[i] ? 1 : 0;
-  return !start.empty() && wrong <= (start.size() == kMagic.size() ? 1 : 0);
-}
-
 template <typename... Parts>
 absl::Status Damaged(const Parts&... parts) {
   return absl::DataLossError(
@@ -160,6 +152,14 @@ absl::Status WritePlan(const std::filesystem::path& path, plan::ProgramT program
   return file.Commit();
 }
 
+// Allows one wrong byte, so that damage to the magic is reported as damage.
+bool StartsLikePlan(Bytes file) {
+  const std::string_view start = AsText(file).substr(0, kMagic.size());
+  size_t wrong = 0;
+  for (size_t i = 0; i < start.size(); ++i) wrong += start[i] != kMagic[i] ? 1 : 0;
+  return !start.empty() && wrong <= (start.size() == kMagic.size() ? 1 : 0);
+}
+
 bool LooksLikePlan(const std::filesystem::path& path) {
   const absl::StatusOr<MappedFile> file = MappedFile::Open(path);
   return file.ok() && StartsLikePlan(file->bytes());
@@ -170,20 +170,31 @@ absl::StatusOr<Plan> Plan::Load(const std::filesystem::path& path) {
   const absl::StatusOr<Header> header = ReadHeader(file.bytes());
   if (!header.ok()) return WithContext(path.string(), header.status());
 
-  const Bytes packed = file.bytes().subspan(sizeof(Header), header->program_bytes);
-  const Bytes weights = file.bytes().last(header->weights_bytes);
-  if (file.HashAndEvict(packed) != header->program_checksum) {
+  Plan plan(std::move(file));
+  const Bytes packed = plan.file_.bytes().subspan(sizeof(Header), header->program_bytes);
+  plan.packed_.assign(packed.begin(), packed.end());
+  plan.file_.Evict(packed);
+  plan.weights_ = plan.file_.bytes().last(header->weights_bytes);
+  plan.checksum_ = header->checksum;
+  plan.weights_checksum_ = header->weights_checksum;
+  if (HashOf(plan.packed_) != header->program_checksum) {
     return WithContext(path.string(), Damaged("its program fails its checksum"));
   }
-  if (file.HashAndEvict(weights) != header->weights_checksum) {
+  if (plan.file_.HashAndEvict(plan.weights_) != header->weights_checksum) {
     return WithContext(path.string(), Damaged("its weights fail their checksum"));
   }
-  const absl::StatusOr<const plan::Program*> program = ReadProgram(packed, weights.size());
+  const auto program = ReadProgram(plan.packed_, plan.weights_.size());
   if (!program.ok()) return WithContext(path.string() + ": the plan is invalid", program.status());
-  return Plan(std::move(file), *program, weights);
+  plan.program_ = *program;
+  return plan;
 }
 
-uint64_t Plan::checksum() const { return ReadHeader(file_.bytes())->checksum; }
+absl::Status Plan::CheckInitialValues() const {
+  absl::Status status = file_.CheckUnchanged();
+  if (status.ok() || file_.faulted()) return status;
+  // It may only have been touched.
+  return file_.HashAndEvict(weights_) == weights_checksum_ ? absl::OkStatus() : status;
+}
 
 std::span<const std::byte> Plan::InitialValue(const plan::State& state) const {
   if (state.offset() < 0) return {};

@@ -15,6 +15,7 @@
 #include <filesystem>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -30,8 +31,10 @@ absl::Status WritePlan(const std::filesystem::path& path, plan::ProgramT program
 
 // Whether the file is meant to be a plan, though perhaps a damaged one.
 bool LooksLikePlan(const std::filesystem::path& path);
+bool StartsLikePlan(std::span<const std::byte> file);
 
-// References into a Plan stay valid when it moves, and when its file is removed or replaced.
+// References into a Plan stay valid when it moves. The program is a copy, which nothing that
+// happens to the file can change. The initial values are mapped.
 class Plan {
  public:
   static absl::StatusOr<Plan> Load(const std::filesystem::path& path);
@@ -39,7 +42,7 @@ class Plan {
   [[nodiscard]] const plan::Program& program() const { return *program_; }
 
   // Of the whole file.
-  [[nodiscard]] uint64_t checksum() const;
+  [[nodiscard]] uint64_t checksum() const { return checksum_; }
 
   // Empty if the state starts as zeros.
   [[nodiscard]] std::span<const std::byte> InitialValue(const plan::State& state) const;
@@ -47,13 +50,18 @@ class Plan {
   // Evict an initial value from this once it is copied.
   [[nodiscard]] const MappedFile& mapping() const { return file_; }
 
+  // Call this after reading initial values. It fails if the file no longer holds them.
+  [[nodiscard]] absl::Status CheckInitialValues() const;
+
  private:
-  Plan(MappedFile file, const plan::Program* program, std::span<const std::byte> weights)
-      : file_(std::move(file)), program_(program), weights_(weights) {}
+  explicit Plan(MappedFile file) : file_(std::move(file)) {}
 
   MappedFile file_;
-  const plan::Program* program_;
+  std::vector<std::byte> packed_;
+  const plan::Program* program_ = nullptr;  // in `packed_`
   std::span<const std::byte> weights_;
+  uint64_t checksum_ = 0;
+  uint64_t weights_checksum_ = 0;
 };
 
 }  // namespace lockstep::runtime

@@ -58,6 +58,7 @@ cc_library(
         "//runtime/memory:bin_allocator",
         "//runtime/plan:access",
         "//runtime/plan:dtype",
+        "//runtime/plan:effects",
         "//runtime/plan:plan_file",
     ],
 )

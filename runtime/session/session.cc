@@ -8,6 +8,7 @@
 #include "runtime/executor/executor.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
+#include "runtime/plan/effects.h"
 #include "runtime/session/job_outputs.h"
 #include "runtime/session/rank_threads.h"
 
@@ -34,14 +35,28 @@ absl::Status CheckLoan(const plan::State& wanted, const plan::State& lent) {
 }  // namespace
 
 absl::StatusOr<Loans> LoansByName(const plan::Program& borrower, const plan::Program& lender) {
+  const std::set<uint32_t> written = WrittenBuffers(lender);
+  absl::flat_hash_map<std::string_view, const plan::State*> lent;
+  for (const plan::State* state : *lender.states()) {
+    const bool variable =
+        state->kind() == plan::StateKind::Constant && written.contains(state->buffer());
+    if (!IsWeight(*state) && !variable) continue;
+    for (const flatbuffers::String* name : *state->names()) lent[TextOf(name)] = state;
+  }
   Loans loans;
   for (const plan::State* state : *borrower.states()) {
-    if (!IsWeight(*state)) continue;
-    const std::string_view name = TextOf(state->names()->Get(0));
-    const plan::State* same = FindState(lender, name);
-    if (same == nullptr || !IsWeight(*same))
-      return Invalid("its weight ", Quoted(name), " is not in the training plan");
-    loans[state] = same;
+    if (!IsWeight(*state) && state->kind() != plan::StateKind::Constant) continue;
+    for (const flatbuffers::String* name : *state->names()) {
+      const auto found = lent.find(TextOf(name));
+      if (found == lent.end()) continue;
+      if (loans.emplace(state, found->second).first->second != found->second)
+        return Invalid("it ties ", QuotedList(TextsOf(state->names())),
+                       ", which the training plan keeps apart");
+    }
+    if (IsWeight(*state) && !loans.contains(state)) {
+      return Invalid("its weight ", Quoted(TextOf(state->names()->Get(0))),
+                     " is not in the training plan");
+    }
   }
   return loans;
 }
@@ -172,7 +187,7 @@ absl::Status Session::SetInitialValues(const Plan& plan, const Loans& loans, int
     }
     set_by_hand_.erase(state);
   }
-  return absl::OkStatus();
+  return plan.CheckInitialValues();
 }
 
 absl::Status Session::ResetState(const plan::State& state) {
@@ -228,8 +243,8 @@ absl::Status Session::Step(const TensorMap& batch, const StepOptions& options) {
 
   absl::Status status = threads_->Run([&](int rank) {
     const RankBatch next{*loaded.next, next_ranges[rank]};
-    return ranks_[rank].executor(last_).Step({*loaded.batch, ranges[rank]}, ahead ? &next : nullptr,
-                                             options.interrupt);
+    return ranks_[rank].executor(last_).Step({*loaded.batch, ranges[rank], options.check_copy},
+                                             ahead ? &next : nullptr, options.interrupt);
   });
   has_outputs_ = status.ok();
   if (!status.ok()) {

@@ -13,6 +13,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -54,7 +55,8 @@ inline constexpr PlanId kMainPlan = 0;
 // For states of a new plan, the states of earlier ones whose memory they use.
 using Loans = std::map<const plan::State*, const plan::State*>;
 
-// Each weight of `borrower` from the one of its name.
+// By name: each weight of `borrower`, and each non-persistent buffer or tensor attribute that the
+// steps of `lender` write. It keeps its other constants.
 absl::StatusOr<Loans> LoansByName(const plan::Program& borrower, const plan::Program& lender);
 
 struct StepOptions {
@@ -66,6 +68,9 @@ struct StepOptions {
   PlanId plan = kMainPlan;
   // Once it is set, a step that has changed nothing yet fails with kCancelled.
   const std::atomic<bool>* interrupt = nullptr;
+  // For tensors that another program could change. Each rank calls it once it has copied its rows,
+  // and an error fails the step.
+  std::function<absl::Status()> check_copy;
 };
 
 class Session {

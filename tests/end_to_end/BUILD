@@ -65,7 +65,9 @@ pytest(
     name = "checkpoints_test",
     srcs = [
         "kills.py",
+        "test_accidents.py",
         "test_checkpoints.py",
+        "test_users_files.py",
     ] + SUPPORT,
 )
 

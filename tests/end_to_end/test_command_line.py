@@ -40,7 +40,12 @@ def test_run_reports_each_step_in_plain_lines(convnet, convnet_plan, pictures, t
     done = lockstep("run", convnet_plan, "--data", convnet.write(pictures), "--out", tmp_path)
     assert re.search(r"^step 4/4  loss [\d.]+  [\d,.]+ rows/s", done.stderr, re.MULTILINE)
     assert "\x1b" not in done.stderr
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["metrics.jsonl", "model.safetensors", "tensorboard"]
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "checkpoints",
+        "metrics.jsonl",
+        "model.safetensors",
+        "tensorboard",
+    }
 
 
 def test_inspect_shows_the_model(convnet, convnet_plan):

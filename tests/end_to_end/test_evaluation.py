@@ -62,3 +62,31 @@ def test_no_row_is_repeated_or_dropped(scorer, plan):
     guess = copy.deepcopy(scorer.model.net).eval()(x).argmax(1)
     results = scorer.run(plan, [{"x": x, "y": (guess + torch.tensor([1, 2, 0])) % 3}], **layout((1, 1)))
     assert summary(results)["accuracy"] == pytest.approx(1 / 3)
+
+
+class Centred(nn.Linear):
+    """Training writes a non-persistent buffer and a tensor attribute. `scale` is a constant."""
+
+    def __init__(self, scale):
+        super().__init__(4, 3)
+        self.register_buffer("centre", torch.zeros(4), persistent=False)
+        self.top, self.scale = torch.zeros(1), torch.tensor([scale])
+
+    def forward(self, x):
+        if self.training:
+            self.centre.copy_(x.mean(0) + 3)
+            self.top.copy_(x.max())
+        return ((super().forward(x - self.centre) + self.top) * self.scale).square().mean()
+
+
+def test_evaluation_while_training_sees_all_that_training_writes(tmp_path):
+    batch = {"x": torch.randn(5, 4)}
+    training = Exported(tmp_path / "training", Centred(1.0), batch)
+    scoring = Exported(tmp_path / "scoring", Centred(2.0).eval(), batch)
+    data = training.write([batch])
+    results = training.run(training.compile(), data, steps=2, eval_plan=scoring.compile(eval=True), eval_data=data)
+    model = Centred(2.0)
+    model.load_state_dict(results.weights)
+    model(**batch)
+    last = json.loads((results.folder / "eval.jsonl").read_text().splitlines()[-1])
+    assert last["loss"] == pytest.approx(model.eval()(**batch).item(), rel=1e-5)

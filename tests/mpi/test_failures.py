@@ -16,10 +16,10 @@ from tests.mpi.jobs import ONE_MACHINE, Job, error_of, joined, steps_of, wait_un
 FOREVER = 10**9
 
 
-def assert_kept(c, out, processes, data=None):
+def assert_kept(c, out, processes, data=None, plan=None):
     """The stopped weights must be those of a run that ends after the last recorded step."""
     steps = len(Results(out).metrics)
-    whole = c.exported.run(c.plan, data or c.data, steps=steps, **layout((1,) * processes))
+    whole = c.exported.run(plan or c.plan, data or c.data, steps=steps, **layout((1,) * processes))
     assert (out / "stopped.safetensors").read_bytes() == (whole.folder / "model.safetensors").read_bytes()
     assert not (out / "model.safetensors").exists()
 
@@ -118,6 +118,32 @@ def test_a_signal_stops_all_at_one_step(classifier, process, number):
         job.signal_when_running(process, number)
         assert re.search(rf"stopped by {number.name}.*\nnote: the weights after step", job.error())
     assert_kept(c, job.out, 3)
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+def test_ctrl_c_on_mpirun(classifier, zero):
+    c = classifier
+    plan = c.exported.compile(zero=zero, **c.recipe)
+    with Job(2, plan, c.exported.new_path("out"), data=c.data, steps=FOREVER) as job:
+        job.signal_when_running(None, signal.SIGINT)
+        job.failure()
+    wait_until(lambda: (job.out / "stopped.safetensors").exists() and list(job.out.glob("checkpoints/step-*")))
+    assert_kept(c, job.out, 2, plan=plan)
+
+
+def test_the_clock_saves_shards_together_and_elsewhere_if_it_must(classifier, tmp_path, monkeypatch):
+    c = classifier
+    plan = c.exported.compile(zero=3, **c.recipe)
+    monkeypatch.chdir(tmp_path)
+    with Job(2, plan, tmp_path / "out", data=c.data, steps=FOREVER, checkpoint_seconds=1) as job:
+        wait_until(lambda: list(job.out.glob("checkpoints/step-*")))
+        job.out.rename(tmp_path / "moved")
+        job.out.write_text("in the way")
+        wait_until(lambda: list(tmp_path.glob("lockstep-rescued-*/checkpoints/step-*")))
+        job.mpirun.send_signal(signal.SIGUSR1)
+        steps, path = re.search(r"the weights after step (\d+) are in (\S+)", job.error()).groups()
+    whole = c.exported.run(plan, c.data, steps=steps, **layout((1, 1)))
+    assert Path(path).read_bytes() == (whole.folder / "model.safetensors").read_bytes()
 
 
 def test_mpi_is_needed_only_under_a_launcher(classifier, tmp_path):

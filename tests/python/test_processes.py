@@ -32,3 +32,10 @@ def test_two_processes_train_as_one_device(tmp_path):
 def test_processes_that_part_ways_all_stop(tmp_path, scenario, message):
     done = job(tmp_path, scenario)
     assert done.returncode != 0 and message in done.stderr, done.stderr
+
+
+def test_torchrun_is_refused():
+    script = "import lockstep._native; lockstep._native.join(1)"
+    environment = {**os.environ, "TORCHELASTIC_RUN_ID": "none", "RANK": "1", "WORLD_SIZE": "2"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert "Error: torchrun started 2 processes" in done.stderr

@@ -116,6 +116,23 @@ def test_learning_rates_change_between_steps():
     assert trainer.lr == 0.01
 
 
+def test_save_leaves_the_users_files_alone(tmp_path, monkeypatch):
+    trainer = lockstep.compile(Net(), batches()[0])
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(lockstep.Error, match="the working folder"):
+        trainer.save(".")
+    mine = tmp_path / "table" / "part-00000"
+    mine.parent.mkdir()
+    mine.write_text("mine")
+    for path in ".", mine.parent, mine:
+        with pytest.raises(lockstep.Error, match="something else is there"):
+            trainer.save(path)
+    with pytest.raises(lockstep.Error, match=r"the checkpoint is in \S+ instead"):
+        trainer.save(mine / "below a file")
+    trainer.load(*tmp_path.glob("lockstep-rescued-*/checkpoint"))
+    assert mine.read_text() == "mine"
+
+
 def test_checkpoints_move_between_layouts(tmp_path):
     model, data, path = normalised(), batches(), tmp_path / "a folder" / "café"
     recipe = {"optimizer": "adam", "lr": 0.01, "eps": 1e-3}

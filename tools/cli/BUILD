@@ -32,24 +32,38 @@ cc_library(
 )
 
 cc_library(
+    name = "out_of_memory",
+    srcs = ["out_of_memory.cc"],
+    hdrs = ["out_of_memory.h"],
+)
+
+cc_library(
     name = "run",
     srcs = [
         "checkpointer.cc",
         "checkpointer.h",
+        "detach.cc",
+        "detach.h",
         "feed.cc",
         "feed.h",
         "metrics.cc",
         "metrics.h",
+        "own_files.cc",
+        "own_files.h",
         "progress.cc",
         "results_folder.cc",
         "results_folder.h",
         "run.cc",
         "runner.cc",
         "runner.h",
+        "save_clock.cc",
+        "save_clock.h",
         "stop_signals.cc",
         "stop_signals.h",
         "tensorboard.cc",
         "tensorboard.h",
+        "weights_file.cc",
+        "weights_file.h",
     ],
     hdrs = [
         "progress.h",
@@ -66,6 +80,7 @@ cc_library(
         "//runtime/checkpoint",
         "//runtime/data:cursor",
         "//runtime/data:dataset",
+        "//runtime/data:fingerprint",
         "//runtime/data:output_collector",
         "//runtime/io:files",
         "//runtime/io:tensor",
@@ -73,6 +88,7 @@ cc_library(
         "//runtime/job",
         "//runtime/job:mpi",
         "//runtime/plan:access",
+        "//runtime/plan:dtype",
         "//runtime/plan:plan_file",
         "//runtime/plan:schema",
         "//runtime/plan:version",
@@ -127,6 +143,7 @@ cc_library(
     deps = [
         ":errors",
         ":inspect",
+        ":out_of_memory",
         ":run",
         "//runtime/base:status",
         "//runtime/base:text",

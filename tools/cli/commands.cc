@@ -1,5 +1,8 @@
 #include "tools/cli/commands.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <csignal>
 #include <iostream>
 #include <memory>
@@ -12,6 +15,7 @@
 #include "runtime/plan/version.h"
 #include "tools/cli/devices.h"
 #include "tools/cli/errors.h"
+#include "tools/cli/out_of_memory.h"
 #include "tools/cli/run.h"
 
 namespace lockstep::cli {
@@ -51,6 +55,15 @@ void SetExamples(CLI::App& app, const std::string& examples) {
   formatter->enable_footer_formatting(false);
   app.formatter(formatter);
   app.footer(examples);
+}
+
+// A file would otherwise get the number of a closed stream, and with it all that is printed there.
+// The stand-in for the standard output takes no writes, so that a lost report is still an error.
+void FillClosedStreams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0)
+      open("/dev/null", stream == STDERR_FILENO ? O_WRONLY : O_RDONLY);
+  }
 }
 
 int ParseAndRun(int argc, char** argv,
@@ -161,9 +174,16 @@ Command AddRunCommand(CLI::App& app) {
   AddMemoryLimit(run, options->memory_limit,
                  "The most memory for tensors on each device; a batch that cannot fit is refused");
   AddNumber(run, "--checkpoint-every", options->checkpoint_every, 1,
-            "Save a checkpoint in DIR/checkpoints every N steps, and at the end");
-  run.add_flag("--resume", options->resume,
-               "Go on from the newest checkpoint in DIR, or start afresh if there is none");
+            "Save a checkpoint in DIR/checkpoints every N steps");
+  AddNumber(run, "--checkpoint-seconds", options->checkpoint_seconds, 0,
+            "Save one when the last is this old, or with 0 never (default: 60, or longer if "
+            "saving would take over 1% of the time)")
+      ->type_name("SECONDS");
+  CLI::Option* resume = run.add_flag(
+      "--resume", options->resume,
+      "Go on from the newest checkpoint in DIR, or start afresh if DIR has no weights");
+  run.add_flag("--new-data", options->new_data, "Go on although --data is not the checkpoint's")
+      ->needs(resume);
   run.add_flag("--profile", options->profile,
                "Time each kernel, and write DIR/profile.txt and DIR/trace.json");
   CLI::Option* eval_plan =
@@ -181,9 +201,9 @@ Command AddRunCommand(CLI::App& app) {
             "Rows in its batches (default: --batch-size)")
       ->needs(eval_plan);
   SetExamples(run, R"(
-Training writes DIR/metrics.jsonl and DIR/model.safetensors, or DIR/stopped.safetensors
-if it ends early. Evaluation writes DIR/metrics.jsonl, DIR/outputs.safetensors and
-DIR/summary.json.
+Training writes DIR/metrics.jsonl, DIR/checkpoints and DIR/model.safetensors, or
+DIR/stopped.safetensors if it ends early. Evaluation writes DIR/metrics.jsonl,
+DIR/outputs.safetensors and DIR/summary.json.
 
 Examples:
   lockstep run train.plan --data train.npz --batch-size 64 --shuffle --epochs 10 \
@@ -232,6 +252,8 @@ Examples:
 
 int Main(int argc, char** argv,
          const std::function<std::vector<Command>(CLI::App&)>& add_commands) {
+  FillClosedStreams();
+  ReportCrashesForWantOfMemory();
   // A file that outgrows `ulimit -f` is then a failed write, which leaves no partial file.
   std::signal(SIGXFSZ, SIG_IGN);
   try {

@@ -35,23 +35,57 @@ absl::StatusOr<std::unique_ptr<Feed>> Feed::Open(runtime::Job& job, const plan::
     PrintWarning(absl::StrCat(OwnPath(path, job), ": these are not read, since they are hidden or ",
                               "are no .safetensors or .npz files: ", runtime::QuotedList(unread)));
   }
+  auto fingerprint = runtime::DataFingerprint::Take(*dataset, program, options);
   const std::vector<int64_t> own = {dataset->is_folder() ? 1 : 0, dataset->items(),
-                                    dataset->items_a_batch()};
-  std::vector<std::vector<int64_t>> sources = {own};
-  if (IsOwnData(path)) {
-    LOCKSTEP_ASSIGN_OR_RETURN(sources, job.ShareWords(own));
-  } else {
+                                    dataset->items_a_batch(),
+                                    static_cast<int64_t>(fingerprint->value())};
+  LOCKSTEP_ASSIGN_OR_RETURN(auto sources, job.ShareWords(own));
+  if (!IsOwnData(path)) {
+    // Each step compares the copies, and can say where they differ.
+    sources = {{own[0], own[1], own[2], sources[0][3]}};
     LOCKSTEP_RETURN_IF_ERROR(runtime::RequireSame(
         job, {{"the number of batches in --data", absl::StrCat((own[1] - 1) / own[2] + 1)}}));
   }
   runtime::DataPosition start{.shuffle = options.shuffle, .seed = options.seed};
   std::vector<int64_t> batch_items;
   for (const std::vector<int64_t>& source : sources) {
-    start.sources.push_back({source[0] != 0, source[1]});
+    start.sources.push_back(
+        {.files = source[0] != 0, .items = source[1], .fingerprint = source[3]});
     batch_items.push_back(source[2]);
   }
-  return std::unique_ptr<Feed>(new Feed(job, std::move(dataset), IsOwnData(path),
+  return std::unique_ptr<Feed>(new Feed(job, std::move(dataset), std::move(fingerprint),
+                                        IsOwnData(path),
                                         {std::move(start), std::move(batch_items)}));
+}
+
+absl::Status Feed::CheckSameData(const runtime::DataPosition& saved) {
+  if (!saved.mendable) return cursor_.CheckSameData(saved);
+  const runtime::DataPosition::Source& earlier = saved.sources[0];
+  const absl::StatusOr<uint64_t> now = fingerprint_->OfFirstItems(earlier.taken);
+  if (cursor_.position().sources.size() == 1 && now.ok() && *now == earlier.fingerprint)
+    return absl::OkStatus();
+  return runtime::Invalid("the ", earlier.files ? "files" : "rows",
+                          " that the run had taken hold other values");
+}
+
+absl::Status Feed::Resume(runtime::DataPosition saved, bool new_data) {
+  const absl::Status same = CheckSameData(saved);
+  if (!same.ok()) saved.mendable = false;
+  LOCKSTEP_RETURN_IF_ERROR(cursor_.MoveTo(saved));
+  if (same.ok() || new_data) return absl::OkStatus();
+  return runtime::Invalid("--data is not the data of its run: ", same.message(),
+                          "\nnote: give the same data, or add --new-data to train on with this");
+}
+
+runtime::DataPosition Feed::MendablePosition() {
+  runtime::DataPosition position = cursor_.position();
+  // By now a job's processes can no longer agree on it. A fingerprint knows only the natural order.
+  if (job_.processes() > 1 || position.epochs > 0 || position.byte_order) return position;
+  const absl::StatusOr<uint64_t> taken = fingerprint_->OfFirstItems(position.sources[0].taken);
+  if (!taken.ok()) return position;
+  position.sources[0].fingerprint = *taken;
+  position.mendable = true;
+  return position;
 }
 
 void Feed::Start(int64_t steps) {
@@ -69,7 +103,8 @@ absl::StatusOr<runtime::Batch> Feed::Take() {
   return batches_->Next();
 }
 
-absl::Status Feed::Step(runtime::Session& session, runtime::PlanId id, std::string_view name) {
+absl::Status Feed::Step(runtime::Session& session, runtime::PlanId id, std::string_view name,
+                        const std::atomic<bool>* interrupt) {
   const plan::Program& program = session.program(id);
   const bool has_data = cursor_.BatchesIn(1, source()) > 0;
   const absl::StatusOr<runtime::Batch> batch = has_data ? Take() : runtime::Batch{};
@@ -81,16 +116,18 @@ absl::Status Feed::Step(runtime::Session& session, runtime::PlanId id, std::stri
   };
   if (has_data) LOCKSTEP_RETURN_IF_ERROR(in_batch(runtime::CountRows(program, tensors).status()));
 
+  runtime::StepOptions options{.plan = id, .interrupt = interrupt};
+  if (has_data) options.check_copy = [&] { return fingerprint_->CheckUnchanged(*batch); };
   if (own_data_) {
     const auto own = runtime::JoinBatches(job_, program, has_data ? &tensors : nullptr);
     if (!own.ok()) return WithContext(name, own.status());
-    LOCKSTEP_RETURN_IF_ERROR(
-        in_batch(session.Step(own->contents.tensors, {.part = own->part, .plan = id})));
+    options.part = own->part;
+    LOCKSTEP_RETURN_IF_ERROR(in_batch(session.Step(own->contents.tensors, options)));
   } else {
     LOCKSTEP_RETURN_IF_ERROR(WithContext(name, runtime::RequireSameBatch(job_, program, tensors)));
     if (session.layout().backend() == plan::Backend::Cuda && unread_ > 0) next_ = Take();
-    const runtime::TensorMap* next = next_ && next_->ok() ? &(*next_)->contents.tensors : nullptr;
-    LOCKSTEP_RETURN_IF_ERROR(in_batch(session.Step(tensors, {.next = next, .plan = id})));
+    if (next_ && next_->ok()) options.next = &(*next_)->contents.tensors;
+    LOCKSTEP_RETURN_IF_ERROR(in_batch(session.Step(tensors, options)));
   }
   cursor_.Advance();
   return absl::OkStatus();

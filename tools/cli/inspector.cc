@@ -1,6 +1,7 @@
 #include "tools/cli/inspector.h"
 #include "runtime/base/status.h"
 #include "runtime/io/files.h"
+#include "runtime/io/output_path.h"
 #include "tools/cli/errors.h"
 #include "tools/cli/inspect.h"
 #include "tools/cli/report.h"
@@ -10,13 +11,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-absl::Status Deliver(const std::string& text, const std::string& path,
-                     const InspectOptions& options) {
-  if (path.empty()) return Print(text);
-  if (std::error_code ignored;
-      fs::equivalent(path, options.file, ignored) || runtime::LooksLikePlan(path))
-    return runtime::Invalid("the report would overwrite ", path);
-  return runtime::WriteFileAtomically(path, text);
+// Empty for the standard output.
+absl::StatusOr<fs::path> ResolveReport(const InspectOptions& options) {
+  const std::string path = options.json.value_or(options.html.value_or(""));
+  if (path.empty()) return fs::path();
+  return options.json ? runtime::ResolveOutput(path, "a report in JSON", IsReportJson)
+                      : runtime::ResolveOutput(path, "a report in HTML", IsReportPage);
 }
 
 absl::StatusOr<std::vector<ProfileRow>> ReadProfile(const plan::Program& program, fs::path path) {
@@ -31,6 +31,7 @@ absl::Status RunInspect(const InspectOptions& options, const Inspector& inspecto
   const bool report = options.html || options.json;
   if (!report && !options.profile.empty())
     return runtime::Invalid("--profile needs --html or --json");
+  LOCKSTEP_ASSIGN_OR_RETURN(const fs::path path, ResolveReport(options));
   LOCKSTEP_ASSIGN_OR_RETURN(const runtime::Plan plan, inspector.load(options.file));
   const plan::Program& program = plan.program();
   LOCKSTEP_ASSIGN_OR_RETURN(const Forecast forecast, ForecastMemory(program, options.forecast));
@@ -44,9 +45,10 @@ absl::Status RunInspect(const InspectOptions& options, const Inspector& inspecto
   LOCKSTEP_ASSIGN_OR_RETURN(const auto profile, ReadProfile(program, options.profile));
   const Explanation explanation = inspector.explain(plan, options.html.has_value());
   const ReportSources sources{program, forecast, sizes, explanation, profile};
-  if (options.json) return Deliver(ReportJson(sources), *options.json, options);
-  return Deliver(ReportPage(sources, fs::path(options.file).filename().string()), *options.html,
-                 options);
+  const std::string text = options.json
+                               ? ReportJson(sources)
+                               : ReportPage(sources, fs::path(options.file).filename().string());
+  return path.empty() ? Print(text) : runtime::WriteFileAtomically(path, text);
 }
 
 }  // namespace lockstep::cli

@@ -38,6 +38,7 @@ std::jthread Watchdog(Seconds timeout, std::string_view event) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Job>> JoinJob(Seconds timeout) {
+  if (absl::Status refusal = runtime::CheckLauncher(); !refusal.ok()) return refusal;
   const std::optional<runtime::Launch> launch = runtime::FindLaunch();
   if (!launch) return std::make_unique<Job>();
   auto transport = [&] {

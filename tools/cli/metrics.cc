@@ -57,6 +57,7 @@ std::vector<Scalar> Metrics::MeanScalars() const {
 void Metrics::Add(const StepRecord& record) {
   rows_ += record.rows;
   seconds_ += record.seconds;
+  if (record.rows == 0) return;  // A mean over no rows is NaN.
   for (size_t i = 0; i < series_.size(); ++i) {
     series_[i].weighted_sum += static_cast<double>(record.rows) * record.scalars[i];
   }

@@ -26,6 +26,10 @@ std::string ReportJson(const ReportSources& sources);
 // One page, which draws that JSON and loads nothing else.
 std::string ReportPage(const ReportSources& sources, std::string_view title);
 
+// Whether this or an earlier release wrote that report.
+bool IsReportJson(std::string_view contents);
+bool IsReportPage(std::string_view contents);
+
 }  // namespace lockstep::cli
 
 #endif  // TOOLS_CLI_REPORT_H_

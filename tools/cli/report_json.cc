@@ -162,4 +162,11 @@ std::string ReportJson(const ReportSources& s) {
   return report.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
 
+bool IsReportJson(std::string_view contents) {
+  if (!contents.starts_with('{')) return false;
+  const Json report = Json::parse(contents, nullptr, /*allow_exceptions=*/false);
+  return std::ranges::all_of(std::array{"format", "producer", "recipe", "states", "collectives"},
+                             [&](const char* key) { return report.contains(key); });
+}
+
 }  // namespace lockstep::cli

@@ -1,4 +1,5 @@
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "runtime/base/text.h"
@@ -36,6 +37,12 @@ std::string ReportPage(const ReportSources& sources, std::string_view title) {
                       DataBlock("report-data", ReportJson(sources)),
                       DataBlock("stage-data", "[" + stages + "]"), "<script>\n", kScript,
                       "</script>\n");
+}
+
+bool IsReportPage(std::string_view contents) {
+  return contents.starts_with("<!doctype html>") && contents.ends_with("</script>\n") &&
+         absl::StrContains(contents, "<title>Lockstep</title>") &&
+         absl::StrContains(contents, R"(<script type="application/json" id="report-data">)");
 }
 
 }  // namespace lockstep::cli

@@ -2,16 +2,19 @@
 //
 // Holding the lock on metrics.jsonl claims it, which also shows that it can be written, and keeps
 // out a second run. A run that finishes no step gives up the claim, so that the command can be
-// repeated.
+// repeated. A file that no run wrote is never changed: it makes the claim fail, or the write if it
+// appears later.
 
 #ifndef TOOLS_CLI_RESULTS_FOLDER_H_
 #define TOOLS_CLI_RESULTS_FOLDER_H_
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include "runtime/checkpoint/format.h"
 #include "runtime/io/line_file.h"
 #include "tools/cli/tensorboard.h"
 
@@ -34,12 +37,22 @@ class ResultsFolder {
   // Creates the folder if need be. Fails if it holds the results of a run, unless to `resume`
   // training.
   static absl::StatusOr<std::unique_ptr<ResultsFolder>> Claim(const std::filesystem::path& path,
-                                                              bool resume);
+                                                              bool resume, bool profile);
   ResultsFolder(const ResultsFolder&) = delete;
   ResultsFolder& operator=(const ResultsFolder&) = delete;
   ~ResultsFolder();
 
   [[nodiscard]] std::filesystem::path PathOf(std::string_view name) const { return path_ / name; }
+
+  // Fails if the path now leads to another folder, or to none.
+  [[nodiscard]] absl::Status CheckHeld() const;
+  // The same, and also if a file of that name has come or changed since the claim.
+  [[nodiscard]] absl::Status CheckWritable(std::string_view name) const;
+
+  // Fails if to go on from that checkpoint, or from the start if there is none, and to end at
+  // `last_step`, would replace weights that could not be had again.
+  [[nodiscard]] absl::Status CheckResumable(const runtime::Manifest* checkpoint,
+                                            int64_t last_step) const;
 
   // Each line begins with its step.
   absl::Status AppendMetrics(std::string line) { return metrics_.Append(std::move(line)); }
@@ -48,15 +61,21 @@ class ResultsFolder {
 
   // Drops the lines of later steps, and what a killed run left unfinished.
   absl::Status RewindTo(int64_t step);
+  // The step of the last evaluation that RewindTo kept, or 0.
+  [[nodiscard]] int64_t evaluated() const { return evaluated_; }
   // Waits until the lines are on the disk.
   [[nodiscard]] absl::Status Sync() const;
 
  private:
-  ResultsFolder(std::filesystem::path path, bool created, runtime::LineFile metrics)
-      : path_(std::move(path)), created_(created), metrics_(std::move(metrics)) {}
+  using Stamps = std::map<std::string_view, runtime::FileStamp>;
+
+  ResultsFolder(std::filesystem::path path, bool created, Stamps found, runtime::LineFile metrics);
 
   const std::filesystem::path path_;
   const bool created_;
+  const std::optional<runtime::FileStamp> identity_;
+  Stamps found_;  // the results that were there when it was claimed
+  int64_t evaluated_ = 0;
   runtime::LineFile metrics_;
   std::optional<runtime::LineFile> evaluations_;
   std::optional<EventFile> events_;

@@ -1,5 +1,6 @@
 #include "tools/cli/run.h"
 
+#include <csignal>
 #include <iostream>
 #include "absl/strings/str_format.h"
 #include "runtime/base/status.h"
@@ -36,6 +37,7 @@ absl::StatusOr<Sources> OpenSources(const RunOptions& options) {
           std::pair(options.data_options.shuffle, "--shuffle"),
           std::pair(options.resume, "--resume"),
           std::pair(options.checkpoint_every.has_value(), "--checkpoint-every"),
+          std::pair(options.checkpoint_seconds.has_value(), "--checkpoint-seconds"),
           std::pair(!options.eval_plan.empty(), "--eval-plan")}) {
       if (given)
         return Invalid("an evaluation plan reads the data once and in order; leave out ", flag);
@@ -83,6 +85,8 @@ absl::Status RequireSameRun(Job& job, const RunOptions& options, const Sources& 
             {"--seed", number(data.seed)},
             {"--split", options.split.empty() ? "none" : options.split},
             {"--checkpoint-every", number(options.checkpoint_every)},
+            {"--checkpoint-seconds", number(options.checkpoint_seconds)},
+            {"--new-data", options.new_data ? "given" : "not given"},
             {"--resume", options.resume ? "given" : "not given"},
             {"--eval-every", number(options.eval_every)}});
 }
@@ -108,6 +112,7 @@ absl::Status AddEvaluation(runtime::Session& session, const Plan& plan, int64_t 
 absl::Status LoadGivenWeights(runtime::Session& session, const std::string& path,
                               const runtime::WeightFiles& file, bool warn) {
   const auto unknown = runtime::LoadWeights(session, file.tensors());
+  LOCKSTEP_RETURN_IF_ERROR(file.CheckUnchanged());
   if (!unknown.ok()) return runtime::WithContext(path, unknown.status());
   if (warn && !unknown->empty())
     PrintWarning(absl::StrCat(path, ": the plan has no use for ", runtime::QuotedList(*unknown)));
@@ -132,7 +137,8 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
   LOCKSTEP_ASSIGN_OR_RETURN(const auto held_out, OpenHeldOut(job, options, sources));
   std::unique_ptr<ResultsFolder> folder;
   if (first) {
-    LOCKSTEP_ASSIGN_OR_RETURN(folder, ResultsFolder::Claim(options.out, options.resume));
+    LOCKSTEP_ASSIGN_OR_RETURN(folder,
+                              ResultsFolder::Claim(options.out, options.resume, options.profile));
   }
   LOCKSTEP_ASSIGN_OR_RETURN(
       const auto session,
@@ -154,22 +160,30 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
   }
   LOCKSTEP_ASSIGN_OR_RETURN(Checkpointer checkpointer,
                             Checkpointer::Create(job, *session, options.out, folder.get()));
-  if (options.resume) {
-    LOCKSTEP_ASSIGN_OR_RETURN(const int64_t step, checkpointer.Resume(feed->cursor()));
-    if (first)
-      std::cerr << (step > 0 ? absl::StrCat("Resuming after step ", step, "\n")
-                             : "There is no checkpoint, so the run starts afresh\n");
-  }
-  if (program.lacks_weights() && options.weights.empty() && checkpointer.saved() == 0) {
+  if (options.resume) LOCKSTEP_RETURN_IF_ERROR(checkpointer.Resume(*feed, options.new_data));
+  const int64_t earlier = checkpointer.saved();
+  if (program.lacks_weights() && options.weights.empty() && earlier == 0) {
     return Invalid(options.plan, " was compiled with --no-weights; give them with --weights");
+  }
+  if (options.resume) {
+    LOCKSTEP_ASSIGN_OR_RETURN(const int64_t steps,
+                              CountSteps(options, program, feed->cursor(), earlier));
+    // States that the checkpoint lacks have come from the plan.
+    LOCKSTEP_RETURN_IF_ERROR(sources.plan.CheckInitialValues());
+    LOCKSTEP_RETURN_IF_ERROR(checkpointer.Rewind(earlier + steps));
+    if (first && earlier > 0 && !options.weights.empty())
+      std::cerr << "The checkpoint's weights take the place of --weights\n";
   }
 
   aftermath.signals = std::make_unique<StopSignals>();
   const StopSignals& signals = *aftermath.signals;
   job.InterruptWith([&signals] { return signals.Check(); });
-  Runner runner(options, job, *session, *feed, held_out.get(), folder.get(), checkpointer);
-  absl::Status status = runtime::CatchExceptions([&] { return runner.TakeSteps(signals); });
-  if (status.ok()) return runner.Finish();
+  Runner runner(options, job, *session, *feed, held_out.get(), folder.get(), checkpointer, signals);
+  absl::Status status = runtime::CatchExceptions([&] {
+    LOCKSTEP_RETURN_IF_ERROR(runner.TakeSteps());
+    return runner.Finish();
+  });
+  if (status.ok()) return status;
   job.Leave(status);  // before the save, which may be long
   aftermath.note = runner.KeepFinishedWork();
   return status;
@@ -178,6 +192,9 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
 }  // namespace
 
 absl::Status Run(const RunOptions& options) {
+  // Whoever reads the progress may go away, as a `| tee` does on Ctrl-C.
+  std::signal(SIGPIPE, SIG_IGN);
+  runtime::MappingGuard::InstallHandler();
   const runtime::Seconds timeout(options.timeout_seconds);
   LOCKSTEP_ASSIGN_OR_RETURN(const std::unique_ptr<Job> job, JoinJob(timeout));
   Aftermath aftermath;

@@ -26,7 +26,9 @@ struct RunOptions {
   int64_t timeout_seconds = 600;
   std::optional<int64_t> memory_limit;
   std::optional<int64_t> checkpoint_every;
+  std::optional<int64_t> checkpoint_seconds;
   bool resume = false;
+  bool new_data = false;
   bool profile = false;
 
   // Evaluation while training. The first two come together.

@@ -1,18 +1,22 @@
 #include "tools/cli/runner.h"
 
+#include <algorithm>
 #include <chrono>
 #include <iostream>
+#include <tuple>
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "runtime/checkpoint/states.h"
 #include "runtime/io/convert.h"
 #include "runtime/session/job_outputs.h"
 #include "runtime/session/weights.h"
+#include "tools/cli/detach.h"
+#include "tools/cli/errors.h"
 #include "tools/cli/profile_report.h"
+#include "tools/cli/weights_file.h"
 
 namespace lockstep::cli {
 namespace {
@@ -22,14 +26,20 @@ using runtime::Invalid;
 using runtime::kMainPlan;
 using runtime::PlanId;
 
+// For the processes that wait while the first writes.
+std::optional<runtime::Job::Patience> PatienceWithFirst(runtime::Job& job) {
+  if (job.process() == 0) return std::nullopt;
+  return std::optional<runtime::Job::Patience>(std::in_place, job);
+}
+
 }  // namespace
 
-absl::StatusOr<int64_t> Runner::CountSteps() const {
-  const runtime::Cursor& cursor = feed_.cursor();
-  if (!program_.training())
-    return std::min(options_.steps.value_or(INT64_MAX), cursor.StepsAnEpoch());
-  if (options_.steps) return std::max<int64_t>(0, *options_.steps - earlier_);
-  const int64_t later_epochs = options_.epochs - cursor.position().epochs - 1;
+absl::StatusOr<int64_t> CountSteps(const RunOptions& options, const plan::Program& program,
+                                   const runtime::Cursor& cursor, int64_t earlier) {
+  if (!program.training())
+    return std::min(options.steps.value_or(INT64_MAX), cursor.StepsAnEpoch());
+  if (options.steps) return std::max<int64_t>(0, *options.steps - earlier);
+  const int64_t later_epochs = options.epochs - cursor.position().epochs - 1;
   int64_t steps = 0;
   if (later_epochs < 0) return 0;
   if (__builtin_mul_overflow(later_epochs, cursor.StepsAnEpoch(), &steps) || steps > INT64_MAX / 2)
@@ -37,19 +47,37 @@ absl::StatusOr<int64_t> Runner::CountSteps() const {
   return steps + cursor.StepsLeftInEpoch();
 }
 
-absl::Status Runner::TakeSteps(const StopSignals& signals) {
-  LOCKSTEP_ASSIGN_OR_RETURN(const int64_t steps, CountSteps());
+// Whether a stop signal may be followed by SIGKILL at once, and something can be done about it: a
+// step on CPUs can be given up, and a forked child can read their memory.
+bool Runner::ExpectsKill() const {
+  return launched_ && session_.layout().backend() == plan::Backend::Cpu;
+}
+
+absl::Status Runner::Step(Feed& feed, PlanId id, std::string_view name) {
+  LOCKSTEP_RETURN_IF_ERROR(signals_.Check());
+  absl::Status status =
+      feed.Step(session_, id, name, ExpectsKill() ? &signals_.arrived() : nullptr);
+  // The session does not know which signal it was.
+  if (absl::IsCancelled(status) && signals_.arrived()) return signals_.Check();
+  step_failed_ = !status.ok() && id == kMainPlan;
+  return status;
+}
+
+absl::Status Runner::TakeSteps() {
+  LOCKSTEP_ASSIGN_OR_RETURN(const int64_t steps,
+                            CountSteps(options_, program_, feed_.cursor(), earlier_));
   if (!program_.training() && folder_ != nullptr) {
     LOCKSTEP_ASSIGN_OR_RETURN(outputs_, runtime::OutputCollector::Create(
                                             program_, folder_->PathOf(ResultsFolder::kOutputs)));
   }
   feed_.Start(steps);
   Progress progress(std::cerr, StandardErrorIsTerminal(), steps, earlier_);
+  LOCKSTEP_RETURN_IF_ERROR(MakeUpEvaluation(progress, steps == 0));
+  SaveClock clock(job_, options_.checkpoint_seconds);
   Clock::time_point last_end = Clock::now();
   while (finished_ < earlier_ + steps) {
-    LOCKSTEP_RETURN_IF_ERROR(signals.Check());
     const int64_t epoch = feed_.cursor().position().epochs + 1;
-    LOCKSTEP_RETURN_IF_ERROR(feed_.Step(session_, kMainPlan, absl::StrCat("step ", finished_ + 1)));
+    LOCKSTEP_RETURN_IF_ERROR(Step(feed_, kMainPlan, absl::StrCat("step ", finished_ + 1)));
     ++finished_;
     recorded_ = false;
     LOCKSTEP_ASSIGN_OR_RETURN(std::vector<double> scalars, ReadOutputs(kMainPlan));
@@ -63,6 +91,7 @@ absl::Status Runner::TakeSteps(const StopSignals& signals) {
           .scalars = std::move(scalars)};
       metrics_.Add(record);
       LOCKSTEP_RETURN_IF_ERROR(folder_->AppendMetrics(metrics_.JsonLine(record)));
+      recorded_ = true;
       if (program_.training())
         LOCKSTEP_RETURN_IF_ERROR(folder_->AppendScalars(finished_, metrics_.Scalars(record)));
       progress.Update(record.rows, record.seconds, metrics_.LossOf(record));
@@ -70,23 +99,46 @@ absl::Status Runner::TakeSteps(const StopSignals& signals) {
     recorded_ = true;
 
     const bool last = finished_ == earlier_ + steps;
-    const auto is_due = [&](std::optional<int64_t> every) {
-      return every && finished_ % *every == 0;
-    };
-    const bool epoch_ended = feed_.cursor().position().epochs == epoch;
-    if (held_out_ != nullptr &&
-        (last || (options_.eval_every ? is_due(options_.eval_every) : epoch_ended))) {
-      LOCKSTEP_RETURN_IF_ERROR(Evaluate(progress));
-    }
-    if (is_due(options_.checkpoint_every) ||
-        (last && (options_.checkpoint_every || options_.resume))) {
-      LOCKSTEP_RETURN_IF_ERROR(checkpointer_.Save(finished_, feed_.cursor().position()));
-    }
+    if (IsEvaluationDue(last)) LOCKSTEP_RETURN_IF_ERROR(Evaluate(progress));
+    if (program_.training() && !last) LOCKSTEP_RETURN_IF_ERROR(SaveIfDue(clock, progress));
   }
   return absl::OkStatus();
 }
 
-// A signal waits for its end, so that a resumed run lacks none.
+absl::Status Runner::SaveIfDue(SaveClock& clock, Progress& progress) {
+  const bool asked = options_.checkpoint_every && finished_ % *options_.checkpoint_every == 0;
+  LOCKSTEP_ASSIGN_OR_RETURN(const bool late, clock.IsDue());
+  if (!asked && !late) return absl::OkStatus();
+  const Clock::time_point began = Clock::now();
+  absl::Status saved = checkpointer_.Save(finished_, feed_.cursor().position());
+  clock.Restart(began);
+  if (!saved.ok() && !asked) {
+    // To stop now would lose the weights, and a later save may work.
+    if (folder_ != nullptr) progress.Remark("warning: " + runtime::Printable(saved.message()));
+    saved = absl::OkStatus();
+  }
+  LOCKSTEP_RETURN_IF_ERROR(saved);
+  const auto patience = PatienceWithFirst(job_);
+  job_.set_interruptible(true);
+  return job_.ShareWords({}).status();
+}
+
+bool Runner::IsEvaluationDue(bool last) const {
+  if (held_out_ == nullptr || finished_ == 0) return false;
+  if (last) return true;
+  if (options_.eval_every) return finished_ % *options_.eval_every == 0;
+  return std::ranges::all_of(feed_.cursor().position().sources,
+                             [](const auto& source) { return source.taken == 0; });
+}
+
+// The run that is resumed may have been stopped in the middle of one.
+absl::Status Runner::MakeUpEvaluation(Progress& progress, bool last) {
+  if (!IsEvaluationDue(last)) return absl::OkStatus();
+  const int64_t own = folder_ != nullptr ? folder_->evaluated() : 0;
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto evaluated, job_.ShareWords({&own, 1}));
+  return evaluated[0][0] == finished_ ? absl::OkStatus() : Evaluate(progress);
+}
+
 absl::Status Runner::Evaluate(Progress& progress) {
   Metrics metrics(session_.program(kHeldOutPlan));
   held_out_->cursor().Rewind();
@@ -94,7 +146,7 @@ absl::Status Runner::Evaluate(Progress& progress) {
   held_out_->Start(batches);
   for (int64_t batch = 1; batch <= batches; ++batch) {
     LOCKSTEP_RETURN_IF_ERROR(
-        held_out_->Step(session_, kHeldOutPlan, absl::StrCat("evaluation after step ", finished_)));
+        Step(*held_out_, kHeldOutPlan, absl::StrCat("evaluation after step ", finished_)));
     LOCKSTEP_ASSIGN_OR_RETURN(std::vector<double> scalars, ReadOutputs(kHeldOutPlan));
     metrics.Add({.rows = session_.rows(), .scalars = std::move(scalars)});
   }
@@ -128,60 +180,109 @@ absl::StatusOr<std::vector<double>> Runner::ReadOutputs(PlanId id) {
 }
 
 std::string Runner::KeepFinishedWork() {
-  if (!program_.training() || finished_ == earlier_) return "";
-  const bool whole =
-      session_.CheckStatesIntact().ok() && session_.CountSteps().value_or(finished_) == finished_;
-  const absl::Status spoilt =
-      whole ? absl::OkStatus() : absl::DataLossError("the failed step had begun to change them");
-  if (whole && recorded_)
-    checkpointer_.SaveAfterLeaving(finished_, feed_.cursor().position()).IgnoreError();
+  const bool together = checkpointer_.needs_all_processes();
+  if (!program_.training() || finished_ == earlier_ || model_written_ ||
+      (folder_ == nullptr && !together)) {
+    return "";
+  }
+  const auto await_others = [&] {
+    if (folder_ != nullptr && together) std::ignore = job_.AwaitOthers();
+    return true;
+  };
+  std::optional<std::string> note;
+  if (ExpectsKill())
+    note = RunDetached([&](AwaitParent await) { return Keep(await); }, await_others);
+  return note ? *note : Keep(await_others);
+}
+
+// The weights go first if they can, since they are the smaller and the time may be short.
+std::string Runner::Keep(absl::FunctionRef<bool()> await_others) {
+  WrittenWeights weights{{}, absl::DataLossError("the failed step had begun to change them")};
+  absl::Status saved;
+  if (session_.CheckStatesIntact().ok() && session_.CountSteps().value_or(finished_) == finished_) {
+    const auto write = [&] {
+      return WriteWeightsFile(session_, checkpointer_, *folder_, ResultsFolder::kStopped);
+    };
+    const bool held = HoldsAllWeights(session_);
+    if (folder_ != nullptr && held) weights = write();
+    saved = checkpointer_.SaveAfterLeaving(
+        finished_, step_failed_ ? feed_.MendablePosition() : feed_.cursor().position(), recorded_,
+        await_others);
+    if (folder_ != nullptr && !held) weights = saved.ok() ? write() : WrittenWeights{{}, saved};
+  }
   if (folder_ == nullptr) return "";
-  const absl::Status saved = whole ? WriteStoppedWeights() : spoilt;
-  std::string note = absl::StrCat(
-      "\nnote: the weights after step ", finished_, " ",
-      saved.ok() ? absl::StrCat("are in ", folder_->PathOf(ResultsFolder::kStopped).string())
-                 : absl::StrCat("could not be kept: ", saved.message()));
-  if (checkpointer_.saved() > 0)
-    absl::StrAppend(&note, "\nnote: --resume goes on from the checkpoint of step ",
-                    checkpointer_.saved());
+
+  std::string note =
+      absl::StrCat("\nnote: the weights after step ", finished_, " ",
+                   weights.path.empty() ? "could not be kept" : "are in ", weights.path.string());
+  if (!weights.failure.ok()) absl::StrAppend(&note, " (", weights.failure.message(), ")");
+  if (!saved.ok() && saved != weights.failure) absl::StrAppend(&note, "\nnote: ", saved.message());
+  if (checkpointer_.saved() > 0) {
+    const std::optional<std::filesystem::path> rescue = checkpointer_.rescued_in();
+    absl::StrAppend(&note, "\nnote: --resume", rescue ? " with --out " + rescue->string() : "",
+                    " goes on from the checkpoint of step ", checkpointer_.saved());
+  }
   return note;
 }
 
-// What other processes hold of the weights can by now only come from the checkpoint.
-absl::Status Runner::WriteStoppedWeights() {
-  const std::filesystem::path path = folder_->PathOf(ResultsFolder::kStopped);
-  absl::Status direct = runtime::SaveWeights(session_, path);
-  if (!absl::IsFailedPrecondition(direct) || checkpointer_.saved() != finished_) return direct;
-  LOCKSTEP_ASSIGN_OR_RETURN(const auto checkpoint,
-                            runtime::Checkpoint::Open(checkpointer_.PathOf(finished_)));
-  return runtime::ExportWeights(program_, checkpoint, path);
+absl::Status Runner::WriteModel() {
+  constexpr std::string_view kModel = ResultsFolder::kModel;
+  if (!HoldsAllWeights(session_) && checkpointer_.saved() != finished_) {
+    // No place took the checkpoint, but the others can still send their shards.
+    if (folder_ != nullptr) LOCKSTEP_RETURN_IF_ERROR(folder_->CheckWritable(kModel));
+    LOCKSTEP_RETURN_IF_ERROR(
+        runtime::SaveWeights(session_, job_, std::filesystem::path(options_.out) / kModel));
+  } else if (folder_ != nullptr) {
+    const auto [path, failure] = WriteWeightsFile(session_, checkpointer_, *folder_, kModel);
+    if (path.empty()) return failure;
+    model_written_ = true;
+    if (!failure.ok()) {
+      return {failure.code(), absl::StrCat(failure.message(), "\nnote: the trained weights are in ",
+                                           path.string(), " instead")};
+    }
+  }
+  model_written_ = true;
+  return absl::OkStatus();
 }
 
-absl::Status Runner::WriteResults() {
-  if (program_.training()) {
-    LOCKSTEP_RETURN_IF_ERROR(runtime::SaveWeights(
-        session_, job_, std::filesystem::path(options_.out) / ResultsFolder::kModel));
-    std::error_code ignored;
-    if (folder_ != nullptr)
-      std::filesystem::remove(folder_->PathOf(ResultsFolder::kStopped), ignored);
-    return absl::OkStatus();
-  }
+absl::Status Runner::FinishTraining() {
+  absl::Status saved = checkpointer_.Save(finished_, feed_.cursor().position());
+  LOCKSTEP_RETURN_IF_ERROR(WriteModel());
+  if (folder_ == nullptr) return absl::OkStatus();
+  // The model supersedes the stopped weights, but the same command may need them again.
+  std::error_code ignored;
+  const std::filesystem::path stopped = folder_->PathOf(ResultsFolder::kStopped);
+  const bool given = std::ranges::any_of(options_.weights, [&](const std::string& path) {
+    return std::filesystem::equivalent(stopped, path, ignored);
+  });
+  if (!given && folder_->CheckWritable(ResultsFolder::kStopped).ok())
+    std::filesystem::remove(stopped, ignored);
+  if (saved.ok() || options_.checkpoint_every || options_.resume) return saved;
+  PrintWarning(saved.message());
+  return absl::OkStatus();
+}
+
+absl::Status Runner::WriteText(std::string_view name, std::string_view text) {
+  LOCKSTEP_RETURN_IF_ERROR(folder_->CheckWritable(name));
+  return runtime::WriteFileAtomically(folder_->PathOf(name), text);
+}
+
+absl::Status Runner::WriteOutputs() {
   if (!outputs_) return absl::OkStatus();
+  LOCKSTEP_RETURN_IF_ERROR(folder_->CheckWritable(ResultsFolder::kOutputs));
   LOCKSTEP_RETURN_IF_ERROR(outputs_->Finish());
-  return runtime::WriteFileAtomically(folder_->PathOf(ResultsFolder::kSummary),
-                                      metrics_.JsonSummary() + "\n");
+  return WriteText(ResultsFolder::kSummary, metrics_.JsonSummary() + "\n");
 }
 
 // The results are written first, so that no other process can cost them.
 absl::Status Runner::Finish() {
-  LOCKSTEP_RETURN_IF_ERROR(WriteResults());
+  const auto patience = PatienceWithFirst(job_);
+  LOCKSTEP_RETURN_IF_ERROR(program_.training() ? FinishTraining() : WriteOutputs());
   LOCKSTEP_ASSIGN_OR_RETURN(const auto devices, job_.GatherAtFirst(DescribeDevices()));
   if (folder_ == nullptr) return absl::OkStatus();
-  if (options_.profile) {
-    LOCKSTEP_RETURN_IF_ERROR(runtime::WriteFileAtomically(folder_->PathOf(ResultsFolder::kProfile),
-                                                          ProfileTables(session_)));
-    LOCKSTEP_RETURN_IF_ERROR(runtime::WriteFileAtomically(folder_->PathOf(ResultsFolder::kTrace),
-                                                          ProfileTrace(session_)));
+  if (options_.profile && finished_ > earlier_) {
+    LOCKSTEP_RETURN_IF_ERROR(WriteText(ResultsFolder::kProfile, ProfileTables(session_)));
+    LOCKSTEP_RETURN_IF_ERROR(WriteText(ResultsFolder::kTrace, ProfileTrace(session_)));
   }
   const bool training = program_.training();
   const auto result = folder_->PathOf(training ? ResultsFolder::kModel : ResultsFolder::kOutputs);

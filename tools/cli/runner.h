@@ -6,14 +6,20 @@
 
 #include <optional>
 #include "runtime/data/output_collector.h"
+#include "runtime/job/launcher.h"
 #include "tools/cli/checkpointer.h"
 #include "tools/cli/feed.h"
 #include "tools/cli/metrics.h"
 #include "tools/cli/progress.h"
 #include "tools/cli/run.h"
+#include "tools/cli/save_clock.h"
 #include "tools/cli/stop_signals.h"
 
 namespace lockstep::cli {
+
+// The steps that a run has yet to take, when it has taken the `earlier` ones.
+absl::StatusOr<int64_t> CountSteps(const RunOptions& options, const plan::Program& program,
+                                   const runtime::Cursor& cursor, int64_t earlier);
 
 class Runner {
  public:
@@ -21,7 +27,8 @@ class Runner {
 
   // `held_out` feeds that plan of the session, if it has one.
   Runner(const RunOptions& options, runtime::Job& job, runtime::Session& session, Feed& feed,
-         Feed* held_out, ResultsFolder* folder, Checkpointer& checkpointer)
+         Feed* held_out, ResultsFolder* folder, Checkpointer& checkpointer,
+         const StopSignals& signals)
       : options_(options),
         job_(job),
         session_(session),
@@ -30,24 +37,32 @@ class Runner {
         held_out_(held_out),
         folder_(folder),
         checkpointer_(checkpointer),
+        signals_(signals),
         earlier_(checkpointer.saved()),
         finished_(earlier_),
         metrics_(program_) {}
 
-  absl::Status TakeSteps(const StopSignals& signals);
+  absl::Status TakeSteps();
 
   // After TakeSteps has succeeded.
   absl::Status Finish();
 
-  // After it has failed, and the job is left. Returns a note on what was kept, if there is one.
+  // After either has failed, and the job is left. Returns a note on what was kept, if there is one.
   std::string KeepFinishedWork();
 
  private:
-  [[nodiscard]] absl::StatusOr<int64_t> CountSteps() const;
+  [[nodiscard]] bool ExpectsKill() const;
+  absl::Status Step(Feed& feed, runtime::PlanId id, std::string_view name);
   absl::StatusOr<std::vector<double>> ReadOutputs(runtime::PlanId id);
+  [[nodiscard]] bool IsEvaluationDue(bool last) const;
+  absl::Status MakeUpEvaluation(Progress& progress, bool last);
   absl::Status Evaluate(Progress& progress);
-  absl::Status WriteResults();
-  absl::Status WriteStoppedWeights();
+  absl::Status SaveIfDue(SaveClock& clock, Progress& progress);
+  absl::Status FinishTraining();
+  absl::Status WriteModel();
+  absl::Status WriteOutputs();
+  absl::Status WriteText(std::string_view name, std::string_view text);
+  std::string Keep(absl::FunctionRef<bool()> await_others);
   [[nodiscard]] std::string DescribeDevices() const;
 
   const RunOptions& options_;
@@ -58,9 +73,13 @@ class Runner {
   Feed* const held_out_;
   ResultsFolder* const folder_;
   Checkpointer& checkpointer_;
+  const StopSignals& signals_;
+  const bool launched_ = runtime::UnderMpiLauncher();
   const int64_t earlier_;  // steps before this run
   int64_t finished_;
-  bool recorded_ = true;  // the last step is in the metrics
+  bool recorded_ = true;      // the last step is in the metrics
+  bool step_failed_ = false;  // and not because of a signal
+  bool model_written_ = false;
   Metrics metrics_;
   std::optional<runtime::OutputCollector> outputs_;  // in an evaluation
 };

@@ -1,47 +1,64 @@
 #include "tools/cli/stop_signals.h"
 
-#include <atomic>
+#include <algorithm>
+#include <array>
+#include <csignal>
+
+#include "absl/strings/str_cat.h"
 
 namespace lockstep::cli {
 namespace {
 
+struct Signal {
+  int number;
+  const char* name;
+};
+
+constexpr std::array<Signal, 10> kSignals = {{{SIGINT, "Ctrl-C"},
+                                              {SIGTERM, "SIGTERM"},
+                                              {SIGHUP, "SIGHUP"},
+                                              {SIGQUIT, "SIGQUIT"},
+                                              {SIGUSR1, "SIGUSR1"},
+                                              {SIGUSR2, "SIGUSR2"},
+                                              {SIGXCPU, "SIGXCPU"},
+                                              {SIGALRM, "SIGALRM"},
+                                              {SIGVTALRM, "SIGVTALRM"},
+                                              {SIGPWR, "SIGPWR"}}};
+
+// A handler has no other way to reach anything.
 std::atomic<int> received_signal = 0;
+std::atomic<bool> any_received = false;
 
-extern "C" void NoteSignal(int number) { received_signal = number; }
-
-void Handle(int number, void (*handler)(int), struct sigaction& old) {
-  sigaction(number, nullptr, &old);
-  if (old.sa_handler == SIG_IGN) return;
-  struct sigaction action{};
-  action.sa_handler = handler;
-  action.sa_flags = SA_RESTART;
-  sigaction(number, &action, nullptr);
+extern "C" void NoteSignal(int number) {
+  received_signal = number;
+  any_received = true;
 }
 
 }  // namespace
 
 StopSignals::StopSignals() {
-  received_signal = 0;
-  Handle(SIGINT, NoteSignal, old_interrupt_);
-  Handle(SIGTERM, NoteSignal, old_terminate_);
-  Handle(SIGUSR1, NoteSignal, old_user_);
-  // Ctrl-C also ends a `| tee` that reads the progress, which must not cost the weights.
-  Handle(SIGPIPE, SIG_IGN, old_pipe_);
+  any_received = false;
+  for (const Signal& signal : kSignals) {
+    struct sigaction action{};
+    sigaction(signal.number, nullptr, &action);
+    if (action.sa_handler != SIG_DFL) continue;
+    action.sa_handler = NoteSignal;
+    action.sa_flags = SA_RESTART;
+    sigaction(signal.number, &action, nullptr);
+    handled_.push_back(signal.number);
+  }
 }
 
 StopSignals::~StopSignals() {
-  sigaction(SIGINT, &old_interrupt_, nullptr);
-  sigaction(SIGTERM, &old_terminate_, nullptr);
-  sigaction(SIGUSR1, &old_user_, nullptr);
-  sigaction(SIGPIPE, &old_pipe_, nullptr);
+  for (const int number : handled_) std::signal(number, SIG_DFL);
 }
 
 absl::Status StopSignals::Check() const {
-  const int number = received_signal;
-  if (number == 0) return absl::OkStatus();
-  return absl::CancelledError(number == SIGINT    ? "stopped by Ctrl-C"
-                              : number == SIGTERM ? "stopped by SIGTERM"
-                                                  : "stopped by SIGUSR1");
+  if (!any_received) return absl::OkStatus();
+  const Signal& signal = *std::ranges::find(kSignals, received_signal.load(), &Signal::number);
+  return absl::CancelledError(absl::StrCat("stopped by ", signal.name));
 }
+
+const std::atomic<bool>& StopSignals::arrived() const { return any_received; }
 
 }  // namespace lockstep::cli

@@ -1,11 +1,12 @@
-// While one of these lives, Ctrl-C, SIGTERM and SIGUSR1 only ask the run to stop after its current
-// step. SIGUSR1 is there because a launcher passes it on without then killing the job. A signal
-// that was being ignored, as in a background job, stays ignored.
+// While one of these lives, the signals that ask a process to end only ask the run to stop: Ctrl-C,
+// SIGTERM, a closed terminal, a scheduler's warning and the like. A signal that was being ignored,
+// as under nohup or in a background job, stays ignored.
 
 #ifndef TOOLS_CLI_STOP_SIGNALS_H_
 #define TOOLS_CLI_STOP_SIGNALS_H_
 
-#include <csignal>
+#include <atomic>
+#include <vector>
 
 #include "absl/status/status.h"
 
@@ -20,12 +21,10 @@ class StopSignals {
 
   // An error that names the signal, once one has arrived.
   [[nodiscard]] absl::Status Check() const;
+  [[nodiscard]] const std::atomic<bool>& arrived() const;
 
  private:
-  struct sigaction old_interrupt_{};
-  struct sigaction old_terminate_{};
-  struct sigaction old_user_{};
-  struct sigaction old_pipe_{};
+  std::vector<int> handled_;
 };
 
 }  // namespace lockstep::cli
