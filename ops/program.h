@@ -12,6 +12,9 @@ namespace lockstep {
 
 void addProgramOps(GraphDialect& dialect);
 
+// Marks a module whose model was traced in each of its modes, so that none has to be inferred.
+inline constexpr llvm::StringLiteral kTracedModesAttribute = "ls.traced_modes";
+
 // A new state at the top of the program that starts as `value` everywhere.
 Tensor addState(Builder& b, llvm::StringRef name, llvm::StringRef kind, TensorType type,
                 double value);

@@ -332,7 +332,7 @@ class ViewLegalizer {
 
   void updateStates() {
     // In a graph that was traced for training, the writes are taken to be training's.
-    if (pass_.recipe.eval && !pass_.program->getParentOp()->hasAttr("ls.traced_modes")) return;
+    if (pass_.recipe.eval && !pass_.program->getParentOp()->hasAttr(kTracedModesAttribute)) return;
     b_.setInsertionPointToEnd(&pass_.body());
     for (StateOp state : llvm::to_vector(pass_.body().getOps<StateOp>())) {
       expectNoMissedWrite(state);

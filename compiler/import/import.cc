@@ -28,7 +28,7 @@ void eraseUnused(mlir::Block& body) {
 
 // lockstep.export traces each mode, so what its graphs say of training is meant in both.
 void fixModes(mlir::ModuleOp module, mlir::Block& body) {
-  module->setAttr("ls.traced_modes", mlir::UnitAttr::get(module.getContext()));
+  module->setAttr(kTracedModesAttribute, mlir::UnitAttr::get(module.getContext()));
   for (IfTrainingOp choice : body.getOps<IfTrainingOp>())
     choice.getEvaluationMutable().assign(choice.getTraining());
 }
