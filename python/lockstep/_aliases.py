@@ -23,7 +23,7 @@ def layout_of(tensor: Tensor) -> Layout:
     return memory_of(tensor), int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
-def _bytes_spanned(tensor: Tensor) -> range:
+def bytes_spanned(tensor: Tensor) -> range:
     last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
     first = int(tensor.storage_offset())
     return range(first * tensor.element_size(), (first + last + 1) * tensor.element_size())
@@ -31,7 +31,7 @@ def _bytes_spanned(tensor: Tensor) -> range:
 
 def overlap(a: Tensor, b: Tensor) -> bool:
     """For two on one storage."""
-    first, second = _bytes_spanned(a), _bytes_spanned(b)
+    first, second = bytes_spanned(a), bytes_spanned(b)
     return first.start < second.stop and second.start < first.stop
 
 
@@ -39,7 +39,7 @@ def as_part_of(alias: Tensor, owner: Tensor) -> Callable[[Tensor], Tensor] | Non
     """The function that takes the alias's elements from the owner; None if it does not have them all."""
     if layout_of(alias) == layout_of(owner):
         return lambda whole: whole
-    inner, outer = _bytes_spanned(alias), _bytes_spanned(owner)
+    inner, outer = bytes_spanned(alias), bytes_spanned(owner)
     if alias.dtype != owner.dtype or not owner.is_contiguous() or inner.start < outer.start or inner.stop > outer.stop:
         return None
     start, shape, strides = int(alias.storage_offset() - owner.storage_offset()), alias.shape, alias.stride()

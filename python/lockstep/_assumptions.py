@@ -1,20 +1,14 @@
 """Notices when the model no longer is what was traced. Each step asks, so the usual answer takes a few calls of C."""
 
-import ctypes
 import itertools
 import operator
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from torch import Tensor
-
-from lockstep._aliases import memory_of
 from lockstep._containers import ABSENT, Container, Items, Variables, is_value, same
 from lockstep._trace import Trace
 
 _GRADIENT_SETTINGS = operator.attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
-# A write through `.data` does not count in a tensor's version, so its first bytes are watched as well.
-_WATCHED_BYTES = 256
 
 
 def _shown(value: Any) -> str:
@@ -79,30 +73,3 @@ class Assumptions:
             if any(hooks):
                 return f"'{name}' has gained a gradient hook"
         return None
-
-
-class WriteWatch:
-    """Notices writes to one of the model's tensors."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self.accept()
-
-    def accept(self) -> None:
-        """Takes the tensor as it is now."""
-        tensor = self.tensor
-        self._counted = not tensor.is_inference()
-        room = tensor.untyped_storage().nbytes() if tensor.is_cpu and memory_of(tensor) else 0
-        after = room - int(tensor.storage_offset()) * tensor.element_size()
-        self._length = max(0, min(_WATCHED_BYTES, tensor.nbytes, after))
-        self._address = tensor.data_ptr()
-        self._version = self._counted and tensor._version
-        self._head = ctypes.string_at(self._address, self._length)
-
-    def written(self) -> bool:
-        tensor = self.tensor
-        return (
-            (self._counted and tensor._version) != self._version
-            or tensor.data_ptr() != self._address
-            or ctypes.string_at(self._address, self._length) != self._head
-        )

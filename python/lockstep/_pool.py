@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lockstep import _native
-from lockstep._assumptions import WriteWatch
+from lockstep._writes import WriteWatches
 
 # Sets the plans' random numbers apart: a generator's noise must not repeat its discriminator's.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
@@ -46,12 +46,13 @@ class Pool:
         self.target = target
         self.workshop = _native.Workshop(_native.join(timeout))
         self._settings = {"timeout": timeout, **settings}
-        # By the identity of a model's tensor, which the watch keeps alive.
-        self._homes: dict[int, tuple[WriteWatch, Home]] = {}
+        # By the identity of a model's tensor, which its watch keeps alive.
+        self._homes: dict[int, Home] = {}
+        self._watches = WriteWatches()
 
     def add(self, path: Path, tensors: Mapping[str, Tensor], loans: Mapping[str, Home]) -> Plan:
         """Those of the model's `tensors` that an earlier plan holds are borrowed, and so are the `loans`."""
-        loans = {name: self._homes[id(x)][1] for name, x in tensors.items() if id(x) in self._homes} | dict(loans)
+        loans = {name: self._homes[id(x)] for name, x in tensors.items() if id(x) in self._homes} | dict(loans)
         request = {"call": "add", "together": "load a plan", "loans": loans}
         fields, _ = self.workshop.call({"path": _native.path_tensor(path)}, **request, **self._settings)
         plan = Plan(fields["plan"], path, [State(**state) for state in fields["states"]], fields["outputs"])
@@ -59,7 +60,9 @@ class Pool:
         weights = [state.names[0] for state in own if state.is_weight]
         self.write(plan, weights, {name: tensors[name] for name in weights})
         for name in (name for state in own for name in state.names if name in tensors):
-            self._homes[id(tensors[name])] = WriteWatch(tensors[name]), (plan.number, name)
+            if not self.has(tensors[name]):
+                self._watches.add(tensors[name])
+            self._homes[id(tensors[name])] = plan.number, name
         return plan
 
     def has(self, tensor: Tensor) -> bool:
@@ -71,9 +74,8 @@ class Pool:
         Returns the name of one for which that is not so.
         """
         stray = None
-        for watch, (plan, name) in self._homes.values():
-            if not watch.written():
-                continue
+        for watch in self._watches.written():
+            plan, name = self._homes[id(watch.tensor)]
             if (
                 not watch.tensor.is_meta
                 and self.workshop.call({name: watch.tensor}, call="holds", plan=plan)[0]["holds"]

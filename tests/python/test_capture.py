@@ -255,6 +255,7 @@ def test_the_loss_is_found(form):
     "body",
     [
         lambda m, x: square(x * m.w + m.v) if x.shape[0] > 1 else square(x * m.w * m.v) * 3,
+        lambda m, x: square(x * m.w + m.v) if x.shape[0] > 1 else square(x * m.v),
         lambda m, x: square(x * m.w + m.v) * (2 if x.shape[0] % 2 else 1),
         lambda m, x: square((x * m.w * m.v).squeeze().softmax(0)),
         lambda m, x: (x[:2] * m.w + m.v).square().sum() / x[:2].shape[0],

@@ -117,3 +117,14 @@ def test_saving_in_a_signal_handler(tmp_path, monkeypatch):
     other = lockstep.compile(Net(), batches()[0])
     other.load(tmp_path / "saved")
     assert other.steps == 1
+
+
+@pytest.mark.parametrize(("width", "steps"), [(30, 1), (300, 15)])
+def test_an_uncounted_write_is_found_anywhere(width, steps):
+    model = Small(lambda m, x: square(x * m.w + m.v) + m.wide.weight.mean(), wide=lambda m: nn.Linear(width, width))
+    trainer = lockstep.compile(model, batch := rows()[0])
+    trainer.step(batch)
+    model.wide.weight.data[-1, -1] = 5
+    with pytest.raises(lockstep.Error, match=r"'wide\.weight' was written to"):
+        for _ in range(steps):
+            trainer.step(batch)
