@@ -44,6 +44,11 @@ class Browser:
     def texts(self, selector):
         return self.run("return [...document.querySelectorAll(arguments[0])].map(node => node.textContent)", selector)
 
+    def boxes(self, selector):
+        """Where each element is drawn, in pixels."""
+        script = "return [...document.querySelectorAll(arguments[0])].map(node => node.getBoundingClientRect().toJSON())"
+        return self.run(script, selector)
+
 
 @contextlib.contextmanager
 def firefox(scratch):

@@ -1,6 +1,7 @@
 """`lockstep inspect --json`, and `--html` in a real browser."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests.report.browser import firefox
 
 SIZES = "--batch-size", 6, "--devices", "cpu:0,cpu:1", "--split", "1,2"
 HOSTILE = "</script><img src=x onerror=document[`title`]=`taken`><!--"
+UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20}
 ENTER = "\ue007"
 
 
@@ -98,6 +100,58 @@ def test_every_view(small, browser, tmp_path):
     assert browser.run(
         "return [document.title, document.images.length, performance.getEntriesByType('resource').length]"
     ) == [plan.name, 0, 0]
+
+
+def test_the_memory_axes_measure_the_chart(small, browser, tmp_path):
+    memory = json.loads(lockstep("inspect", "--json", small[1], *SIZES).stdout)["memory"]
+    lockstep("inspect", small[1], *SIZES, "--html", tmp_path / "report.html")
+    browser.open(tmp_path / "report.html")
+    view(browser, "Memory")
+    assert browser.texts(".y-title, .x-title") == ["Memory in use", "Allocations since the start of the step"]
+    (plot,), layers = browser.boxes("svg"), browser.boxes("svg path")
+
+    levels = [float(number) * UNITS[unit] for number, unit in map(str.split, browser.texts(".y-axis .tick"))]
+    peak = max(device["peak"] for device in memory["devices"])
+    assert len(levels) >= 3 and levels[0] == 0 and levels[-2] < peak <= levels[-1]
+    pixels_per_byte = (plot["bottom"] - min(layer["top"] for layer in layers)) / peak
+    heights = [plot["bottom"] - (tick["top"] + tick["bottom"]) / 2 for tick in browser.boxes(".y-axis .tick")]
+    assert heights == pytest.approx([level * pixels_per_byte for level in levels], abs=1)
+
+    allocations = [int(text) for text in browser.texts(".x-axis .tick")]
+    assert len(allocations) >= 4 and allocations[0] == 0
+    offsets = [(tick["left"] + tick["right"]) / 2 - plot["left"] for tick in browser.boxes(".x-axis .tick")]
+    assert offsets == pytest.approx([index * plot["width"] / len(memory["timeline"]) for index in allocations], abs=1)
+
+
+def test_the_passes_show_every_line_whole(small, browser, tmp_path):
+    lockstep("inspect", small[1], "--html", tmp_path / "report.html")
+    browser.open(tmp_path / "report.html")
+    view(browser, "Passes")
+    browser.click("//option[.='add-optimizer']")
+    browser.find("//h2[starts-with(., 'After add-optimizer')]")
+    heights = [line["height"] for line in browser.boxes(".line") if line["height"]]
+    assert max(heights) >= 2 * min(heights), "no line is long enough to wrap"
+    assert browser.run(
+        "return [...document.querySelectorAll('.listing, .line')].every(node => node.scrollWidth <= node.clientWidth)"
+    )
+    assert any("ls.matmul" in line and 'test_report.py":' in line for line in browser.texts(".line"))
+
+    # The lines further down are drawn when they are scrolled to.
+    after = "//h2[starts-with(., 'After')]/../div"
+    total = int(re.search(r"([\d,]+) lines", browser.texts("h2")[1])[1].replace(",", ""))
+    groups = len(browser.boxes(".panes > :last-child .listing > div"))
+    assert groups > 1
+    for group in range(groups):
+        browser.run("document.querySelectorAll('.listing')[1].children[arguments[0]].scrollIntoView()", group)
+        browser.find(f"{after}/div[{group + 1}]/div")
+    assert len(browser.texts(".panes > :last-child .line")) == total
+
+
+def test_location_aliases_are_written_out(small, browser, tmp_path):
+    lockstep("inspect", small[1], "--html", tmp_path / "report.html")
+    browser.open(tmp_path / "report.html")
+    dump = '#loc1 = loc("model.py":41:0)\n%1 = ls.exp %0#1 loc(#loc12)\n#loc12 = loc("head"(#loc1))\n'
+    assert browser.run("return withoutAliases(arguments[0])", dump) == '%1 = ls.exp %0#1 loc("head"("model.py":41:0))\n'
 
 
 def test_without_sizes_it_says_which(small, browser, tmp_path):

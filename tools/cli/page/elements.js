@@ -14,10 +14,16 @@ const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const shortSource = (source) => element("span", { title: source }, source.split("/").pop());
 const bar = (share) => element("div", { className: "bar", style: `width: ${Math.max(1, 120 * share)}px` });
 
+// The largest unit that the number reaches.
+function byteUnit(number) {
+  const names = ["B", "KiB", "MiB", "GiB", "TiB"];
+  const power = Math.min(names.length - 1, Math.floor(Math.log2(Math.max(1, number)) / 10));
+  return { name: names[power], size: 1024 ** power };
+}
+
 function bytes(number) {
-  const units = ["B", "KiB", "MiB", "GiB", "TiB"];
-  const power = Math.min(units.length - 1, Math.floor(Math.log2(Math.max(1, number)) / 10));
-  return `${(number / 1024 ** power).toFixed(power ? 1 : 0)} ${units[power]}`;
+  const { name, size } = byteUnit(number);
+  return `${(number / size).toFixed(size > 1 ? 1 : 0)} ${name}`;
 }
 
 // `columns` maps headings to functions of a row. A heading that starts with ">" aligns to the right.

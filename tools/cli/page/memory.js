@@ -1,5 +1,17 @@
 // Each device's peak, and the fullest device's memory through a step.
 
+// Round numbers from 0 up to the first that reaches `most`, in at most `intervals` equal steps.
+function roundTicks(most, intervals) {
+  const power = 10 ** Math.floor(Math.log10(most / intervals));
+  const step = power * [1, 2, 5, 10].find((factor) => factor * power * intervals >= most);
+  return Array.from({ length: Math.ceil(most / step) + 1 }, (_, index) => index * step);
+}
+
+// `side` is the edge of the plot from which a tick's share of the axis is measured.
+function axis(className, side, ticks) {
+  return element("div", { className }, ...ticks.map(({ share, label }) => element("span", { className: "tick", style: `${side}: ${100 * share}%` }, label)));
+}
+
 function memoryChart({ timeline, kinds }) {
   const colours = ["#4477aa", "#ee6677", "#aa3377", "#66ccee", "#ccbb44"];
   // Each column shows the fullest of its moments, so the peak is never lost.
@@ -11,6 +23,13 @@ function memoryChart({ timeline, kinds }) {
   });
   const peak = Math.max(1, ...moments.map((moment) => sum(moment.by_kind)));
 
+  const unit = byteUnit(peak);
+  const levels = roundTicks(peak / unit.size, 6);
+  const top = levels.at(-1) * unit.size;
+  const yTicks = levels.map((level) => ({ share: level / levels.at(-1), label: `${count(level)} ${unit.name}` }));
+  const allocations = roundTicks(Math.max(10, timeline.length), 10).filter((index) => index <= timeline.length);
+  const xTicks = allocations.map((index) => ({ share: index / (each * moments.length), label: count(index) }));
+
   function shape(tag, attributes) {
     const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
     for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
@@ -20,9 +39,10 @@ function memoryChart({ timeline, kinds }) {
   // What lasts lies at the bottom.
   const order = ["weights", "optimizer", "gradients", "activations", "workspace"].map((kind) => kinds.indexOf(kind));
   order.forEach((kind, layer) => {
-    const steps = moments.map(({ by_kind }) => `V${1000 - (1000 * sum(order.slice(0, layer + 1).map((below) => by_kind[below]))) / peak}h1`);
+    const steps = moments.map(({ by_kind }) => `V${1000 - (1000 * sum(order.slice(0, layer + 1).map((below) => by_kind[below]))) / top}h1`);
     chart.prepend(shape("path", { d: `M0,1000${steps.join("")}V1000Z`, fill: colours[kind] }));
   });
+  for (const { share } of yTicks) chart.prepend(shape("line", { x1: 0, x2: moments.length, y1: 1000 * (1 - share), y2: 1000 * (1 - share) }));
 
   const reading = element("p");
   function read({ by_kind, module }) {
@@ -35,7 +55,8 @@ function memoryChart({ timeline, kinds }) {
   };
   chart.onpointerleave = () => read(moments.find((moment) => sum(moment.by_kind) === peak) ?? moments[0]);
   chart.onpointerleave();
-  return [chart, reading];
+  const titles = [element("div", { className: "y-title" }, "Memory in use"), element("div", { className: "x-title" }, "Allocations since the start of the step")];
+  return [element("div", { className: "chart" }, chart, axis("y-axis", "bottom", yTicks), axis("x-axis", "left", xTicks), ...titles), reading];
 }
 
 function memoryView({ memory }) {

@@ -1,10 +1,21 @@
-// The IR before and after each pass. A stage is unpacked when it is shown, and only the lines in
-// sight are in the document.
+// The IR before and after each pass. A stage is unpacked when it is shown, and its lines enter the
+// document as they come into sight.
+
+// Aliases are numbered afresh in each stage, so lines are compared and shown with their locations written out.
+function withoutAliases(text) {
+  const locations = new Map();
+  const body = text.replace(/^(#\w+) = loc\((.*)\)\n?/gm, (_, alias, location) => {
+    locations.set(alias, location);
+    return "";
+  });
+  const expand = (part) => part.replace(/#\w+/g, (alias) => (locations.has(alias) ? expand(locations.get(alias)) : alias));
+  return expand(body);
+}
 
 async function linesOf(stage) {
   const packed = Uint8Array.from(atob(stage.text), (letter) => letter.charCodeAt(0));
   const text = await new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"))).text();
-  return text.replace(/"[^"\n]*\/([^"\/\n]*":\d+):0/g, '"$1').split("\n");
+  return withoutAliases(text).replace(/"(?:[^"\n]*\/)?([^"\/\n]*":\d+):0/g, '"$1').split("\n");
 }
 
 // Marks the lines that the other side has fewer of, whatever their values are called.
@@ -20,17 +31,22 @@ function marked(lines, others) {
   });
 }
 
+// Long lines wrap, so their heights are unknown until they are drawn. Until then, a group of lines
+// takes the room of one row for each.
 function listing(title, lines, mark) {
-  const height = 18;
-  const visible = element("div", { className: "window" });
-  const box = element("div", { className: "listing", tabIndex: 0 }, visible, element("div", { style: `height: ${height * lines.length}px` }));
-  box.onscroll = () => {
-    const first = Math.max(0, Math.floor(box.scrollTop / height) - 10);
-    const shown = lines.slice(first, first + 20 + Math.ceil(innerHeight / height));
-    visible.style.top = `${first * height}px`;
-    visible.replaceChildren(...shown.map(({ text, changed }) => element("div", { className: `line ${changed ? mark : ""}` }, text)));
-  };
-  box.onscroll();
+  const groupSize = 100;
+  const box = element("div", { className: "listing", tabIndex: 0 });
+  const watcher = new IntersectionObserver((entries) => entries.forEach((entry) => entry.isIntersecting && fill(entry.target)), { root: box, rootMargin: "100%" });
+  function fill(group) {
+    watcher.unobserve(group);
+    group.replaceChildren(...group.lines.map(({ text, changed }) => element("div", { className: `line ${changed ? mark : ""}` }, text)));
+  }
+  for (let first = 0; first < lines.length; first += groupSize) {
+    const part = lines.slice(first, first + groupSize);
+    const group = box.appendChild(element("div", { lines: part, style: `min-height: ${part.length}lh` }));
+    if (first === 0) fill(group);
+    else watcher.observe(group);
+  }
   const changes = lines.filter((line) => line.changed).length;
   return element("div", {}, heading(`${title}: ${count(lines.length)} lines, ${count(changes)} ${mark}`), box);
 }
