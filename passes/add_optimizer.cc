@@ -92,14 +92,18 @@ class Optimizer {
     }
     if (share_) rates.lr = rates.lr * share_;
     if (recipe_.optimizer == "sgd") return rates;
-    // Adam counts each parameter's own updates: all but those from before it began to train.
-    const Tensor start = addState(b_, ("optimizer.start_step." + parameter.firstName()).str(),
-                                  "optimizer", updates_.type(), 0);
-    const Tensor count = cast(updates_ - start, b_.getF64Type()) + 1;
+    const Tensor count = cast(updates_ - missedUpdates(parameter), b_.getF64Type()) + 1;
     const mlir::Type element = parameter.getType().getElement();
     rates.stepSize = cast(rates.lr / (1 - pow(beta1_, count)), element);
     rates.correction = cast(rsqrt(1 - pow(beta2_, count)), element);
     return rates;
+  }
+
+  // For a parameter that gets no gradient here. Another plan may share this state, and train it.
+  void skip(StateOp parameter) {
+    if (recipe_.optimizer == "sgd") return;
+    const Tensor missed = missedUpdates(parameter);
+    update(missed, missed + 1);
   }
 
   // The parameter's next value. With `dispersed`, `weight`, `g` and the result are such vectors.
@@ -133,6 +137,12 @@ class Optimizer {
   }
 
  private:
+  // Adam counts each parameter's own updates, which are all but these.
+  Tensor missedUpdates(StateOp parameter) {
+    return addState(b_, ("optimizer.start_step." + parameter.firstName()).str(), "optimizer",
+                    updates_.type(), 0);
+  }
+
   Tensor hyperparameter(const std::string& name, double value) {
     Tensor& state = hyperparameters_[name];
     if (!state)
@@ -254,6 +264,10 @@ void addOptimizer(Pass& pass) {
   const auto rates = llvm::map_to_vector(ops, [&](GradientOp op) {
     return optimizer.ratesFor(op.getState().getDefiningOp<StateOp>());
   });
+  for (StateOp state : llvm::to_vector(pass.body().getOps<StateOp>())) {
+    if (state.getTrainable() && llvm::none_of(state->getUsers(), llvm::IsaPred<GradientOp>))
+      optimizer.skip(state);
+  }
   llvm::DenseMap<mlir::Value, UpdateOp> written;
   for (UpdateOp op : pass.body().getOps<UpdateOp>()) written[op.getState()] = op;
   for (auto [op, g, own] : llvm::zip(ops, gradients, rates)) {
