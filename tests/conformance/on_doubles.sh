@@ -1,10 +1,20 @@
 #!/usr/bin/env bash
 # Runs the suite on simulated GPUs of several kinds, each with its own order of work.
 set -euo pipefail
+suite=$1 report=$XML_OUTPUT_FILE
 unset TEST_PREMATURE_EXIT_FILE XML_OUTPUT_FILE # They are for one process.
 export LD_LIBRARY_PATH=tests/cuda/doubles TMPDIR=/tmp
-LOCKSTEP_DEVICES=cuda:2,cuda:0,cuda:1 "$1" --gtest_brief=1
-LOCKSTEP_DEVICES=cuda:0 LOCKSTEP_DOUBLES_CAPABILITY=80 LOCKSTEP_DOUBLES_MAPPING=0 "$1" --gtest_brief=1
+
+run() {
+  "$suite" --gtest_brief=1 --gtest_output="xml:$TEST_TMPDIR/run.xml" "$@"
+  # GoogleTest succeeds when a filter selects nothing.
+  grep -q '<testcase ' "$TEST_TMPDIR/run.xml"
+  grep -vE '^<(\?xml|/?testsuites)' "$TEST_TMPDIR/run.xml" >>"$TEST_TMPDIR/suites.xml"
+}
+
+LOCKSTEP_DEVICES=cuda:2,cuda:0,cuda:1 run
+LOCKSTEP_DEVICES=cuda:0 LOCKSTEP_DOUBLES_CAPABILITY=80 LOCKSTEP_DOUBLES_MAPPING=0 run
 for seed in 2 3 4; do
-  LOCKSTEP_DEVICES=cuda:0,cuda:1 LOCKSTEP_DOUBLES_SEED=$seed "$1" --gtest_brief=1 --gtest_filter='Memory.*:Collectives.*'
+  LOCKSTEP_DEVICES=cuda:0,cuda:1 LOCKSTEP_DOUBLES_SEED=$seed run --gtest_filter='Memory.*:Collectives.*'
 done
+echo "<testsuites>$(<"$TEST_TMPDIR/suites.xml")</testsuites>" >"$report"

@@ -1,0 +1,7 @@
+load("//tests:pytest.bzl", "pytest")
+
+pytest(
+    name = "summary_test",
+    size = "small",
+    srcs = glob(["*.py"]),
+)
