@@ -112,6 +112,7 @@ class Exported:
 
     def check_training(self, batches, splits=((1,), (1, 1), (0, 1, 3)), **recipe):
         """Every loss, weight and buffer must be PyTorch's, on every split. Returns the plan."""
+        assert splits
         recipe = {"lr": 0.05, **recipe}
         plan, data, expected = self.compile(**recipe), self.write(batches), train(self.model, batches, **recipe)
         for split in splits:
@@ -150,15 +151,35 @@ def train(model, batches, clip_norm=None, make_optimizer=optimizer_for, make_sch
     return losses, model.state_dict()
 
 
+def distance(first, second):
+    return (first.double() - second.double()).norm().item()
+
+
+def allowed_error(expected, start):
+    """How far a trained tensor may be from `expected`: 0.2% of its own update, plus float32's rounding.
+
+    A gradient that is zero in exact arithmetic, such as that of a bias before a batch norm, leaves noise of up to 1e-6.
+    A float64 reference tells such noise from a small update, of which at most a tenth is then excused.
+    """
+    moved = distance(expected, start)
+    noise = min(1e-6, moved / 10) if expected.dtype == torch.float64 and moved > 1e-10 else 1e-6
+    return 2e-3 * moved + 5e-7 * expected.double().norm().item() + noise
+
+
+def assert_same_updates(weights, expected, start, label=""):
+    """Compares each tensor by itself, on the scale of how far it moved from `start`."""
+    assert expected and weights.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert weights[name].shape == tensor.shape, f"{label}: {name}"
+        error, moved = distance(weights[name], tensor), distance(tensor, start[name])
+        assert error <= allowed_error(tensor, start[name]), f"{label}: {name} off by {error}, moved {moved}"
+
+
 def assert_trained_alike(results, expected, start, label=""):
-    """Each tensor must be within 0.2% of how far it moved, plus float32's rounding."""
+    """`expected` holds the losses and the final state_dict, and `start` is the state_dict before training."""
     losses, state = expected
+    assert losses, "no step was taken"
     torch.testing.assert_close(
         results.losses, losses, rtol=1e-4, atol=1e-6, equal_nan=True, msg=lambda text: f"{label}: {text}"
     )
-    weights = results.weights
-    assert weights.keys() == state.keys()
-    for name, tensor in state.items():
-        tensor = tensor.double()
-        error, moved = (weights[name] - tensor).norm(), (tensor - start[name]).norm()
-        assert error <= 2e-3 * moved + 5e-7 * tensor.norm() + 1e-6, f"{label}: {name} off by {error}, moved {moved}"
+    assert_same_updates(results.weights, state, start, label)

@@ -8,7 +8,7 @@ from torch import nn
 
 from tests.cuda.test_runtime import ON_CPU
 from tests.end_to_end.wrappers import Classifier, labelled, program
-from tests.harness import Results
+from tests.harness import Results, assert_same_updates
 
 SHAPES = [(2, 4), (1, 1), (3, 33), (70, 128), (5, 1027), (2, 9000), (4100, 3), (260, 260)]
 FUNCTIONS = {
@@ -39,6 +39,7 @@ def test_results_and_gradients_are_the_processors(export, name):
     results = exported.run(exported.compile(lr=0.01), data)
     torch.testing.assert_close(results.losses, Results(out).losses, rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(results.weights, Results(out).weights)
+    assert_same_updates(results.weights, Results(out).weights, model.state_dict())
 
 
 def test_ptx_has_wide_accesses_shuffles_and_shared_memory(stack):

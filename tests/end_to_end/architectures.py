@@ -6,7 +6,7 @@ Each line gives the worst error as a multiple of the tests' tolerance, and the p
 error of float32 PyTorch is given too: in a deep net, one rounding that flips a ReLU can cost more than the tolerance.
 
     ok         within the tolerance
-    rounding   outside it, and float32 PyTorch misses by at least half as much
+    rounding   outside it, and float32 PyTorch misses by half as much at its worst, and a tenth as much on each tensor
     kinks      outside it, and PyTorch is not; but the same net with softplus for ReLU is within it
     DIFFERS    outside it for some other reason
     FAILED     did not export, compile or run
@@ -31,7 +31,7 @@ from torchvision.ops import StochasticDepth
 
 from tests.end_to_end.reports import gathers
 from tests.end_to_end.wrappers import SEQUENCE_AXES, Classifier, TokenPredictor, labelled, program, sentences
-from tests.harness import Exported, layout, train
+from tests.harness import Exported, allowed_error, distance, layout, train
 
 CLASSES, VOCABULARY, LR = 10, 61, 0.001
 SPLITS = (1,), (0, 1, 3)
@@ -247,14 +247,12 @@ def train_in_float32(trial, shift):
     return losses, model.state_dict()
 
 
-def worst_error(actual, expected, start):
-    """As a multiple of what harness.assert_trained_alike allows."""
+def errors_of(actual, expected, start):
+    """The error of each loss and each tensor, as a multiple of what harness.assert_trained_alike allows."""
     errors = [abs(got - want) / (1e-4 * abs(want) + 1e-6) for got, want in zip(actual[0], expected[0], strict=True)]
     for name, tensor in expected[1].items():
-        tensor = tensor.double()
-        allowed = 2e-3 * (tensor - start[name]).norm() + 5e-7 * tensor.norm() + 1e-6
-        errors.append(((actual[1][name] - tensor).norm() / allowed).item())
-    return torch.tensor(errors).max().item()
+        errors.append(distance(actual[1][name], tensor) / allowed_error(tensor, start[name]))
+    return torch.tensor(errors)
 
 
 def softplus(x, *_, **__):
@@ -266,15 +264,15 @@ def attempt(trial, folder, smoothed=False):
     turn_dropout_off(trial.model)
     exported = Exported(folder, trial.model, trial.batches[0], trial.dynamic)
     plan, data = exported.compile(lr=LR), exported.write(trial.batches)
-    error_of = partial(worst_error, expected=train(trial.model, trial.batches, lr=LR), start=trial.model.state_dict())
+    measure = partial(errors_of, expected=train(trial.model, trial.batches, lr=LR), start=trial.model.state_dict())
     runs = [exported.run(plan, data, **layout(split)) for split in SPLITS]
-    errors = [error_of((run.losses, run.weights)) for run in runs]
-    figures = f"gathers {len(gathers(plan))}  error {errors[0]:.3g} on one device, {errors[1]:.3g} split"
-    if all(error <= 1 for error in errors):
+    errors = torch.stack([measure((run.losses, run.weights)) for run in runs])
+    figures = f"gathers {len(gathers(plan))}  error {errors[0].max():.3g} on one device, {errors[1].max():.3g} split"
+    if errors.max() <= 1:
         return True, f"ok        {figures}"
-    theirs = max(error_of(train_in_float32(trial, shift)) for shift in range(4))
-    figures += f", up to {theirs:.3g} in float32 PyTorch"
-    if all(error <= 2 * theirs for error in errors):
+    theirs = torch.stack([measure(train_in_float32(trial, shift)) for shift in range(4)]).amax(0)
+    figures += f", up to {theirs.max():.3g} in float32 PyTorch"
+    if errors.max() <= 2 * theirs.max() and (errors <= (10 * theirs).clamp(min=1)).all():
         return True, f"rounding  {figures}"
     if not smoothed:
         with mock.patch.multiple(F, relu=softplus, hardtanh=softplus):

@@ -1,13 +1,14 @@
 """A small language model with all that the memory-saving rewrites could trip over, and its references."""
 
 import copy
+import math
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from tests.end_to_end.wrappers import sentences
-from tests.harness import optimizer_for
+from tests.harness import allowed_error, distance, optimizer_for
 
 VOCABULARY = 23
 HALVES = {"bf16": torch.bfloat16, "f16": torch.float16}
@@ -68,11 +69,22 @@ def autocast(model, batches, precision, clip_norm=None, loss_scale=65536.0, loss
     return losses, model.state_dict(), scales
 
 
-def assert_as_near_as_autocast(results, exact, mixed, label=""):
-    """Two roundings differ, so each is measured against float64. Ours may be twice as far off as PyTorch's."""
+def assert_as_near_as_autocast(results, exact, mixed, start, label=""):
+    """Two roundings differ, so each is measured against float64. Overall, ours may be twice as far off as PyTorch's.
 
-    def distance(state):
-        return torch.cat([(state[name] - tensor).flatten() for name, tensor in exact[1].items()]).norm()
-
-    assert 0 < distance(results.weights) <= 2 * distance(mixed[1]), label
+    Each tensor is also held to its own update. One tensor's error varies more than the total, so it may be four times
+    PyTorch's, which counts as no less than PyTorch's average for an update of that size.
+    """
+    weights, state = results.weights, exact[1]
+    assert weights.keys() == state.keys()
+    ours, theirs, moved = (
+        {name: distance(other[name], tensor) for name, tensor in state.items()} for other in (weights, mixed[1], start)
+    )
+    assert 0 < math.hypot(*ours.values()) <= 2 * math.hypot(*theirs.values()), label
+    average = math.hypot(*theirs.values()) / math.hypot(*(moved[n] for n in state if state[n].is_floating_point()))
+    for name, tensor in state.items():
+        allowed = 4 * max(theirs[name], average * moved[name]) + allowed_error(tensor, start[name])
+        assert ours[name] <= allowed, (
+            f"{label}: {name} off by {ours[name]} and in PyTorch by {theirs[name]}, moved {moved[name]}"
+        )
     torch.testing.assert_close(results.losses, exact[0], rtol=2**-7, atol=0, msg=lambda text: f"{label}: {text}")

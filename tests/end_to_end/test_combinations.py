@@ -43,7 +43,7 @@ def check(exported, batches, splits, recipe):
     for split in splits:
         results = exported.run(plan, data, **layout(split))
         if mixed:
-            assert_as_near_as_autocast(results, exact, mixed, split)
+            assert_as_near_as_autocast(results, exact, mixed, start, split)
         else:
             assert_trained_alike(results, exact, start, split)
         for name, tensor in results.weights.items():

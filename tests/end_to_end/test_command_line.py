@@ -67,7 +67,9 @@ def test_inspect_shows_the_model(convnet, convnet_plan):
 def dumps(convnet):
     folder = convnet.new_path("ir")
     convnet.compile(lr=0.05, momentum=0.9, dump_ir=folder)
-    return sorted(folder.glob("*.mlir"))
+    found = sorted(folder.glob("*.mlir"))
+    assert found
+    return found
 
 
 def test_dumps_are_numbered_and_named_for_their_pass(dumps):

@@ -9,7 +9,7 @@ from torch import nn
 from tests.end_to_end.reports import bits, forecast, inspect, memory_used, size_of, table
 from tests.end_to_end.stack import VOCABULARY
 from tests.end_to_end.wrappers import labelled, program, sentences
-from tests.harness import flags, layout, lockstep
+from tests.harness import assert_same_updates, flags, layout, lockstep
 
 
 def run(exported, plan, data, **options):
@@ -71,9 +71,11 @@ def test_compile_finds_the_recomputation_that_fits(stack):
     sizes, batches = {"batch_size": 16, "size": "tokens_dim1=128"}, [sentences(16, 128, VOCABULARY)]
     plain, least = (forecast(stack.compile(**recipe), **sizes)["peak"] for recipe in ({}, {"recompute": "blocks.*"}))
     limit = int((plain + least) / 2)
-    plan = stack.compile(memory_limit=limit, **sizes)
-    fitted = stack.run(plan, batches, memory_limit=limit)
-    assert fitted.losses == pytest.approx(stack.run(stack.compile(), batches).losses)
+    fitted = stack.run(stack.compile(lr=1, memory_limit=limit, **sizes), batches, memory_limit=limit)
+    unlimited = stack.run(stack.compile(lr=1), batches)
+    assert fitted.losses == pytest.approx(unlimited.losses)
+    # Recomputation happens in the backward pass, so only the weights can show a fault in it.
+    assert_same_updates(fitted.weights, unlimited.weights, stack.model.state_dict())
     assert "no recomputation fits" in stack.refused_compile(memory_limit=int(least / 4), **sizes)
 
 

@@ -25,7 +25,7 @@ def linear(export):
 def test_convolutions_and_batch_norm(convnet, pictures, recipe):
     exact, mixed = train(convnet.model, pictures, lr=0.05), autocast(convnet.model, pictures, lr=0.05, **recipe)
     results = convnet.run(convnet.compile(lr=0.05, **recipe), pictures, **layout((1, 2)))
-    assert_as_near_as_autocast(results, exact, mixed)
+    assert_as_near_as_autocast(results, exact, mixed, convnet.model.state_dict())
     assert results.weights["net.0.weight"].dtype == torch.float32
 
 
@@ -41,7 +41,8 @@ def test_residual_sums_and_their_maxima(export, saving):
     batches = [labelled(rows, 2, 6, 6, classes=3) for rows in (32, 21)]
     exported, recipe = export(model, batches[0]), {"lr": 0.01, "precision": "bf16"}
     results = exported.run(exported.compile(**recipe, **saving), batches, **layout((1, 2)))
-    assert_as_near_as_autocast(results, train(model, batches, **recipe), autocast(model, batches, **recipe))
+    exact, mixed = train(model, batches, **recipe), autocast(model, batches, **recipe)
+    assert_as_near_as_autocast(results, exact, mixed, model.state_dict())
 
 
 def test_widths_that_tensor_cores_dislike(export):
@@ -49,13 +50,15 @@ def test_widths_that_tensor_cores_dislike(export):
     batches = [labelled(rows, 131, classes=301) for rows in (9, 4, 1)]
     exported, recipe = export(model, batches[0]), {"lr": 0.05, "precision": "bf16"}
     results = exported.run(exported.compile(**recipe), batches, **layout((1, 2)))
-    assert_as_near_as_autocast(results, train(model, batches, **recipe), autocast(model, batches, **recipe))
+    exact, mixed = train(model, batches, **recipe), autocast(model, batches, **recipe)
+    assert_as_near_as_autocast(results, exact, mixed, model.state_dict())
 
 
 def test_generated_attention(stack):
     batches, recipe = text(), {"lr": 0.05, "precision": "bf16"}
     results = stack.run(stack.compile(attention="generated", **recipe), batches)
-    assert_as_near_as_autocast(results, train(stack.model, batches, **recipe), autocast(stack.model, batches, **recipe))
+    exact, mixed = train(stack.model, batches, **recipe), autocast(stack.model, batches, **recipe)
+    assert_as_near_as_autocast(results, exact, mixed, stack.model.state_dict())
 
 
 def test_gradients_are_reduced_in_float32(linear):

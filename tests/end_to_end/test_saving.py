@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from tests.end_to_end.reports import bits, collectives, forecast, line_of
 from tests.end_to_end.stack import text
 from tests.end_to_end.wrappers import Classifier, labelled, program
-from tests.harness import layout
+from tests.harness import assert_same_updates, layout
 
 LONG = {"batch_size": 8, "size": "tokens_dim1=64"}
 
@@ -130,6 +130,7 @@ def test_coupled_rows_are_refused_at_their_line_unless_inexact(export):
     )
     for results in others:
         torch.testing.assert_close(results.weights, first.weights)
+        assert_same_updates(results.weights, first.weights, exported.model.state_dict())
 
 
 def test_saving_plans_repeat_bit_for_bit(stack):

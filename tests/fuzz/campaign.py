@@ -17,7 +17,7 @@ from tests import harness
 from tests.fuzz.programs import generate
 
 LR = 0.01
-# By the program's type: of each tensor's size, against PyTorch in the same type.
+# By the program's type, against PyTorch in the same type. It is a share of each loss, and of each tensor's update.
 TOLERANCE = {torch.float32: 5e-4, torch.float64: 1e-9}
 
 
@@ -30,7 +30,19 @@ def train_eagerly(program, batches):
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    return {"losses": torch.tensor(losses, dtype=torch.float64), **program.state_dict()}
+    return losses, program.state_dict()
+
+
+def assert_same_numbers(results, program, batches):
+    losses, state = train_eagerly(program, batches)
+    tolerance, rounding = TOLERANCE[program.seen.dtype], 8 * torch.finfo(program.seen.dtype).eps
+    # A loss is a sum of terms of about 1, which may cancel.
+    torch.testing.assert_close(results.losses, losses, rtol=tolerance, atol=tolerance)
+    weights = results.weights
+    for name, start in program.state_dict().items():
+        error, moved = (weights[name] - state[name]).abs().max(), (state[name] - start).abs().max()
+        limit = tolerance * moved + rounding * state[name].abs().max()
+        assert error <= limit, f"{name} is off by {error}, and moved {moved}"
 
 
 def check(seed, folder):
@@ -43,7 +55,7 @@ def check(seed, folder):
         model = harness.Exported(folder, copy.deepcopy(program), batches[0], {"x": (0, 1)})
     except Exception:
         return "torch.export refused it"
-    outcome, context = "passed", f"seed {seed}, split {split}:\n{program.source()}\n"
+    dropped, context = 0, f"seed {seed}, split {split}:\n{program.source()}\n"
     try:
         plan = model.compile(lr=LR, cpu=rng.choice(["host", "host", "portable"]))
         while True:
@@ -56,19 +68,14 @@ def check(seed, folder):
             refused = re.search(r"error: step ([2-9]) .*the model needs", done.stderr)
             assert done.returncode == 1 and refused, done.stderr
             del batches[int(refused[1]) - 1]
-            outcome = "passed, but for a batch that breaks a stated condition"
-        results = harness.Results(out)
-        got = {"losses": torch.tensor(results.losses, dtype=torch.float64), **results.weights}
-        for name, expected in train_eagerly(program, batches).items():
-            error = (got[name] - expected).abs().max()
-            limit = TOLERANCE[program.seen.dtype] * (1 + expected.abs().max())
-            assert error <= limit, f"{name} is off by {error}"
+            dropped += 1
+        assert_same_numbers(harness.Results(out), program, batches)
     except AssertionError as error:
         # PyTorch leaves the result of such a write undefined, and checks for only some of them.
         if "unfold" in context and "elements share memory" in str(error):
             return "refused, as it writes to overlapping windows"
         raise AssertionError(context + str(error)) from None
-    return outcome
+    return f"passed, but a stated condition refused {dropped} of its batches" if dropped else "passed"
 
 
 def main():
@@ -85,7 +92,7 @@ def main():
                 print(error, end="\n\n", flush=True)
     for outcome, times in outcomes.most_common():
         print(f"{times:6} {outcome}")
-    return 1 if outcomes["failed"] else 0
+    return 1 if outcomes["failed"] or not any(outcome.startswith("passed") for outcome in outcomes) else 0
 
 
 if __name__ == "__main__":

@@ -38,6 +38,11 @@ def tensors_of(results):
     return [leaf for leaf in pytree.tree_leaves(results) if isinstance(leaf, torch.Tensor)]
 
 
+def largest(tensor):
+    """The largest finite magnitude."""
+    return tensor.nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0
+
+
 class Probe(nn.Module):
     """One sample. Making it runs the sample in PyTorch, and raises what PyTorch raises."""
 
@@ -93,18 +98,19 @@ class Probe(nn.Module):
     def difference(self, found):
         """What is wrong with the tensors that a step left, or None.
 
-        Where PyTorch's own rounding error is above the tolerance, its float64 result has the last word.
+        Where PyTorch's own rounding error is above the tolerance, its float64 result has the last word. A tensor that
+        cancels to nothing has no scale of its own, so there that error is the measure.
         """
         difference = self.difference_from(self.expected, found)
         if difference:
             with contextlib.suppress(RuntimeError):
                 wide = Probe(self.sample.widened()).expected
-                if not self.difference_from({name: wide[name].to(found(name).dtype) for name in wide}, found):
+                wide = {name: wide[name].to(tensor.dtype) for name, tensor in self.expected.items()}
+                if not self.difference_from(wide, found):
                     return None
         return difference
 
-    @staticmethod
-    def difference_from(tensors, found):
+    def difference_from(self, tensors, found):
         for name, expected in tensors.items():
             actual = found(name)
             tolerance = {}
@@ -112,8 +118,8 @@ class Probe(nn.Module):
                 if name.startswith("gradient"):
                     # Where PyTorch's own gradient is not a number, there is nothing to match.
                     actual = actual.where(expected.isfinite(), expected)
-                scale = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
-                tolerance = {"rtol": 1e-4, "atol": 1e-5 * max(scale, 1)}
+                rounding = min(4 * largest(expected - self.expected[name]), 1e-5)
+                tolerance = {"rtol": 1e-4, "atol": max(1e-5 * largest(expected), rounding)}
             try:
                 torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
             except AssertionError as error:
@@ -178,6 +184,8 @@ def compare(probes, folder, *flags):
 
 
 def assert_all_pass(samples, folder, *flags):
-    outcomes = compare([Probe(sample) for sample in samples], folder, *flags)
+    probes = [Probe(sample) for sample in samples]
+    assert probes and all(probe.expected for probe in probes), "there is nothing to compare"
+    outcomes = compare(probes, folder, *flags)
     problems = [f"{o.label} {o.status}: {o.detail}" for o in outcomes if o.status != "passed"]
     assert len(outcomes) == len(samples) and not problems, "\n".join(problems)

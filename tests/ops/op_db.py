@@ -2,7 +2,7 @@
 
     tools/bazel build //tools:lockstep //tools:lockstep-opt && tools/python -m tests.ops.op_db
 
-Names on the command line choose ops. The exit status is 1 if a sample fails.
+Names on the command line choose ops. The exit status is 1 if a sample fails, or if none passes.
 """
 
 import argparse
@@ -114,7 +114,7 @@ def main():
     whole = Counter(min(found, key=order.index) for found in statuses.values())
     for title, counts in ("samples", samples), ("ops", whole):
         print(f"{title}: " + ", ".join(f"{counts[status]} {status}" for status in order))
-    return int(samples["failed"] > 0)
+    return int(samples["failed"] > 0 or samples["passed"] == 0)
 
 
 if __name__ == "__main__":

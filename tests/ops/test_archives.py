@@ -164,6 +164,7 @@ def test_no_changed_field_crashes(archive, tmp_path):
     wrong_types = [(keys, chance.choice([None, 0, "x", [], {}, 0.5])) for keys in chance.sample(everywhere, 40)]
     integers = [keys for keys in everywhere if "nodes" in keys and {"as_int", "as_ints"} & set(keys[-2:])]
     wrong_values = [(keys, value) for keys in integers for value in chance.sample([-(2**63), -1, 0, 2**31, 2**62], 2)]
+    assert wrong_values
     statuses = set()
     for keys, value in wrong_types + wrong_values:
         path = rewritten(archive, tmp_path / "changed.pt2", GRAPH, setting(keys, value))

@@ -83,7 +83,8 @@ def test_sizes(tmp_path):
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm1d(4), nn.BatchNorm1d(4, track_running_stats=False), nn.GroupNorm(4, 4)])
 def test_statistics_need_two_values_in_the_whole_batch(tmp_path, norm):
-    model = Model(lambda self, x: (self.norm(x) * self.w).sin().mean(), norm=norm)
+    # Two normalised rows are opposites, so the mean of an odd function of them would be zero at any scale.
+    model = Model(lambda self, x: (self.norm(x) * self.w + 1).sin().mean(), norm=norm)
     exported, one = Exported(tmp_path, model, rows()[0]), rows((1, 4))
     plan = exported.compile()
     loss = exported.run(plan, two := rows((2, 4)), **layout((1, 1))).losses

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.harness import optimizer_for
+from tests.harness import assert_same_updates, optimizer_for
 
 
 class Net(nn.Module):
@@ -46,7 +46,7 @@ class Eager:
     """A copy of a model that trains in PyTorch, with a trainer's methods."""
 
     def __init__(self, model, **recipe):
-        self.model = copy.deepcopy(model)
+        self.model, self.start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
         self.optimizer = optimizer_for(self.model, **recipe)
 
     def step(self, batch):
@@ -58,12 +58,24 @@ class Eager:
 
 
 def assert_close(ours, theirs):
+    """Compares numbers, tensors, or lists and dicts of them. A tensor of small values gets a tolerance to match."""
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+    if isinstance(theirs, dict | list | tuple):
+        for key in theirs if isinstance(theirs, dict) else range(len(theirs)):
+            assert_close(ours[key], theirs[key])
+    elif (values := torch.as_tensor(theirs).detach()).numel() and (scale := values.double().abs().max().item()) < 1:
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5 * scale)
+
+
+def assert_same_state(trainer, eager):
+    ours, theirs = trainer.state_dict(), dict(eager.model.state_dict())
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+    assert_same_updates(ours, theirs, eager.start)
 
 
 def assert_same_training(trainer, eager, data):
     assert_close([trainer.step(batch) for batch in data], [eager.step(batch) for batch in data])
-    assert_close(trainer.state_dict(), dict(eager.model.state_dict()))
+    assert_same_state(trainer, eager)
 
 
 class Small(nn.Module):
@@ -98,9 +110,10 @@ def twins(body, **makers):
         built.append(Small(body, **makers))
     eager = Eager(nn.Linear(1, 1))
     eager.model, eager.optimizer = built[1], torch.optim.SGD(built[1].parameters(), lr=0.1)
+    eager.start = copy.deepcopy(eager.model.state_dict())
     return built[0], eager
 
 
 def assert_same_steps(trainer, eager, data):
     assert_close([trainer.step(x) for x in data], [eager.step((x.clone(),)) for x in data])
-    assert_close(trainer.state_dict(), dict(eager.model.state_dict()))
+    assert_same_state(trainer, eager)

@@ -42,6 +42,7 @@ def test_a_stale_copy_of_a_weight_shows_in_the_second_step():
         lockstep.compile(Small(body, scale=lambda m: None), rows()[0])
 
 
+@pytest.mark.filterwarnings("error:.*self-check was skipped")
 def test_rounding_is_no_difference(tmp_path):
     def reordered(self, x, lie):
         return (x * 3 * self.weight / 3 if lie else x * self.weight).relu()
