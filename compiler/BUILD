@@ -37,8 +37,8 @@ mlir_library(
     deps = [
         ":model",
         ":modes",
-        "//compiler/cpu",
-        "//compiler/cuda",
+        "//compiler/codegen/cpu",
+        "//compiler/codegen/cuda",
         "//ops",
         "//passes",
         "//runtime/plan:schema",

@@ -2,11 +2,11 @@
 
 #include <cstring>
 
-#include "compiler/cpu/machine_code.h"
-#include "compiler/cpu/stages.h"
-#include "compiler/cuda/stages.h"
+#include "compiler/codegen/cpu/machine_code.h"
+#include "compiler/codegen/cpu/stages.h"
+#include "compiler/codegen/cuda/stages.h"
 #include "compiler/modes.h"
-#include "compiler/plan_writer.h"
+#include "compiler/plan/plan_writer.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Pass/PassManager.h"
 #include "ops/registry.h"
@@ -15,9 +15,11 @@
 namespace lockstep {
 namespace {
 
+bool isCuda(const Recipe& recipe) { return recipe.target == "cuda"; }
+
 std::vector<Stage> stagesFor(const Recipe& recipe) {
   std::vector<Stage> stages = sharedStages().vec();
-  llvm::append_range(stages, recipe.isCuda() ? cuda::kStages : cpu::kStages);
+  llvm::append_range(stages, isCuda(recipe) ? cuda::kStages : cpu::kStages);
   return stages;
 }
 
@@ -74,6 +76,7 @@ std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const R
   plan.program.lacks_weights = model.lacksWeights;
   program.setRecipe(plan.program.recipe);
   program.removeWeightsAttr();
+  setVersion(module);
   plan.program.graph = printModule(module);
   if (observe && failed(observe(done, program.getStage().value_or("import")))) return std::nullopt;
   dropOtherUses(module);
@@ -92,13 +95,13 @@ std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const R
   }
   const cpu::Target target = cpu::targetNamed(recipe.cpu);
   plan.program.target = std::make_unique<plan::TargetT>(
-      recipe.isCuda()
+      isCuda(recipe)
           ? plan::TargetT{.backend = plan::Backend::Cuda, .name = cuda::kArchitecture.str()}
           : plan::TargetT{
                 .backend = plan::Backend::Cpu, .name = target.name, .features = target.features});
   if (extent == Extent::Everything)
     plan.program.code =
-        recipe.isCuda() ? cuda::emitPtx(module) : cpu::emitSharedObject(module, target);
+        isCuda(recipe) ? cuda::emitPtx(module) : cpu::emitSharedObject(module, target);
   return plan;
 }
 
@@ -131,7 +134,7 @@ std::optional<CompiledPlan> compile(Model& model, const Recipe& recipe, StageObs
   try {
     return runPipeline(model, program, recipe, observe, extent);
   } catch (const ProgramError& error) {
-    mlir::emitError(program->getLoc(), error.what());
+    (void)error.reportAt(program->getLoc());
     return std::nullopt;
   }
 }

@@ -8,8 +8,14 @@ FAMILIES = [path.removesuffix(".td") for path in glob(["*.td"])]
 # One library, because each family's gradients are written in the others' terms.
 mlir_library(
     name = "ops",
-    srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
+    srcs = glob([
+        "*.cc",
+        "patterns/*.cc",
+    ]),
+    hdrs = glob([
+        "*.h",
+        "patterns/*.h",
+    ]),
     textual_hdrs = [family + "_classes" for family in FAMILIES],
     visibility = ["//third_party:compiler_side"],
     deps = ["//ops/core"],

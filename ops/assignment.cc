@@ -1,5 +1,6 @@
 #include "ops/assignment.h"
 
+#include "ops/assignment_ops.h"
 #include "ops/pointwise.h"
 
 #define GET_OP_CLASSES
@@ -22,7 +23,7 @@ void AssignOp::inferShapes(ShapeInference& s) {
 
 ShardingRule AssignOp::shardingRule() {
   constexpr int64_t kWhole = ShardingRule::kWhole;
-  return {.operands = {{0, kWhole, kWhole}, {0}}, .result = {0, kWhole}};
+  return {.operands = {{0, kWhole, kWhole}, {0}}, .results = {{0, kWhole}}};
 }
 
 Tensor assign(const Tensor& cost, const Tensor& count) {

@@ -3,10 +3,7 @@
 #ifndef OPS_ASSIGNMENT_H_
 #define OPS_ASSIGNMENT_H_
 
-#include "ops/core/interfaces.h"
-
-#define GET_OP_CLASSES
-#include "ops/assignment.h.inc"
+#include "ops/core/builder.h"
 
 namespace lockstep {
 

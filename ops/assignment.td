@@ -2,7 +2,7 @@
 
 include "ops/core/interfaces.td"
 
-def AssignOp : Primitive<"assign", [Implements<Shardable>]> {
+def AssignOp : Primitive<"assign", [MayFail, Implements<Shardable>]> {
   let summary = "For each row, the query of each of its first `count` targets, at the least cost";
   let description = [{
     `cost` is [rows, targets, queries], and no query is used twice. The other targets get 0. The step

@@ -1,9 +1,11 @@
 #include "ops/attention.h"
 
 #include <limits>
+#include "ops/attention_ops.h"
 #include "ops/contractions.h"
 #include "ops/generators.h"
 #include "ops/normalization.h"
+#include "ops/precision.h"
 #include "ops/reductions.h"
 #include "ops/views.h"
 
@@ -61,7 +63,7 @@ ShardingRule alongBatch(mlir::Operation* op, mlir::Value bias) {
     return axes;
   };
   return {.operands = llvm::map_to_vector<2>(op->getOperands(), factors),
-          .result = factors(op->getResult(0))};
+          .results = llvm::map_to_vector<1>(op->getResults(), factors)};
 }
 
 bool isAligned(mlir::Operation* op, unsigned operand, const Size& offset, Index strides) {
@@ -88,10 +90,22 @@ void AttentionOp::inferShapes(ShapeInference& s) {
   s.result(s.operand().getElement(), inferOperands(s, 2));
 }
 
-llvm::SmallVector<Tensor> AttentionOp::decompose(Builder& b) {
-  return {matmul(attentionWeights(b(getQuery()), b(getKey()), getScale().convertToDouble(),
-                                  getCausal(), b(getMask())),
-                 b(getValue()))};
+void AttentionOp::configure(Builder& b, const RewriteOptions& options) {
+  const Tensor query = b(getQuery());
+  const Tensor key = b(getKey());
+  const Tensor value = b(getValue());
+  const Tensor mask = b(getMask());
+  const double scale = getScale().convertToDouble();
+  const bool half = options.target.attentionInHalf;
+  const bool float32 = keepsFloat32(*this);
+  if (options.fusesAttention && !(half && float32) && !(mask && options.needsGradient(getMask()))) {
+    // A copy, because the model may rely on the result being row-major.
+    replaceAllUsesWith(
+        copy(fusedAttention(query, key, value, scale, getCausal(), mask, half)).value());
+    return;
+  }
+  const Float32Scope scope(b, float32);
+  replaceAllUsesWith(matmul(attentionWeights(query, key, scale, getCausal(), mask), value).value());
 }
 
 Tensor attentionWeights(const Tensor& query, const Tensor& key, const Operand& scale, bool causal,
@@ -134,16 +148,16 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, do
 
 // ---------------------------------------------------------------------------------------- fused
 
-Tensor fuseAttention(Builder& b, AttentionOp op, bool half) {
+Tensor fusedAttention(const Tensor& query, const Tensor& key, const Tensor& value, double scale,
+                      bool causal, Tensor mask, bool half) {
+  Builder& b = query.builder();
   llvm::SmallVector<mlir::Value, 4> operands;
-  for (mlir::Value x : op->getOperands().take_front(3))
-    operands.push_back(swapAxes(b(x), 1, 2).value());
-  const Tensor query = b(op.getQuery());
+  for (const Tensor& x : {query, key, value}) operands.push_back(swapAxes(x, 1, 2).value());
   Tensor seesAny;
-  if (Tensor mask = b(op.getMask())) {
+  if (mask) {
     while (mask.rank() < 4) mask = unsqueeze(mask, 0);
-    mask = broadcastTo(mask, {mask.dim(0), mask.dim(1), half || mask.dim(2) != 1 ? query.dim(2) : 1,
-                              b(op.getKey()).dim(2)});
+    mask = broadcastTo(
+        mask, {mask.dim(0), mask.dim(1), half || mask.dim(2) != 1 ? query.dim(2) : 1, key.dim(2)});
     const Tensor added = isBool(mask.element())
                              ? select(mask, scalar(b, query.element(), 0), -kInfinity)
                              : cast(mask, query.element());
@@ -157,10 +171,10 @@ Tensor fuseAttention(Builder& b, AttentionOp op, bool half) {
     }
   }
   auto fused = b.make<FusedAttentionOp>(
-      operands, {{"scale", op.getScaleAttr()}, {"causal", op.getCausalAttr()}},
+      operands, {{"scale", b.getF64FloatAttr(scale)}, {"causal", b.flag(causal)}},
       {query.type(), query.type()});
   const Tensor result = swapAxes(b(fused.getResult()), 1, 2);
-  return copy(seesAny ? select(seesAny, result, 0) : result);
+  return seesAny ? select(seesAny, result, 0) : result;
 }
 
 void FusedAttentionOp::inferShapes(ShapeInference& s) {
@@ -170,17 +184,24 @@ void FusedAttentionOp::inferShapes(ShapeInference& s) {
   s.result(mlir::Float32Type::get(getContext()), {shape[0], shape[2], shape[1]});
 }
 
-// The three operands' ops are equal, and will be shared.
-Tensor FusedAttentionOp::gradient(Builder& b, unsigned operand, Tensor g) {
-  expect(operand < 3, "this attention's mask needs a gradient; compile with --attention generated");
+// The statistics serve only the gradient, and have none of their own.
+llvm::SmallVector<Tensor> FusedAttentionOp::gradients(Builder& b, llvm::ArrayRef<Tensor> g,
+                                                      llvm::ArrayRef<bool> wanted) {
+  llvm::SmallVector<Tensor> parts(getNumOperands());
+  if (!g[0]) return parts;
+  expect(!getBias() || !wanted.back(),
+         "this attention's mask needs a gradient; compile with --attention generated");
   llvm::SmallVector<mlir::Value> operands = {getQuery(),  getKey(),        getValue(),
-                                             getResult(), getStatistics(), g.value()};
+                                             getResult(), getStatistics(), g[0].value()};
   if (getBias()) operands.push_back(getBias());
   auto op = b.make<AttentionGradientOp>(operands,
                                         {{"scale", getScaleAttr()}, {"causal", getCausalAttr()}},
                                         getOperands().take_front(3).getTypes());
-  return b(op->getResult(operand));
+  for (auto [part, result] : llvm::zip(parts, op->getResults())) part = b(result);
+  return parts;
 }
+
+bool FusedAttentionOp::requiresHalf(const Target& target) { return target.attentionInHalf; }
 
 ShardingRule FusedAttentionOp::shardingRule() { return alongBatch(*this, getBias()); }
 
@@ -199,6 +220,8 @@ void AttentionGradientOp::inferShapes(ShapeInference& s) {
   s.same(s.operand(4).getShape(), Shape{shape[0], shape[2], shape[1]}, reason);
   for (unsigned operand = 0; operand < 3; ++operand) s.result(s.operand(operand));
 }
+
+bool AttentionGradientOp::requiresHalf(const Target& target) { return target.attentionInHalf; }
 
 ShardingRule AttentionGradientOp::shardingRule() { return alongBatch(*this, getBias()); }
 

@@ -3,11 +3,7 @@
 #ifndef OPS_ATTENTION_H_
 #define OPS_ATTENTION_H_
 
-#include "ops/core/interfaces.h"
 #include "ops/pointwise.h"
-
-#define GET_OP_CLASSES
-#include "ops/attention.h.inc"
 
 namespace lockstep {
 
@@ -24,9 +20,10 @@ bool suitsLibrary(const Tensor& query, const Tensor& key, const Tensor& value);
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, double scale,
                  bool causal, const Tensor& mask);
 
-// The op's result by ls.fused_attention. No gradient may be needed for the mask.
-// With `half`, the mask becomes a bias that is finite in half precision.
-Tensor fuseAttention(Builder& b, AttentionOp op, bool half);
+// The same by ls.fused_attention, for operands that suit the library. No gradient may be needed for
+// the mask. With `half`, the mask becomes a bias that is finite in half precision.
+Tensor fusedAttention(const Tensor& query, const Tensor& key, const Tensor& value, double scale,
+                      bool causal, Tensor mask, bool half);
 
 }  // namespace lockstep
 

@@ -1,5 +1,6 @@
 #include "ops/collectives.h"
 #include "ops/padding.h"
+#include "ops/pointwise.h"
 #include "ops/views.h"
 
 #define GET_OP_CLASSES
@@ -15,6 +16,14 @@ Shape exposingRows(TensorType split, const Size& rows) {
   shape[p.axis] = floorDiv(split.dim(p.axis), p.rows * p.run);
   shape.insert(shape.begin() + p.axis + 1, {rows, p.run});
   return shape;
+}
+
+// A split tensor as [outer, rows, inner].
+std::pair<Size, Size> aroundRows(TensorType type) {
+  const Placement p = type.getPlacement();
+  expect(p.isSplit(), "this program is already partitioned");
+  return {product(type.getShape().take_front(p.axis)) * floorDiv(type.dim(p.axis), p.rows * p.run),
+          p.run * product(type.getShape().drop_front(p.axis + 1))};
 }
 
 void inferMoved(ShapeInference& s) {
@@ -46,12 +55,32 @@ void ShardOp::inferShapes(ShapeInference& s) {
   inferMoved(s);
 }
 
+llvm::SmallVector<Tensor> ShardOp::partition(Builder& b, PlacedTypes placed) {
+  const TensorType split = placed(getResult());
+  const Placement p = split.getPlacement();
+  return {takeRows(b(getOperand()), split, p.rows, p.first(), p.local())};
+}
+
 void AllGatherOp::inferShapes(ShapeInference& s) {
   s.operand().getPlacement().isSplit() ? inferMoved(s) : inferPartitioned(s);
 }
 
+llvm::SmallVector<Tensor> AllGatherOp::partition(Builder& b, PlacedTypes placed) {
+  return {gatherParts(b(getOperand()), placed(getOperand()))};
+}
+
 void ReduceScatterOp::inferShapes(ShapeInference& s) {
   s.declared().getPlacement().isSplit() ? inferMoved(s) : inferPartitioned(s);
+}
+
+llvm::SmallVector<Tensor> ReduceScatterOp::partition(Builder& b, PlacedTypes placed) {
+  const TensorType split = placed(getResult());
+  const auto [outer, inner] = aroundRows(split);
+  const Placement p = split.getPlacement();
+  const Tensor part = b.apply<ReduceScatterOp>({reshape(b(getOperand()), {outer, p.rows * inner})},
+                                               {{"kind", getKind()}, {"even", b.flag(p.even)}},
+                                               split.with(Shape{outer, p.local() * inner}));
+  return {reshape(part, p.localShape(split.getShape()))};
 }
 
 void AllReduceOp::inferShapes(ShapeInference& s) {
@@ -59,41 +88,68 @@ void AllReduceOp::inferShapes(ShapeInference& s) {
   for (mlir::Value part : getParts()) s.result(typeOf(part).with(Placement()));
 }
 
-void DisperseOp::inferShapes(ShapeInference& s) {
+void AllReduceOp::tune(Builder& b, const RewriteOptions& options) {
+  if (options.target.reducesInt16) return;
+  for (auto [part, total] : llvm::zip((*this)->getOpOperands(), getResults())) {
+    if (!typeOf(total).getElement().isInteger(16)) continue;
+    b.moveBefore(*this);
+    part.set(cast(b(part.get()), b.getI32Type()).value());
+    total.setType(part.get().getType());
+    b.moveAfter(*this);
+    const mlir::Value back = cast(b(total), b.getI16Type()).value();
+    total.replaceAllUsesExcept(back, back.getDefiningOp());
+  }
+}
+
+void ShardFlatOp::inferShapes(ShapeInference& s) {
   expect(s.operand().rank() == 1 && s.operand().elements().isConstant(),
-         "only a vector of fixed length can be dispersed");
+         "only a vector of fixed length can be sharded");
   s.result(s.operand());
 }
 
-Tensor DisperseOp::simplify(Builder& b) {
-  auto inner = getOperand().getDefiningOp<CollectOp>();
+Tensor ShardFlatOp::simplify(Builder& b) {
+  auto inner = getOperand().getDefiningOp<UnshardFlatOp>();
   return inner ? b(inner.getOperand()) : Tensor();
 }
 
-void CollectOp::inferShapes(ShapeInference& s) { s.result(s.operand()); }
+void UnshardFlatOp::inferShapes(ShapeInference& s) { s.result(s.operand()); }
 
-void RegardOp::inferShapes(ShapeInference& s) {
+void PlacementCastOp::inferShapes(ShapeInference& s) {
   expect(s.operand().getElement() == s.declared().getElement() &&
              s.operand().rank() == s.declared().rank(),
          "a part has the element type and the rank of the whole");
   s.result(s.declared());
 }
 
-Tensor disperse(const Tensor& x) {
-  return x.builder().apply<DisperseOp>({reshape(x, x.elements())});
+llvm::SmallVector<Tensor> PlacementCastOp::partition(Builder& b, PlacedTypes) {
+  return {b(getOperand())};
 }
 
-Tensor collect(const Tensor& dispersed, llvm::ArrayRef<Size> shape) {
-  return reshape(dispersed.builder().apply<CollectOp>({dispersed}), shape);
+Tensor shardFlat(const Tensor& x) {
+  return x.builder().apply<ShardFlatOp>({reshape(x, x.elements())});
 }
 
-Tensor ownPart(const Tensor& placed) {
+Tensor unshardFlat(const Tensor& sharded, llvm::ArrayRef<Size> shape) {
+  return reshape(sharded.builder().apply<UnshardFlatOp>({sharded}), shape);
+}
+
+Tensor toLocal(const Tensor& placed) {
   const TensorType type = placed.type();
-  return regardAs(placed, type.with(type.getPlacement().localShape(type.getShape())));
+  return fromLocal(placed, type.with(type.getPlacement().localShape(type.getShape())));
 }
 
-Tensor regardAs(const Tensor& part, TensorType placed) {
-  return part.builder().apply<RegardOp>({part}, {}, placed);
+Tensor fromLocal(const Tensor& part, TensorType placed) {
+  return part.builder().apply<PlacementCastOp>({part}, {}, placed);
+}
+
+Tensor gatherParts(const Tensor& part, TensorType split) {
+  const auto [outer, inner] = aroundRows(split);
+  const Placement p = split.getPlacement();
+  Builder& b = part.builder();
+  const Tensor whole =
+      b.apply<AllGatherOp>({reshape(part, {outer, p.local() * inner})}, {{"even", b.flag(p.even)}},
+                           split.with(Shape{outer, p.rows * inner}));
+  return reshape(whole, split.getShape());
 }
 
 Tensor takeRows(const Tensor& x, TensorType split, const Size& held, const Size& start,

@@ -12,13 +12,16 @@ namespace lockstep {
 
 void addCollectiveOps(GraphDialect& dialect);
 
-// Any tensor as a dispersed vector, and back.
-Tensor disperse(const Tensor& x);
-Tensor collect(const Tensor& dispersed, llvm::ArrayRef<Size> shape);
+// Any tensor as a vector that is split evenly among the ranks, and back.
+Tensor shardFlat(const Tensor& x);
+Tensor unshardFlat(const Tensor& sharded, llvm::ArrayRef<Size> shape);
 
 // `placed` as this rank's part, and such a part as a tensor of the `placed` type.
-Tensor ownPart(const Tensor& placed);
-Tensor regardAs(const Tensor& part, TensorType placed);
+Tensor toLocal(const Tensor& placed);
+Tensor fromLocal(const Tensor& part, TensorType placed);
+
+// What one rank does to gather a tensor of the type `split`, of which it has `part`.
+Tensor gatherParts(const Tensor& part, TensorType split);
 
 // Of a tensor that has `held` of the rows of the type `split`, the `count` from `start`.
 Tensor takeRows(const Tensor& x, TensorType split, const Size& held, const Size& start,

@@ -1,4 +1,4 @@
-// The classes of contractions.td, for the plan writer.
+// The classes of contractions.td. No pass includes this; see ops/core/interfaces.td.
 
 #ifndef OPS_CONTRACTION_OPS_H_
 #define OPS_CONTRACTION_OPS_H_

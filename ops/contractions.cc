@@ -58,7 +58,7 @@ void MatMulOp::inferShapes(ShapeInference& s) {
   const Index a = s.operand(0).getShape();
   const Index b = s.operand(1).getShape();
   s.expectSameElements(0, 1);
-  expect(isLibraryType(s.operand().getElement()), "ls.matmul takes float32");
+  expect(isLibraryType(s.operand().getElement()), "ls.matmul takes float32 or half precision");
   expect(a.size() >= 2 && a.size() == b.size(), "matrices need one rank of at least 2");
   auto reason = [&] { return "the matrices " + str(a) + " and " + str(b) + " must fit together"; };
   Shape shape = s.same(a.drop_back(2), b.drop_back(2), reason);
@@ -122,7 +122,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   };
   const Tensor left = batched(a, a.shape().take_back(2));
   const Tensor right = batched(b, b.shape().take_back(2));
-  if (a.element().isF32()) return a.builder().apply<MatMulOp>({left, right});
+  if (isLibraryType(a.element())) return a.builder().apply<MatMulOp>({left, right});
   // The libraries have no other types.
   Shape terms(left.shape());
   terms.push_back(b.dim(-1));
@@ -204,7 +204,7 @@ ShardingRule ConvolutionOp::shardingRule() {
   for (size_t role : {kInput, kFilter, kOutput}) {
     Axes factors(getType().rank(), ShardingRule::kWhole);
     if (role != kFilter) factors[0] = 0;
-    (role == madeRole(*this) ? rule.result : rule.operands.emplace_back()) = factors;
+    role == madeRole(*this) ? rule.results.push_back(factors) : rule.operands.push_back(factors);
   }
   return rule;
 }

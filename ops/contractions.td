@@ -1,16 +1,17 @@
-// Sums of products, which go to the vendor libraries.
+// Sums of products, which go to the vendor libraries. Their patterns are in patterns/.
 
 include "ops/core/interfaces.td"
 
 def MatMulOp : Primitive<"matmul", [Implements<Differentiable>, Implements<Shardable>,
-                                    Implements<LibraryCall>]> {
+    Implements<LibraryCall>, Implements<Canonicalizable>, Implements<Tunable>,
+    Implements<LayoutRule>]> {
   let summary = "[batch..., m, k] times [batch..., k, n]";
   let description = "Once partitioned it may also add a `bias` to each row, and then apply `relu`.";
   let arguments = (ins Tensor:$lhs, Tensor:$rhs, Optional<Tensor>:$bias, UnitAttr:$relu);
 }
 
 def ConvolutionOp : Primitive<"convolution", [Implements<Differentiable>, Implements<Shardable>,
-    Implements<LibraryCall>]> {
+    Implements<LibraryCall>, Implements<Tunable>]> {
   let summary = "A cross-correlation, or one of its two transposes";
   let description = [{
     A convolution relates an input [batch, places..., channels], a filter [output channels,

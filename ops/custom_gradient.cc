@@ -1,5 +1,12 @@
 #include "ops/custom_gradient.h"
 
+#include "mlir/IR/IRMapping.h"
+#include "ops/core/addressing.h"
+#include "ops/core/blocks.h"
+#include "ops/custom_gradient_ops.h"
+#include "ops/generators.h"
+#include "ops/program.h"
+
 #define GET_OP_CLASSES
 #include "ops/custom_gradient.cc.inc"
 
@@ -25,6 +32,50 @@ void CustomGradientOp::inferShapes(ShapeInference& s) {
   for (unsigned i = 0; i < results; ++i) {
     match(i, results + i);
     s.result(s.operand(i));
+  }
+}
+
+// Repeats the ops of the user's backward, on the gradients that have come in.
+llvm::SmallVector<Tensor> CustomGradientOp::gradients(Builder& b, llvm::ArrayRef<Tensor> g,
+                                                      llvm::ArrayRef<bool>) {
+  mlir::IRMapping moved;
+  mlir::Operation* first = *this;
+  for (auto [result, own, stand] : llvm::zip(getOutputs(), g, incoming())) {
+    auto placeholder = baseOf(stand).getDefiningOp<IncomingGradientOp>();
+    expect(placeholder != nullptr,
+           "a custom gradient needs an ls.incoming_gradient for each result");
+    moved.map(placeholder.getResult(), (own ? own : fullLike(b(result), 0)).value());
+    if (placeholder->isBeforeInBlock(first)) first = placeholder;
+  }
+  for (mlir::Operation* next = first; next != *this; next = next->getNextNode()) {
+    if (llvm::isa<KeepOp>(next) ||
+        (mlir::isMemoryEffectFree(next) && !llvm::isa<IncomingGradientOp>(next)))
+      b.clone(*next, moved);
+  }
+  llvm::SmallVector<Tensor> parts(2 * size_t{getNumResults()});
+  for (const mlir::Value gradient : outgoing()) parts.push_back(b(moved.lookupOrDefault(gradient)));
+  parts.resize(getNumOperands());
+  return parts;
+}
+
+void removeCustomGradients(Builder& b, mlir::Block& block) {
+  for (CustomGradientOp op : block.getOps<CustomGradientOp>()) op->replaceAllUsesWith(op.values());
+  // The checks that a backward makes on its gradient have moved with its other ops.
+  llvm::DenseSet<mlir::Value> unknown;
+  for (mlir::Operation& op : llvm::make_early_inc_range(block)) {
+    if (!llvm::isa<IncomingGradientOp>(op) &&
+        llvm::none_of(op.getOperands(), [&](mlir::Value x) { return unknown.contains(x); })) {
+      continue;
+    }
+    unknown.insert_range(op.getResults());
+    if (llvm::isa<KeepOp>(op)) op.erase();
+  }
+  removeDeadOps(block);
+  for (IncomingGradientOp op : block.getOps<IncomingGradientOp>()) {
+    b.moveBefore(op);
+    throw ProgramError(
+        "this custom backward does more with its gradient than return others",
+        "it may not store the gradient in a buffer, or take a size or a Python number from it");
   }
 }
 

@@ -3,10 +3,7 @@
 #ifndef OPS_CUSTOM_GRADIENT_H_
 #define OPS_CUSTOM_GRADIENT_H_
 
-#include "ops/core/interfaces.h"
-
-#define GET_OP_CLASSES
-#include "ops/custom_gradient.h.inc"
+#include "ops/core/builder.h"
 
 namespace lockstep {
 
@@ -17,6 +14,9 @@ llvm::SmallVector<Tensor> customGradient(llvm::ArrayRef<Tensor> values,
                                          llvm::ArrayRef<Tensor> incoming,
                                          llvm::ArrayRef<Tensor> inputs,
                                          llvm::ArrayRef<Tensor> gradients);
+
+// Once no more gradients will be taken: leaves of each ls.custom_gradient only its values.
+void removeCustomGradients(Builder& b, mlir::Block& block);
 
 }  // namespace lockstep
 

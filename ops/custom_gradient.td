@@ -8,7 +8,7 @@ def IncomingGradientOp : Primitive<"incoming_gradient"> {
   let arguments = (ins Tensor:$like);
 }
 
-def CustomGradientOp : Primitive<"custom_gradient"> {
+def CustomGradientOp : Primitive<"custom_gradient", [Implements<JointlyDifferentiable>]> {
   let summary = "Equals its values, but gives each of its inputs the gradient that goes with it";
   let description = [{
     The operands are a value for each result, then an ls.incoming_gradient for each, then the inputs,
@@ -21,6 +21,6 @@ def CustomGradientOp : Primitive<"custom_gradient"> {
     ::mlir::OperandRange values() { return getParts().take_front(getNumResults()); }
     ::mlir::OperandRange incoming() { return getParts().slice(getNumResults(), getNumResults()); }
     ::mlir::OperandRange inputs() { return getParts().slice(2 * size_t{getNumResults()}, inputCount()); }
-    ::mlir::OperandRange gradients() { return getParts().take_back(inputCount()); }
+    ::mlir::OperandRange outgoing() { return getParts().take_back(inputCount()); }
   }];
 }

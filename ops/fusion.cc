@@ -1,7 +1,7 @@
 #include "ops/fusion.h"
 
+#include "ops/control_flow.h"
 #include "ops/core/addressing.h"
-#include "ops/reduction_ops.h"
 
 #define GET_OP_CLASSES
 #include "ops/fusion.cc.inc"
@@ -11,9 +11,9 @@ namespace {
 
 // Whether the kernel emitter can compute `op`, in a fusion whose first result is `first`.
 bool fitsInKernel(mlir::Operation* op, const std::optional<Shape>& space, mlir::Value first) {
-  if (auto reduce = llvm::dyn_cast<ReduceOp>(op)) {
-    return space && reduce.getOperand().getType().getShape() == llvm::ArrayRef(*space) &&
-           reduce.getAxes() == llvm::ArrayRef<int64_t>(1);
+  if (auto reduce = llvm::dyn_cast<Reduces>(op)) {
+    return space && typeOf(op->getOperand(0)).getShape() == llvm::ArrayRef(*space) &&
+           reduce.reducedAxes() == llvm::ArrayRef<int64_t>(1);
   }
   if (llvm::isa<Sequential>(op)) {
     return !space && op->getResult(0) == first &&
@@ -58,12 +58,19 @@ mlir::LogicalResult FusionOp::verifyRegions() {
   for (mlir::Value result : yield.getValues()) {
     if (!result.getDefiningOp()) return emitOpError("must compute each of its results");
     const Size elements = typeOf(result).elements();
-    if (space && !result.getDefiningOp<ReduceOp>() && elements != product(*space) &&
+    if (space && !result.getDefiningOp<Reduces>() && elements != product(*space) &&
         elements != space->front() * space->back()) {
       return emitOpError("has a result that does not fit its space");
     }
   }
   return mlir::success();
+}
+
+ResultOperandPairs LaunchOp::mayShare() {
+  ResultOperandPairs pairs;
+  const llvm::ArrayRef<int64_t> flat = getOverwrites();
+  for (size_t i = 0; i < flat.size(); i += 2) pairs.emplace_back(flat[i], flat[i + 1]);
+  return pairs;
 }
 
 mlir::LogicalResult LaunchOp::verify() {

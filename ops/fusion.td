@@ -15,23 +15,20 @@ def FusionOp : GraphOp<"fusion", [Pure, IsolatedFromAbove, SingleBlock]> {
   let hasRegionVerifier = 1;
 }
 
-def YieldOp : GraphOp<"yield", [Pure, Terminator, HasParent<"FusionOp">]> {
-  let arguments = (ins Variadic<Tensor>:$values);
-}
-
-def LaunchOp : GraphOp<"launch", [Pure]> {
+def LaunchOp : GraphOp<"launch", [Pure, Implements<InPlace, ["mayShare"]>]> {
   let summary = "Runs a kernel on the operands' buffers and then the results', with `sizes`";
   let description = [{
     `cost` estimates its scalar operations; the back end adds `work_items`, and a GPU's also
     `threads` and `words`. `overwrites` lists pairs of a result and an operand
     that may share a buffer; with `updates`, the first pair must. `checks` has a dictionary for each
-    ls.check in the kernel.
+    Checking op in the kernel.
   }];
   let arguments = (ins Variadic<Tensor>:$inputs, FlatSymbolRefAttr:$kernel, ShapeAttr:$sizes,
                        SizeAttr:$cost, OptionalAttr<SizeAttr>:$work_items, OptionalAttr<IntAttr>:$threads,
-      OptionalAttr<IntAttr>:$words,
+                       OptionalAttr<IntAttr>:$words,
                        DenseI64ArrayAttr:$overwrites, UnitAttr:$updates,
-                       OptionalAttr<DictArrayAttr>:$checks, OptionalAttr<StrAttr>:$summary);
+                       OptionalAttr<DictArrayAttr>:$checks, OptionalAttr<StrAttr>:$summary,
+                       OptionalAttr<DenseI64ArrayAttr>:$reuses);
   let results = (outs Variadic<Tensor>:$outputs);
   let hasVerifier = 1;
 }

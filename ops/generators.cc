@@ -3,12 +3,10 @@
 #include <cmath>
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "ops/core/interfaces.h"
 #include "ops/core/scalars.h"
+#include "ops/generator_ops.h"
 #include "ops/views.h"
 
-#define GET_OP_CLASSES
-#include "ops/generators.h.inc"
 #define GET_OP_CLASSES
 #include "ops/generators.cc.inc"
 
@@ -39,7 +37,7 @@ mlir::TypedAttr numberAttr(mlir::Type element, double value) {
 
 bool isNumber(mlir::TypedAttr attribute, mlir::Type element) {
   return llvm::isa<mlir::FloatAttr, mlir::IntegerAttr>(attribute) &&
-         attribute.getType() == scalarType(element);
+         attribute.getType() == (isFloat(element) ? element : scalarType(element));
 }
 
 // ------------------------------------------------------------------------------------- constant
@@ -52,11 +50,25 @@ void ConstantOp::inferShapes(ShapeInference& s) {
 ShardingRule ConstantOp::shardingRule() { return ShardingRule::alike(0, getType().rank()); }
 
 mlir::Value ConstantOp::emitElement(Emitter& e, llvm::ArrayRef<Size>) {
-  return e.make<mlir::arith::ConstantOp>(getValue());
+  const mlir::Type element = getType().getElement();
+  if (!isHalf(element)) return e.make<mlir::arith::ConstantOp>(getValue());
+  const llvm::APInt bits = llvm::cast<mlir::FloatAttr>(getValue()).getValue().bitcastToAPInt();
+  return e.make<mlir::arith::ConstantOp>(mlir::IntegerAttr::get(scalarType(element), bits));
 }
 
 Tensor constant(Builder& b, TensorType type, double value) {
   return b.apply<ConstantOp>({}, {{"value", numberAttr(type.getElement(), value)}}, type);
+}
+
+Tensor identityOf(Builder& b, TensorType type, Reduction reduction) {
+  if (reduction == Reduction::Sum) return constant(b, type, 0);
+  if (reduction == Reduction::Product) return constant(b, type, 1);
+  const bool least = reduction == Reduction::Max;
+  const mlir::Type element = type.getElement();
+  if (isFloat(element)) return constant(b, type, least ? -HUGE_VAL : HUGE_VAL);
+  if (isUnsigned(element)) return sizeValue(b, type, least ? 0 : -1);
+  const unsigned width = element.getIntOrFloatBitWidth();
+  return sizeValue(b, type, least ? llvm::minIntN(width) : llvm::maxIntN(width));
 }
 
 std::optional<double> constantValue(const Tensor& x) {
@@ -114,6 +126,12 @@ ShardingRule IotaOp::shardingRule() { return ShardingRule::alike(0, 1, 0); }
 
 mlir::Value IotaOp::emitElement(Emitter& e, llvm::ArrayRef<Size> index) {
   return e.valueOf(index[0]);
+}
+
+bool isIota(const Tensor& x) {
+  auto view = x.value().getDefiningOp<View>();
+  if (view && view.regroupsAxes()) return isIota(x.builder()(view->getOperand(0)));
+  return x.value().getDefiningOp<IotaOp>() != nullptr;
 }
 
 Tensor iota(Builder& b, llvm::ArrayRef<Size> shape, int64_t axis) {

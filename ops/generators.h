@@ -22,6 +22,8 @@ inline Tensor scalar(Builder& b, mlir::Type element, double value) {
 inline Tensor fullLike(const Tensor& x, double value) {
   return constant(x.builder(), x.type(), value);
 }
+// What `reduction` gives for no elements.
+Tensor identityOf(Builder& b, TensorType type, Reduction reduction);
 // Exact for every int64.
 Tensor sizeValue(Builder& b, TensorType type, const Size& value);
 inline Tensor sizeLike(const Tensor& x, const Size& value) {
@@ -30,6 +32,8 @@ inline Tensor sizeLike(const Tensor& x, const Size& value) {
 // Each element's index along `axis`, as int64.
 Tensor iota(Builder& b, llvm::ArrayRef<Size> shape, int64_t axis = 0);
 
+// Whether `x` is 0, 1, 2, ... in row-major order by construction.
+bool isIota(const Tensor& x);
 // The number that `x` has everywhere, if it is a constant that a double holds exactly.
 std::optional<double> constantValue(const Tensor& x);
 // The size that `x` has everywhere, if it comes from sizeValue and is not a constant.

@@ -1,9 +1,11 @@
 #include "ops/indexing.h"
 
+#include "ops/collectives.h"
 #include "ops/core/scalars.h"
 #include "ops/generators.h"
 #include "ops/indexing_ops.h"
 #include "ops/pointwise.h"
+#include "ops/program.h"
 #include "ops/reductions.h"
 #include "ops/views.h"
 
@@ -71,7 +73,7 @@ Tensor placesAmongTrue(const Tensor& mask) {
 
 ShardingRule maskRule(int64_t rank, bool compressing) {
   ShardingRule rule = ShardingRule::alike(1, rank);
-  (compressing ? rule.result : rule.operands[0])[0] = ShardingRule::kPicked;
+  (compressing ? rule.results[0] : rule.operands[0])[0] = ShardingRule::kPicked;
   rule.operands.push_back({0});
   rule.mask = 1;
   return rule;
@@ -109,7 +111,7 @@ ShardingRule GatherOp::shardingRule() {
   const Axes picked = ShardingRule::sequence(getType().rank());
   return {.operands = {picking.table<int64_t>(picked, ShardingRule::kWhole),
                        picking.index<int64_t>(picked)},
-          .result = picked,
+          .results = {picked},
           .linearIn = {{0}}};
 }
 
@@ -182,7 +184,7 @@ ShardingRule ScatterOp::shardingRule() {
     std::fill_n(picked.begin() + picking.axis, picking.picks, ShardingRule::kWhole);
   }
   const Axes table = picking.table<int64_t>(picked, ShardingRule::kWhole);
-  ShardingRule rule{.operands = {table, picking.index<int64_t>(picked), picked}, .result = table};
+  ShardingRule rule{.operands = {table, picking.index<int64_t>(picked), picked}, .results = {table}};
   if (getKind().value_or("sum") == "sum") rule.linearIn = {{0, 2}};
   return rule;
 }
@@ -235,6 +237,27 @@ Tensor scatterAlong(const Tensor& base, const Tensor& index, const Tensor& updat
 void CountOp::inferShapes(ShapeInference& s) { expectMask(s.operand()); }
 
 ShardingRule CountOp::shardingRule() { return {.operands = {{0}}, .mask = 0}; }
+
+// The picked elements are rows in their own right, split as the mask was. The count for each of the
+// mask's rows is enough for every rank to work out its share.
+llvm::SmallVector<Tensor> CountOp::partition(Builder& b, PlacedTypes placed) {
+  const Tensor ones = cast(b(getMask()), b.getI64Type());
+  const Placement p = placed(getMask()).getPlacement();
+  if (!p.isSplit()) {
+    readSize(sum(ones, 0), getSymbol(), ones.dim(0));
+    return {};
+  }
+  const Tensor own = sum(reshape(ones, {localRows(p.rows), p.run}), 1);
+  const Tensor all =
+      gatherParts(own, own.type().with(Shape{p.rows}).with(Placement::split(0, p.rows)));
+  const Tensor earlier = less(iota(b, p.rows), sizeLike(all, firstRow(p.rows)));
+  const Tensor first = sum(select(earlier, all, 0), 0);
+  const Tensor local = sum(own, 0);
+  const Size picked = readSize(sum(all, 0), getSymbol(), placed(getMask()).dim(0));
+  readSize(first, firstRow(picked).asSymbol(), firstRow(p.rows) * p.run);
+  readSize(local, localRows(picked).asSymbol(), ones.dim(0));
+  return {};
+}
 
 Size countTrue(const Tensor& mask, llvm::StringRef symbol) {
   mask.builder().make<CountOp>(mask.value(), {{"symbol", symbol}}, {});

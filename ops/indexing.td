@@ -2,7 +2,7 @@
 
 include "ops/core/interfaces.td"
 
-def GatherOp : Primitive<"gather", [Implements<Differentiable>, Implements<Shardable>,
+def GatherOp : Primitive<"gather", [MovesElements, Implements<Differentiable>, Implements<Shardable>,
                                     Implements<Elemental, ["readsPerElement"]>]> {
   let summary = "result[b..., p..., m..., q...] = operand[b..., p..., index[b..., m...], q...]";
   let description = [{
@@ -23,13 +23,15 @@ def ScatterOp : Primitive<"scatter", [UpdatesOperands, Implements<Differentiable
                        OptionalAttr<ReductionAttr>:$kind);
 }
 
-def CountOp : GraphOp<"count", [Implements<Shaped>, Implements<Shardable>]> {
+def CountOp : GraphOp<"count", [MayFail, Implements<Shaped>, Implements<Shardable>,
+                                Implements<DefinesSize>, Implements<Partitionable>]> {
   let summary = "Defines a size symbol as the number of true elements in a vector";
   let arguments = (ins Tensor:$mask, StrAttr:$symbol);
 }
 
 class MaskPrimitive<string mnemonic>
-    : Primitive<mnemonic, [Implements<Differentiable>, Implements<Shardable>, Implements<Composite>]> {
+    : Primitive<mnemonic, [MovesElements, Implements<Differentiable>, Implements<Shardable>,
+                           Implements<Composite>]> {
   let arguments = (ins Tensor:$operand, Tensor:$mask);
 }
 

@@ -1,4 +1,4 @@
-// The classes of indexing.td, for the few passes whose subject they are.
+// The classes of indexing.td. No pass includes this; see ops/core/interfaces.td.
 
 #ifndef OPS_INDEXING_OPS_H_
 #define OPS_INDEXING_OPS_H_

@@ -4,9 +4,9 @@
 
 #include "ops/core/interfaces.h"
 #include "ops/generators.h"
-#include "ops/matching.h"
 #include "ops/normalization_ops.h"
 #include "ops/pointwise.h"
+#include "ops/pointwise_ops.h"
 #include "ops/reductions.h"
 #include "ops/view_ops.h"
 
@@ -59,7 +59,7 @@ std::pair<Tensor, Tensor> statistics(Builder& b, NormalizeOp op) {
 // Splits `g` into a tensor and a factor that is the same all along `axes`, as batch norm's weight
 // is. The factor is null if there is none.
 std::pair<Tensor, Tensor> factorAlong(const Tensor& g, llvm::ArrayRef<int64_t> axes) {
-  mlir::Operation* product = madeBy(g.value(), "mul");
+  auto product = g.value().getDefiningOp<MulOp>();
   auto factor = product ? product->getOperand(1).getDefiningOp<BroadcastOp>() : nullptr;
   if (!factor || factor.getAxes() != axes) return {g, {}};
   return {g.builder()(product->getOperand(0)), g.builder()(factor.getOperand())};
@@ -125,7 +125,10 @@ void NormalizeOp::inferShapes(ShapeInference& s) {
 }
 
 // With y = (x - mean) * scale:  dx = scale * (g - mean(g) - y * mean(g * y)).
-Tensor NormalizeOp::gradient(Builder& b, unsigned, Tensor g) {
+llvm::SmallVector<Tensor> NormalizeOp::gradients(Builder& b, llvm::ArrayRef<Tensor> ofResults,
+                                                 llvm::ArrayRef<bool>) {
+  const Tensor& g = ofResults[0];
+  if (!g) return {Tensor()};
   const Tensor y = b(getResult());
   auto spread = [&](const Tensor& statistic) { return unreduce(statistic, y, getAxes()); };
   // Local statistics are no result of the op; these ops will be merged with the forward pass's.
@@ -139,10 +142,10 @@ Tensor NormalizeOp::gradient(Builder& b, unsigned, Tensor g) {
     const Tensor slope = sum(bare * y, getAxes());
     const Tensor share = 1 / sizeValue(b, TensorType::of(y.element(), {}), extentOf(y, getAxes()));
     const Tensor centred = bare - spread(shift * share) - y * spread(slope * share);
-    return centred * spread(scale()) * spread(weight);
+    return {centred * spread(scale()) * spread(weight)};
   }
   const auto [shift, slope] = means(*this, g, g * y);
-  return (g - spread(shift) - y * spread(slope)) * spread(scale());
+  return {(g - spread(shift) - y * spread(slope)) * spread(scale())};
 }
 
 llvm::SmallVector<Tensor> NormalizeOp::decompose(Builder& b) {
@@ -160,9 +163,9 @@ llvm::SmallVector<Tensor> NormalizeOp::decompose(Builder& b) {
   return {y, mean(x, getAxes()), pooled * (count - 1) / count};
 }
 
-void useLocalStatistics(mlir::Operation* op) {
-  auto normalize = llvm::dyn_cast<NormalizeOp>(op);
-  if (normalize && llvm::is_contained(normalize.getAxes(), 0)) normalize.setLocal(true);
+// Batch norm is what normalises over axis 0.
+void NormalizeOp::configure(Builder&, const RewriteOptions& options) {
+  if (options.localStatistics && llvm::is_contained(getAxes(), 0)) setLocal(true);
 }
 
 void LocalMeanOp::inferShapes(ShapeInference& s) {
@@ -173,7 +176,7 @@ void LocalMeanOp::inferShapes(ShapeInference& s) {
 
 ShardingRule LocalMeanOp::shardingRule() {
   ShardingRule rule = ShardingRule::alike(2, getOperand().getType().rank());
-  llvm::erase_if(rule.result, [&](int64_t axis) { return llvm::is_contained(getAxes(), axis); });
+  llvm::erase_if(rule.results[0], [&](int64_t axis) { return llvm::is_contained(getAxes(), axis); });
   rule.reduction.reset();
   return rule;
 }

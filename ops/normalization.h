@@ -20,9 +20,6 @@ struct Normalized {
 };
 Normalized normalize(const Tensor& x, llvm::ArrayRef<int64_t> axes, double epsilon);
 
-// If `op` normalises over axis 0, as batch norm does, makes it use each rank's own rows.
-void useLocalStatistics(mlir::Operation* op);
-
 }  // namespace lockstep
 
 #endif  // OPS_NORMALIZATION_H_

@@ -8,7 +8,8 @@ def SoftmaxOp : Primitive<"softmax", [Implements<Differentiable>, Implements<Com
   let arguments = (ins Tensor:$operand, IntAttr:$axis, UnitAttr:$log, UnitAttr:$masked);
 }
 
-def NormalizeOp : Primitive<"normalize", [Implements<Differentiable>, Implements<Composite>]> {
+def NormalizeOp : Primitive<"normalize", [Implements<JointlyDifferentiable>, Implements<Composite>,
+                                          Implements<Configurable>]> {
   let summary = "(x - mean) / sqrt(variance + epsilon) over `axes`, and those two statistics";
   let description = [{
     The variance is the biased one. No gradient flows through the statistics. If `local`, each rank
@@ -19,7 +20,8 @@ def NormalizeOp : Primitive<"normalize", [Implements<Differentiable>, Implements
   let results = (outs Tensor:$result, Tensor:$mean, Tensor:$variance);
 }
 
-def LocalMeanOp : Primitive<"local_mean", [Implements<Shardable>, Implements<Composite>]> {
+def LocalMeanOp : Primitive<"local_mean", [DependsOnLocalRows, Implements<Shardable>,
+                                           Implements<Composite>]> {
   let summary = "The mean over `axes` of those rows of the operand that this rank has of `like`";
   let description = "If `bessel`, the sum is divided by one less than its count, but at least 1.";
   let arguments = (ins Tensor:$operand, Tensor:$like, DenseI64ArrayAttr:$axes, UnitAttr:$bessel);

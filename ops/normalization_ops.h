@@ -1,4 +1,4 @@
-// The classes of normalization.td's ops, for passes that look for them.
+// The classes of normalization.td. No pass includes this; see ops/core/interfaces.td.
 
 #ifndef OPS_NORMALIZATION_OPS_H_
 #define OPS_NORMALIZATION_OPS_H_

@@ -1,14 +1,12 @@
 #include "ops/padding.h"
 
-#include "ops/core/interfaces.h"
 #include "ops/core/scalars.h"
 #include "ops/generators.h"
 #include "ops/indexing.h"
+#include "ops/padding_ops.h"
 #include "ops/pointwise.h"
 #include "ops/views.h"
 
-#define GET_OP_CLASSES
-#include "ops/padding.h.inc"
 #define GET_OP_CLASSES
 #include "ops/padding.cc.inc"
 
@@ -47,6 +45,12 @@ Tensor PadOp::simplify(Builder& b) {
   if (getStart() == 0 && getStep() == 1 && x.type() == getType()) return x;
   return x.elements() == 0 || constantValue(x) == 0 ? constant(b, getType(), 0) : Tensor();
 }
+
+void PadOp::renumberAxes(llvm::ArrayRef<int64_t> places) {
+  setAxisAttr(mlir::IntegerAttr::get(getAxisAttr().getType(), places[getAxis()]));
+}
+
+bool PadOp::padsOperand() { return true; }
 
 mlir::Value PadOp::emitElement(Emitter& e, llvm::ArrayRef<Size> index) {
   const Size offset = index[getAxis()] - getStart();

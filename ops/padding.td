@@ -2,8 +2,9 @@
 
 include "ops/core/interfaces.td"
 
-def PadOp : Primitive<"pad", [AxisWise, Implements<Differentiable>, Implements<Shardable>,
-                              Implements<Simplifiable>, Implements<Elemental>]> {
+def PadOp : Primitive<"pad", [MovesElements, Implements<AxisWise, ["renumberAxes"]>,
+    Implements<Differentiable>, Implements<Shardable>, Implements<Simplifiable>,
+    Implements<Elemental, ["padsOperand"]>]> {
   let summary = "The transpose of a slice: element i along `axis` goes to start + i*step, among zeros";
   let arguments = (ins Tensor:$operand, IntAttr:$axis, SizeAttr:$start, IntAttr:$step);
 }

@@ -7,14 +7,14 @@
 #include "llvm/ADT/SetVector.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
-#include "ops/core/interfaces.h"
+#include "ops/core/addressing.h"
+#include "ops/core/blocks.h"
 #include "ops/core/scalars.h"
 #include "ops/generators.h"
+#include "ops/pointwise_ops.h"
 #include "ops/program.h"
+#include "ops/reductions.h"
 #include "ops/views.h"
-
-#define GET_OP_CLASSES
-#include "ops/pointwise.h.inc"
 
 namespace lockstep {
 namespace {
@@ -75,6 +75,10 @@ ShardingRule pointwiseRule(Operation* op) {
   if (llvm::isa<NegOp, DivOp>(op)) rule.linearIn = {{0}};
   if (llvm::isa<MulOp>(op)) rule.linearIn = {{0}, {1}};
   if (llvm::isa<SelectOp>(op)) rule.linearIn = {{1, 2}};
+  // So the ranks' half-precision gradients are widened before they are added up.
+  if (llvm::isa<CastOp>(op) && isHalf(typeOf(op->getOperand(0)).getElement()) &&
+      !isHalf(typeOf(op->getResult(0)).getElement()))
+    rule.linearIn = {{0}};
   return rule;
 }
 
@@ -114,7 +118,7 @@ Tensor simplifyPointwise(Builder& b, Operation* op) {
   }
   if (llvm::isa<CastOp>(op)) {
     if (x.element() == r.element()) return x;
-    if (is(x, 1) && !isHalf(r.element())) return fullLike(r, 1);
+    if (is(x, 1)) return fullLike(r, 1);
     auto inner = x.value().getDefiningOp<CastOp>();
     if (inner && isHalf(r.element()) && inner.getOperand().getType() == r.type() &&
         x.element().isF32()) {
@@ -196,6 +200,19 @@ void addPointwiseOps(GraphDialect& dialect) {
       >();
 }
 
+Tensor CheckOp::fails(Builder& b) {
+  const Tensor x = b(getResult());
+  const Tensor below = less(x, sizeLike(x, getLower()));
+  return reduce(below | lessEqual(sizeLike(x, getUpper()), x), Reduction::Max, allAxes(x));
+}
+
+mlir::DictionaryAttr CheckOp::describeFault() { return (*this)->getAttrDictionary(); }
+
+mlir::OpOperand* RandomBitsOp::stepOperand() {
+  auto counter = baseOf(getRhs()).getDefiningOp<StateOp>();
+  return counter && counter.getKind() == "step" ? &getRhsMutable() : nullptr;
+}
+
 Tensor operator-(const Tensor& x) { return pointwise<NegOp>(x); }
 Tensor abs(const Tensor& x) { return pointwise<AbsOp>(x); }
 Tensor relu(const Tensor& x) { return pointwise<ReluOp>(x); }
@@ -259,22 +276,24 @@ Tensor cast(const Tensor& x, mlir::Type element) {
   return x.element() == element ? x : x.builder().apply<CastOp>({x}, {}, x.type().with(element));
 }
 
-Tensor checked(const Tensor& x, const Size& lower, const Size& upper, llvm::StringRef what) {
+Tensor checked(const Tensor& x, const Size& lower, const Size& upper, llvm::StringRef what,
+               llvm::StringRef message) {
   Builder& b = x.builder();
   // The message names the inputs that the value comes from.
   llvm::SmallVector<llvm::StringRef> inputs;
   llvm::SetVector<Operation*> sources;
-  sources.insert(x.value().getDefiningOp());
+  sources.insert(producerOf(x.value()));
   for (size_t next = 0; next < sources.size(); ++next) {
     if (auto input = llvm::dyn_cast<InputOp>(sources[next])) inputs.push_back(input.getName());
     for (Value operand : sources[next]->getOperands()) {
       const bool exact = !isFloat(typeOf(operand).getElement());
-      if (exact || operand.getDefiningOp<InputOp>()) sources.insert(operand.getDefiningOp());
+      if (exact || operand.getDefiningOp<InputOp>()) sources.insert(producerOf(operand));
     }
   }
   const mlir::Attribute names = inputs.empty() ? nullptr : b.getStrArrayAttr(inputs);
-  return b.apply<CheckOp>({x},
-                          {{"what", what}, {"lower", lower}, {"upper", upper}, {"inputs", names}});
+  const mlir::Attribute whole = message.empty() ? nullptr : b.getStringAttr(message);
+  return b.apply<CheckOp>(
+      {x}, {{"what", what}, {"lower", lower}, {"upper", upper}, {"inputs", names}, {"message", whole}});
 }
 
 Tensor randomUniform(Builder& b, TensorType type, int64_t stream) {

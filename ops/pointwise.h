@@ -84,8 +84,9 @@ Tensor select(const Tensor& condition, const Operand& chosen, const Operand& oth
 Tensor cast(const Tensor& x, mlir::Type element);
 
 // `x`, an int64 tensor; the step fails unless every element is in [lower, upper). `what` names an
-// element in the message, such as "label".
-Tensor checked(const Tensor& x, const Size& lower, const Size& upper, llvm::StringRef what);
+// element in the message, such as "label". A `message` takes the place of that one.
+Tensor checked(const Tensor& x, const Size& lower, const Size& upper, llvm::StringRef what,
+               llvm::StringRef message = {});
 
 // Floats in [0, 1) that depend only on the run's seed, the step, `stream` and each element's place
 // in the whole batch. Give every use its own stream.

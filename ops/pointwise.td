@@ -29,14 +29,15 @@ class PointwiseOp<string mnemonic, string takes, string scalar, list<string> gra
   }];
 }
 
-class Unary<string mnemonic, string takes, string scalar, string gradient = "{}", int cost = 1>
-    : PointwiseOp<mnemonic, takes, scalar, [gradient], cost> {
+class Unary<string mnemonic, string takes, string scalar, string gradient = "{}", int cost = 1,
+            list<Trait> traits = []>
+    : PointwiseOp<mnemonic, takes, scalar, [gradient], cost, traits> {
   let arguments = (ins Tensor:$operand);
 }
 
 class Binary<string mnemonic, string takes, string scalar, list<string> gradients = ["{}"],
-             int cost = 1>
-    : PointwiseOp<mnemonic, takes, scalar, gradients, cost> {
+             int cost = 1, list<Trait> traits = []>
+    : PointwiseOp<mnemonic, takes, scalar, gradients, cost, traits> {
   let arguments = (ins Tensor:$lhs, Tensor:$rhs);
 }
 
@@ -47,10 +48,10 @@ class Function<string mnemonic, string op, string gradient>
 class Rounding<string mnemonic, string op>
     : Unary<mnemonic, "Floats", "e.make<::mlir::math::" # op # "Op>(x)", "fullLike(g, 0)">;
 
-def NegOp : Unary<"neg", "Numbers", "s.negate(x)", "-g">;
-def AbsOp : Unary<"abs", "Numbers", "s.abs(x)", "g * sign(x)">;
+def NegOp : Unary<"neg", "Numbers", "s.negate(x)", "-g", 1, [Exact]>;
+def AbsOp : Unary<"abs", "Numbers", "s.abs(x)", "g * sign(x)", 1, [Exact]>;
 def ReluOp : Unary<"relu", "Numbers", "s.select(s.less(x, s.constant(0)), s.constant(0), x)",
-                   "select(lessEqual(r, 0), 0, g)">;
+                   "select(lessEqual(r, 0), 0, g)", 1, [Exact]>;
 def SigmoidOp : Unary<"sigmoid", "Floats", "emitSigmoid(e, s, x)", "g * (1 - r) * r", 20>;
 def RsqrtOp : Unary<"rsqrt", "Floats", "s.divide(s.constant(1), e.make<::mlir::math::SqrtOp>(x))",
                     "g * -0.5 * (r * r * r)", 16>;
@@ -76,7 +77,8 @@ def CeilOp : Rounding<"ceil", "Ceil">;
 def RoundOp : Rounding<"round", "RoundEven">;
 def TruncOp : Rounding<"trunc", "Trunc">;
 
-def AddOp : Binary<"add", "Anything", "s.combine(Reduction::Sum, x, y)", ["g", "g"]>;
+def AddOp : Binary<"add", "Anything", "s.combine(Reduction::Sum, x, y)", ["g", "g"], 1,
+                   [Addition, Implements<Tunable>]>;
 def SubOp : Binary<"sub", "Numbers", "s.subtract(x, y)", ["g", "-g"]>;
 def MulOp : Binary<"mul", "Anything", "s.combine(Reduction::Product, x, y)", ["g * y", "g * x"]>;
 def DivOp : Binary<"div", "Numbers", "s.divide(x, y)", ["g / y", "-g * (r / y)"], 8>;
@@ -89,9 +91,9 @@ def Atan2Op : Binary<"atan2", "Floats", "e.make<::mlir::math::Atan2Op>(x, y)",
 def CopySignOp : Binary<"copysign", "Floats", "e.make<::mlir::math::CopySignOp>(x, y)",
                         ["select(equal(x, 0), 0, g * (r / x))", "fullLike(g, 0)"]>;
 def MaximumOp : Binary<"maximum", "Anything", "s.combine(Reduction::Max, x, y)",
-                       ["shareOfLarger(g, x, y)", "shareOfLarger(g, y, x)"], 2>;
+                       ["shareOfLarger(g, x, y)", "shareOfLarger(g, y, x)"], 2, [Exact]>;
 def MinimumOp : Binary<"minimum", "Anything", "s.combine(Reduction::Min, x, y)",
-                       ["shareOfLarger(g, y, x)", "shareOfLarger(g, x, y)"], 2>;
+                       ["shareOfLarger(g, y, x)", "shareOfLarger(g, x, y)"], 2, [Exact]>;
 
 def AndOp : Binary<"and", "Integers", "e.make<::mlir::arith::AndIOp>(x, y)">;
 def OrOp : Binary<"or", "Integers", "e.make<::mlir::arith::OrIOp>(x, y)">;
@@ -105,17 +107,19 @@ def LessOp : Binary<"less", "Comparison", "s.less(x, y)">;
 def LessEqualOp : Binary<"less_equal", "Comparison", "s.lessEqual(x, y)">;
 
 // 64 random bits for a key and a counter.
-def RandomBitsOp : Binary<"random_bits", "Int64", "emitSplitMix(e, x, y)", ["{}"], 16>;
+def RandomBitsOp : Binary<"random_bits", "Int64", "emitSplitMix(e, x, y)", ["{}"], 16,
+                          [Implements<Random>]>;
 
-def CastOp : Unary<"cast", "Cast", "s.cast(x, getType().getElement())", "cast(g, x.element())">;
+def CastOp : Unary<"cast", "Cast", "s.cast(x, getType().getElement())", "cast(g, x.element())", 1,
+                   [Conversion]>;
 
 def SelectOp : PointwiseOp<"select", "Selection", "s.select(x, y, z)",
-                           ["{}", "select(x, g, 0)", "select(x, 0, g)"], 1> {
+                           ["{}", "select(x, g, 0)", "select(x, 0, g)"], 1, [MovesElements]> {
   let arguments = (ins Tensor:$condition, Tensor:$chosen, Tensor:$otherwise);
 }
 
-def CheckOp : PointwiseOp<"check", "Int64",
-                          "emitCheck(e, x, getLower(), getUpper())", ["{}"], 2, [ComputedOnce]> {
+def CheckOp : PointwiseOp<"check", "Int64", "emitCheck(e, x, getLower(), getUpper())", ["{}"], 2,
+                          [ComputedOnce, MayFail, Implements<Checking>]> {
   let summary = "Its operand. The step fails if an element is outside [lower, upper)";
   let arguments = (ins Tensor:$operand, StrAttr:$what, SizeAttr:$lower, SizeAttr:$upper,
                        OptionalAttr<StrArrayAttr>:$inputs, OptionalAttr<StrAttr>:$message);

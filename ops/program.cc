@@ -1,8 +1,8 @@
 #include "ops/program.h"
 
 #include "llvm/ADT/StringSet.h"
+#include "ops/core/blocks.h"
 #include "ops/generators.h"
-#include "ops/indexing_ops.h"
 #include "ops/pointwise.h"
 #include "ops/views.h"
 
@@ -25,14 +25,19 @@ mlir::LogicalResult verifyIsState(mlir::Operation* op) {
   return op->emitOpError("needs an ls.state as its first operand");
 }
 
-bool misusesHalves(mlir::Operation& op) {
+// Data, weights and results are not yet read or written in half precision.
+bool exposesHalves(mlir::Operation& op) {
   auto half = [](mlir::Value x) { return isHalf(typeOf(x).getElement()); };
-  return (llvm::any_of(op.getOperands(), half) || llvm::any_of(op.getResults(), half)) &&
-         !llvm::isa<View, LibraryCall, FreeOp>(op) &&
-         !llvm::is_contained({"cast", "copy", "fusion", "launch"}, op.getName().stripDialect());
+  return llvm::isa<InputOp, StateOp, OutputOp>(op) &&
+         (llvm::any_of(op.getOperands(), half) || llvm::any_of(op.getResults(), half));
 }
 
-mlir::Block& programBody(Builder& b) { return *b.getInsertionBlock(); }
+mlir::Block& programBody(Builder& b) {
+  mlir::Block* block = b.getInsertionBlock();
+  while (block->getParentOp() && !llvm::isa<ProgramOp>(block->getParentOp()))
+    block = block->getParentOp()->getBlock();
+  return *block;
+}
 
 Tensor findState(Builder& b, llvm::StringRef kind) {
   for (StateOp state : programBody(b).getOps<StateOp>()) {
@@ -55,9 +60,10 @@ mlir::LogicalResult ProgramOp::verifyRegions() {
   llvm::StringSet<> states;
   llvm::StringSet<> outputs;
   llvm::DenseSet<mlir::Value> updated;
-  for (mlir::Operation& op : *getBody()) {
+  const std::vector<mlir::Operation*> ops = opsIn(*getBody());
+  for (mlir::Operation& op : llvm::make_pointee_range(ops)) {
     if (op.getDialect() != (*this)->getDialect()) return op.emitOpError("is not a graph op");
-    if (misusesHalves(op)) return op.emitOpError("cannot compute in half precision");
+    if (exposesHalves(op)) return op.emitOpError("cannot hold half precision; cast inside the step");
     bool fresh = true;
     if (auto input = llvm::dyn_cast<InputOp>(op)) fresh = inputs.insert(input.getName()).second;
     if (auto output = llvm::dyn_cast<OutputOp>(op)) fresh = outputs.insert(output.getName()).second;
@@ -153,11 +159,10 @@ Tensor lossScale(Builder& b, double first) {
   return addState(b, kName, "optimizer", TensorType::of(b.getF32Type(), {}), first);
 }
 
-void failUnless(const Tensor& holds, llvm::StringRef message) {
+void failUnless(const Tensor& holds, llvm::StringRef message, bool barrier) {
   Builder& b = holds.builder();
-  const Tensor flag = checked(cast(holds, b.getI64Type()), 1, 2, "flag");
-  flag.value().getDefiningOp()->setAttr("message", b.getStringAttr(message));
-  b.make<KeepOp>(flag.value(), {}, {});
+  const Tensor flag = checked(cast(holds, b.getI64Type()), 1, 2, "flag", message);
+  b.make<KeepOp>(flag.value(), {{"barrier", b.flag(barrier)}}, {});
 }
 
 void update(const Tensor& state, const Tensor& value) {
@@ -186,9 +191,8 @@ Size readSize(const Tensor& scalar, llvm::StringRef symbol, const std::optional<
 }
 
 llvm::StringRef definedSymbol(mlir::Operation* op) {
-  if (auto count = llvm::dyn_cast<CountOp>(op)) return count.getSymbol();
-  auto read = llvm::dyn_cast<ReadSizeOp>(op);
-  return read ? read.getSymbol() : llvm::StringRef();
+  auto definition = llvm::dyn_cast<DefinesSize>(op);
+  return definition ? definition.definedSize() : llvm::StringRef();
 }
 
 }  // namespace lockstep

@@ -15,6 +15,11 @@ void addProgramOps(GraphDialect& dialect);
 // Marks a module whose model was traced in each of its modes, so that none has to be inferred.
 inline constexpr llvm::StringLiteral kTracedModesAttribute = "ls.traced_modes";
 
+// The version of the IR's syntax and passes, on a module that has been through any of them. One
+// without it has version 1; compiler/driver/migrate.h brings that up to date.
+inline constexpr llvm::StringLiteral kVersionAttribute = "ls.version";
+inline constexpr int64_t kIrVersion = 2;
+
 // A new state at the top of the program that starts as `value` everywhere.
 Tensor addState(Builder& b, llvm::StringRef name, llvm::StringRef kind, TensorType type,
                 double value);
@@ -30,8 +35,8 @@ void update(const Tensor& state, const Tensor& value);
 void write(const Tensor& target, const Tensor& value);
 Tensor ifTraining(const Tensor& training, const Tensor& evaluation);
 void require(Builder& b, const Condition& condition, const llvm::Twine& reason);
-// The step fails with `message` unless the boolean scalar `holds`.
-void failUnless(const Tensor& holds, llvm::StringRef message);
+// The step fails with `message` unless the boolean scalar `holds`. See ls.keep for `barrier`.
+void failUnless(const Tensor& holds, llvm::StringRef message, bool barrier = false);
 
 // The value of an integer scalar, as a new symbol.
 Size readSize(const Tensor& scalar, llvm::StringRef symbol, const std::optional<Size>& bound = {});

@@ -10,6 +10,7 @@ def ProgramOp : GraphOp<"program", [NoTerminator, SingleBlock, NoRegionArguments
   let hasRegionVerifier = 1;
 }
 
+// An op that cannot stand in a loop.
 class StepOp<string mnemonic, list<Trait> traits = []>
     : GraphOp<mnemonic, [HasParent<"ProgramOp">] # traits>;
 
@@ -71,12 +72,13 @@ def IfTrainingOp : Primitive<"if_training"> {
   let arguments = (ins Tensor:$training, Tensor:$evaluation);
 }
 
-def RequireOp : StepOp<"require"> {
+def RequireOp : GraphOp<"require"> {
   let summary = "A condition on sizes, checked on the whole batch before any state changes";
-  let arguments = (ins ConditionAttr:$condition, StrAttr:$reason);
+  let description = "With `training`, an evaluation plan leaves it out.";
+  let arguments = (ins ConditionAttr:$condition, StrAttr:$reason, UnitAttr:$training);
 }
 
-def ReadSizeOp : StepOp<"read_size", [Implements<Shaped>]> {
+def ReadSizeOp : GraphOp<"read_size", [MayFail, Implements<Shaped>, Implements<DefinesSize>]> {
   let summary = "Defines a size symbol as the value of a scalar, for the ops after this one";
   let description = "If there is a `bound`, the value lies between 0 and that.";
   let arguments = (ins Tensor:$value, StrAttr:$symbol, OptionalAttr<SizeAttr>:$bound);
@@ -88,12 +90,13 @@ def CommitOp : StepOp<"commit"> {
   let arguments = (ins UnitAttr:$guarded);
 }
 
-def KeepOp : StepOp<"keep"> {
+def KeepOp : GraphOp<"keep"> {
   let summary = "Has its operand computed although nothing reads it, for the sake of its checks";
-  let arguments = (ins Tensor:$value);
+  let description = "With `barrier`, no later work joins a kernel that comes before this op.";
+  let arguments = (ins Tensor:$value, UnitAttr:$barrier);
 }
 
-def FreeOp : StepOp<"free"> {
+def FreeOp : GraphOp<"free"> {
   let summary = "Returns the operand's buffer to the allocator";
   let arguments = (ins Tensor:$value);
 }

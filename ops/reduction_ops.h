@@ -1,4 +1,4 @@
-// The classes of reductions.td, for the few passes whose subject they are.
+// The classes of reductions.td. No pass includes this; see ops/core/interfaces.td.
 
 #ifndef OPS_REDUCTION_OPS_H_
 #define OPS_REDUCTION_OPS_H_

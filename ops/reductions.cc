@@ -2,10 +2,11 @@
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "ops/core/scalars.h"
+#include "ops/generator_ops.h"
 #include "ops/generators.h"
 #include "ops/indexing.h"
-#include "ops/matching.h"
 #include "ops/pointwise.h"
+#include "ops/pointwise_ops.h"
 #include "ops/reduction_ops.h"
 #include "ops/view_ops.h"
 #include "ops/views.h"
@@ -54,7 +55,9 @@ void addReductionOps(GraphDialect& dialect) {
 
 // --------------------------------------------------------------------------------------- reduce
 
+llvm::ArrayRef<int64_t> ReduceOp::reducedAxes() { return getAxes(); }
 Reduction ReduceOp::reduction() { return reductionNamed(getKind()); }
+std::optional<int64_t> ReduceOp::blockSize() { return getBlock(); }
 
 void ReduceOp::inferShapes(ShapeInference& s) {
   s.expectAxes(getAxes(), s.operand().rank());
@@ -89,7 +92,7 @@ Tensor ReduceOp::gradient(Builder& b, unsigned, Tensor g) {
 ShardingRule ReduceOp::shardingRule() {
   ShardingRule rule = ShardingRule::alike(1, typeOf(getOperand()).rank(),
                                           getBlock() ? std::optional(getAxes()[0]) : std::nullopt);
-  llvm::erase_if(rule.result, [&](int64_t axis) { return llvm::is_contained(getAxes(), axis); });
+  llvm::erase_if(rule.results[0], [&](int64_t axis) { return llvm::is_contained(getAxes(), axis); });
   rule.reduction = reduction();
   if (reduction() == Reduction::Sum) rule.linearIn = {{0}};
   return rule;
@@ -99,8 +102,8 @@ ShardingRule ReduceOp::shardingRule() {
 // that axis needs no loop. Null for anything else.
 static Tensor sumOfOneHot(const Tensor& x, int64_t axis) {
   Builder& b = x.builder();
-  mlir::Operation* choice = madeBy(x.value(), "select");
-  mlir::Operation* test = choice ? madeBy(choice->getOperand(0), "equal") : nullptr;
+  auto choice = x.value().getDefiningOp<SelectOp>();
+  auto test = choice ? choice.getCondition().getDefiningOp<EqualOp>() : nullptr;
   if (!test || constantValue(b(choice->getOperand(2))) != 0) return {};
   auto places = test->getOperand(0).getDefiningOp<BroadcastOp>();
   auto spreadAlongAxis = [&](Value value) {
@@ -109,7 +112,7 @@ static Tensor sumOfOneHot(const Tensor& x, int64_t axis) {
   };
   BroadcastOp index = spreadAlongAxis(test->getOperand(1));
   BroadcastOp g = spreadAlongAxis(choice->getOperand(1));
-  if (!index || !g || !places || spreadAlongAxis(places) || !madeBy(places.getOperand(), "iota"))
+  if (!index || !g || !places || spreadAlongAxis(places) || !places.getOperand().getDefiningOp<IotaOp>())
     return {};
 
   Shape shape(x.shape());
@@ -148,6 +151,11 @@ Tensor reduce(const Tensor& x, Reduction reduction, llvm::ArrayRef<int64_t> axes
   if (axes.empty()) return x;
   return x.builder().apply<ReduceOp>({x},
                                      {{"axes", sortedAxes(x, axes)}, {"kind", nameOf(reduction)}});
+}
+
+Tensor reduceInBlocks(const Tensor& x, Reduction reduction, int64_t axis, int64_t block) {
+  return x.builder().apply<ReduceOp>(
+      {x}, {{"axes", sortedAxes(x, axis)}, {"kind", nameOf(reduction)}, {"block", block}});
 }
 
 Tensor mean(const Tensor& x, llvm::ArrayRef<int64_t> axes) {

@@ -21,6 +21,8 @@ Tensor reduce(const Tensor& x, Reduction reduction, llvm::ArrayRef<int64_t> axes
 inline Tensor sum(const Tensor& x, llvm::ArrayRef<int64_t> axes) {
   return reduce(x, Reduction::Sum, axes);
 }
+// The result keeps `axis`, along which each run of `block` elements gives one.
+Tensor reduceInBlocks(const Tensor& x, Reduction reduction, int64_t axis, int64_t block);
 Tensor mean(const Tensor& x, llvm::ArrayRef<int64_t> axes);
 // A reduction of `x` over `axes`, repeated along them again.
 Tensor unreduce(const Tensor& reduced, const Tensor& x, llvm::ArrayRef<int64_t> axes);

@@ -3,17 +3,16 @@
 include "ops/core/interfaces.td"
 
 def ReduceOp : Primitive<"reduce", [Implements<Differentiable>, Implements<Shardable>,
-                                    Implements<Simplifiable>]> {
+                                    Implements<Simplifiable>, Implements<Reduces>]> {
   let summary = "Combines the elements along `axes`, which the result lacks";
   let description = [{
     With `block`, there is one axis, and the result keeps it: each run of `block` elements gives one.
   }];
   let arguments = (ins Tensor:$operand, DenseI64ArrayAttr:$axes, ReductionAttr:$kind,
                        OptionalAttr<IntAttr>:$block);
-  let extraClassDeclaration = [{ Reduction reduction(); }];
 }
 
-def ScanOp : Primitive<"scan", [AxisWise, Implements<Differentiable>, Implements<Shardable>,
+def ScanOp : Primitive<"scan", [Implements<Differentiable>, Implements<Shardable>,
                                 Implements<Sequential>]> {
   let summary = "Element i along `axis` combines the elements 0 to i";
   let arguments = (ins Tensor:$operand, IntAttr:$axis, ReductionAttr:$kind);

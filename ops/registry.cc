@@ -11,9 +11,10 @@
 #include "ops/normalization.h"
 #include "ops/padding.h"
 #include "ops/pointwise.h"
+#include "ops/precision.h"
 #include "ops/program.h"
 #include "ops/reductions.h"
-#include "ops/repetition.h"
+#include "ops/control_flow.h"
 #include "ops/views.h"
 
 namespace lockstep {
@@ -22,7 +23,7 @@ void registerGraphDialect(mlir::DialectRegistry& registry) {
   registry.insert<GraphDialect>();
   registry.addExtension(+[](mlir::MLIRContext*, GraphDialect* dialect) {
     for (auto* add :
-         {addAssignmentOps, addAttentionOps, addRepetitionOps, addCollectiveOps, addContractionOps,
+         {addAssignmentOps, addAttentionOps, addControlFlowOps, addPrecisionOps, addCollectiveOps, addContractionOps,
           addCustomGradientOps, addFusionOps, addGeneratorOps, addIndexingOps, addNormalizationOps,
           addPaddingOps, addPointwiseOps, addProgramOps, addReductionOps, addViewOps}) {
       add(*dialect);

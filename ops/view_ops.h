@@ -1,4 +1,4 @@
-// The classes of views.td, for the few passes whose subject they are. Others use views.h.
+// The classes of views.td. No pass includes this; see ops/core/interfaces.td.
 
 #ifndef OPS_VIEW_OPS_H_
 #define OPS_VIEW_OPS_H_

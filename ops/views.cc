@@ -63,6 +63,9 @@ void TransposeOp::inferShapes(ShapeInference& s) {
 
 Shape TransposeOp::sourceIndex(Index index) { return permuted(index, inverse(getOrder())); }
 
+bool TransposeOp::permutesAxes() { return true; }
+llvm::StringRef TransposeOp::torchName() { return "permute"; }
+
 Tensor TransposeOp::writeBack(Builder&, Tensor, Tensor written) {
   return transpose(written, inverse(getOrder()));
 }
@@ -71,7 +74,7 @@ Tensor TransposeOp::gradient(Builder& b, unsigned, Tensor g) { return writeBack(
 
 ShardingRule TransposeOp::shardingRule() {
   return linear(
-      {.operands = {ShardingRule::sequence(getType().rank())}, .result = Axes(getOrder())});
+      {.operands = {ShardingRule::sequence(getType().rank())}, .results = {Axes(getOrder())}});
 }
 
 Tensor TransposeOp::simplify(Builder& b) {
@@ -155,6 +158,8 @@ Shape ReshapeOp::sourceIndex(Index index) {
   return source;
 }
 
+bool ReshapeOp::regroupsAxes() { return true; }
+
 Tensor ReshapeOp::writeBack(Builder&, Tensor, Tensor written) {
   return reshape(written, typeOf(getOperand()).getShape());
 }
@@ -219,6 +224,9 @@ void BroadcastOp::inferShapes(ShapeInference& s) {
 
 Shape BroadcastOp::sourceIndex(Index index) { return without(index, getAxes()); }
 
+bool BroadcastOp::addsAxes() { return true; }
+llvm::StringRef BroadcastOp::torchName() { return "expand"; }
+
 bool BroadcastOp::repeatsElements() {
   return llvm::any_of(getAxes(), [&](int64_t axis) { return getType().dim(axis) != 1; });
 }
@@ -232,7 +240,7 @@ Tensor BroadcastOp::gradient(Builder&, unsigned, Tensor g) { return sum(g, getAx
 
 ShardingRule BroadcastOp::shardingRule() {
   const Axes all = ShardingRule::sequence(getType().rank());
-  return linear({.operands = {without<int64_t>(all, getAxes())}, .result = all});
+  return linear({.operands = {without<int64_t>(all, getAxes())}, .results = {all}});
 }
 
 Tensor BroadcastOp::simplify(Builder& b) {
@@ -310,6 +318,9 @@ Shape SliceOp::sourceIndex(Index index) {
   return source;
 }
 
+bool SliceOp::dropsElements() { return true; }
+llvm::StringRef SliceOp::torchName() { return "slice"; }
+
 Tensor SliceOp::writeBack(Builder&, Tensor base, Tensor written) {
   return writeToPart(*this, base, written);
 }
@@ -357,6 +368,8 @@ Shape WindowsOp::sourceIndex(Index index) {
   return source;
 }
 
+bool WindowsOp::dropsElements() { return true; }
+llvm::StringRef WindowsOp::torchName() { return "slice"; }
 bool WindowsOp::repeatsElements() { return getSize() > getStep() || getDilation() > 1; }
 
 Tensor WindowsOp::writeBack(Builder&, Tensor base, Tensor written) {
@@ -369,7 +382,7 @@ Tensor WindowsOp::gradient(Builder&, unsigned, Tensor g) {
 
 ShardingRule WindowsOp::shardingRule() {
   ShardingRule rule = ShardingRule::alike(1, getType().rank() - 1, getAxis());
-  rule.result.push_back(ShardingRule::kWhole);
+  rule.results[0].push_back(ShardingRule::kWhole);
   return rule;
 }
 
@@ -380,10 +393,11 @@ Tensor windows(const Tensor& x, int64_t axis, int64_t size, int64_t step, int64_
       {x}, {{"axis", x.axis(axis)}, {"size", size}, {"step", step}, {"dilation", dilation}});
 }
 
-// ---------------------------------------------------------------- detach, straight_through, copy
+// ------------------------------------------ detach, straight_through, optimization_barrier, copy
 
 void DetachOp::inferShapes(ShapeInference& s) { s.result(s.operand()); }
 Shape DetachOp::sourceIndex(Index index) { return Shape(index); }
+bool DetachOp::stopsGradient() { return true; }
 Tensor DetachOp::gradient(Builder&, unsigned, Tensor) { return {}; }
 llvm::SmallVector<Tensor> DetachOp::decompose(Builder& b) { return {b(getOperand())}; }
 
@@ -411,6 +425,17 @@ llvm::SmallVector<Tensor> StraightThroughOp::decompose(Builder& b) { return {b(g
 
 Tensor straightThrough(const Tensor& value, const Tensor& path) {
   return value.builder().apply<StraightThroughOp>({value, path});
+}
+
+void OptimizationBarrierOp::inferShapes(ShapeInference& s) { s.result(s.operand()); }
+Shape OptimizationBarrierOp::sourceIndex(Index index) { return Shape(index); }
+
+ShardingRule OptimizationBarrierOp::shardingRule() {
+  return ShardingRule::alike(1, getType().rank());
+}
+
+Tensor optimizationBarrier(const Tensor& x) {
+  return x.builder().apply<OptimizationBarrierOp>({x});
 }
 
 void CopyOp::inferShapes(ShapeInference& s) {

@@ -40,6 +40,7 @@ Tensor windows(const Tensor& x, int64_t axis, int64_t size, int64_t step, int64_
 
 Tensor detach(const Tensor& x);
 Tensor straightThrough(const Tensor& value, const Tensor& path);
+Tensor optimizationBarrier(const Tensor& x);
 // A tensor with memory of its own, as `clone` makes. `order` lists its axes from the outermost in
 // memory; empty means row-major.
 Tensor copy(const Tensor& x, llvm::ArrayRef<int64_t> order = {});

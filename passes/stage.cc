@@ -28,9 +28,9 @@ class StagePass : public mlir::PassWrapper<StagePass, mlir::OperationPass<mlir::
       pass.recipe.readToml(pass.program.getRecipe().value_or(""), "recipe");
       stage_.run(pass);
       pass.program.setStage(stage_.name);
+      setVersion(getOperation());
     } catch (const ProgramError& error) {
-      mlir::emitError(pass.b.location(), error.what());
-      signalPassFailure();
+      if (failed(error.reportAt(pass.b.location()))) signalPassFailure();
     } catch (const Reported&) {
       signalPassFailure();
     }
@@ -42,10 +42,10 @@ class StagePass : public mlir::PassWrapper<StagePass, mlir::OperationPass<mlir::
 
 }  // namespace
 
-std::vector<mlir::Operation*> Pass::ops() {
-  std::vector<mlir::Operation*> all;
-  for (mlir::Operation& op : body()) all.push_back(&op);
-  return all;
+void Pass::refuseLoops(const llvm::Twine& who) {
+  for (mlir::Operation& op : body()) {
+    if (!bodiesOf(&op).empty()) fail(&op, who + " cannot yet work on a program with a loop");
+  }
 }
 
 void Pass::fail(mlir::Operation* op, const llvm::Twine& message, const llvm::Twine& note) {
@@ -67,10 +67,8 @@ ProgramOp findProgram(mlir::ModuleOp module) {
   return {};
 }
 
-void removeDeadOps(mlir::Block& block) {
-  for (mlir::Operation& op : llvm::make_early_inc_range(llvm::reverse(block))) {
-    if (op.use_empty() && op.getNumResults() > 0 && mlir::isMemoryEffectFree(&op)) op.erase();
-  }
+void setVersion(mlir::ModuleOp module) {
+  module->setAttr(kVersionAttribute, mlir::Builder(module).getI64IntegerAttr(kIrVersion));
 }
 
 }  // namespace lockstep

@@ -11,8 +11,9 @@
 
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
+#include "ops/core/blocks.h"
 #include "ops/program.h"
-#include "passes/recipe.h"
+#include "passes/recipe/recipe.h"
 
 namespace lockstep {
 
@@ -22,8 +23,10 @@ struct Pass {
   Builder b;
 
   mlir::Block& body() { return *program.getBody(); }
-  // The program's ops as they are now, for a loop that changes them.
-  std::vector<mlir::Operation*> ops();
+  // The program's ops as they are now, for a loop that changes them. Those in bodies are included.
+  std::vector<mlir::Operation*> ops() { return opsIn(body()); }
+  // For a pass that works only on a program without bodies.
+  void refuseLoops(const llvm::Twine& who);
   [[noreturn]] void fail(mlir::Operation* op, const llvm::Twine& message,
                          const llvm::Twine& note = "");
 };
@@ -41,8 +44,8 @@ std::unique_ptr<mlir::Pass> createPass(const Stage& stage);
 // The module's program. Null, after an error, unless there is exactly one.
 ProgramOp findProgram(mlir::ModuleOp module);
 
-// Erases the ops of `block` whose results nothing needs.
-void removeDeadOps(mlir::Block& block);
+// Records that the module is written in today's syntax.
+void setVersion(mlir::ModuleOp module);
 
 }  // namespace lockstep
 

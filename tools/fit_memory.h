@@ -8,7 +8,7 @@
 #define TOOLS_FIT_MEMORY_H_
 
 #include "compiler/model.h"
-#include "passes/recipe.h"
+#include "passes/recipe/recipe.h"
 #include "tools/cli/forecast.h"
 
 namespace lockstep::cli {

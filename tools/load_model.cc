@@ -2,7 +2,7 @@
 
 #include "compiler/import/import.h"
 #include "compiler/import/nesting.h"
-#include "compiler/plan_writer.h"
+#include "compiler/plan/plan_writer.h"
 #include "llvm/Support/SourceMgr.h"
 #include "mlir/Parser/Parser.h"
 #include "passes/stage.h"

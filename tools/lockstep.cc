@@ -10,7 +10,7 @@
 #include <span>
 
 #include "CLI/CLI.hpp"
-#include "passes/recipe.h"
+#include "passes/recipe/recipe.h"
 #include "runtime/io/files.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/out_of_memory.h"

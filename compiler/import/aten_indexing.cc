@@ -63,12 +63,8 @@ Tensor maskedScatter(Call& c) {
 
 // Whether `index` is 0, 1, 2, ... down its first axis, and has no other extent.
 bool isRange(Context& context, const Tensor& index) {
-  if (index.rank() == 0 || index.elements() != index.dim(0) || context.wasWritten(index)) {
-    return false;
-  }
-  mlir::Operation* op = index.value().getDefiningOp();
-  while (op->getName().getStringRef() == "ls.reshape") op = op->getOperand(0).getDefiningOp();
-  return op->getName().getStringRef() == "ls.iota";
+  return index.rank() > 0 && index.elements() == index.dim(0) && !context.wasWritten(index) &&
+         isIota(index);
 }
 
 // x[indices] as one gather: the indexed axes are merged into one, and their indices likewise.

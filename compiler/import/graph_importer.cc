@@ -2,9 +2,9 @@
 
 #include "compiler/import/expression.h"
 #include "compiler/import/op_table.h"
-#include "llvm/Support/SaveAndRestore.h"
 #include "mlir/IR/Diagnostics.h"
 #include "ops/generators.h"
+#include "ops/precision.h"
 #include "ops/views.h"
 
 namespace lockstep::pt2 {
@@ -66,10 +66,8 @@ class GraphImporter {
       const bool makesTensor = llvm::any_of(node.outputs, [&](const Argument& output) {
         return graph.tensors.contains(output.text);
       });
-      if (makesTensor || !node.source.file.empty()) {
-        const mlir::Location place = makeLocation(b_.getContext(), node.source);
-        b_.setLocation(autocastOff_ ? keepingFloat32(place) : place);
-      }
+      if (makesTensor || !node.source.file.empty())
+        b_.setLocation(makeLocation(b_.getContext(), node.source));
       try {
         define(scope, node.outputs, importNode(graph, node, scope));
         continue;
@@ -171,7 +169,7 @@ class GraphImporter {
     const bool enabled = node.inputs[autocast ? 2 : 0].second.integer != 0;
     supportOnly(!(autocast && enabled),
                 "(leave out torch.autocast, and set the recipe's `precision` to bf16 or f16)");
-    const llvm::SaveAndRestore around(autocastOff_, autocastOff_ || autocast);
+    const Float32Scope float32(b_, autocast);
     Objects arguments;
     for (const auto& input : llvm::drop_begin(node.inputs, place + 1)) {
       arguments.push_back(lookUp(scope, input.second));
@@ -244,7 +242,6 @@ class GraphImporter {
   const OpTable table_;
   std::vector<Gap> gaps_;
   bool failed_ = false;
-  bool autocastOff_ = false;
 };
 
 }  // namespace

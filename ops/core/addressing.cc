@@ -10,14 +10,16 @@ mlir::Value baseOf(mlir::Value value) {
   return value;
 }
 
-mlir::Value viewedLike(mlir::OpBuilder& b, mlir::Value value, mlir::Value base) {
-  auto view = value.getDefiningOp<View>();
-  if (!view) return base;
-  const mlir::Value operand = viewedLike(b, view->getOperand(0), base);
+mlir::Value viewOn(mlir::OpBuilder& b, mlir::Operation* view, mlir::Value operand) {
   mlir::Operation* repeated = b.clone(*view);
   repeated->setOperand(0, operand);
-  repeated->getResult(0).setType(typeOf(value).with(typeOf(base).getElement()));
+  repeated->getResult(0).setType(typeOf(view->getResult(0)).with(typeOf(operand).getElement()));
   return repeated->getResult(0);
+}
+
+mlir::Value viewedLike(mlir::OpBuilder& b, mlir::Value value, mlir::Value base) {
+  auto view = value.getDefiningOp<View>();
+  return view ? viewOn(b, view, viewedLike(b, view->getOperand(0), base)) : base;
 }
 
 Size addressOf(mlir::Value value, llvm::ArrayRef<Size> index) {

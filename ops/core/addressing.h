@@ -12,7 +12,9 @@ namespace lockstep {
 // The value under all the views on `value`.
 mlir::Value baseOf(mlir::Value value);
 
-// Repeats the views on `value` at the builder's place, on another base of the same shape.
+// Repeats a view at the builder's place, on another operand of the same shape.
+mlir::Value viewOn(mlir::OpBuilder& b, mlir::Operation* view, mlir::Value operand);
+// Repeats all the views on `value` at the builder's place, on another base of the same shape.
 mlir::Value viewedLike(mlir::OpBuilder& b, mlir::Value value, mlir::Value base);
 
 // The position in baseOf(value) of the element at `index`.

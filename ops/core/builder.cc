@@ -12,6 +12,12 @@ int64_t Tensor::axis(int64_t axis) const {
   return axis < 0 ? axis + rank() : axis;
 }
 
+void replace(mlir::Operation* op, llvm::ArrayRef<Tensor> results) {
+  for (auto [old, result] : llvm::zip_equal(op->getResults(), results))
+    old.replaceAllUsesWith(result.value());
+  op->erase();
+}
+
 llvm::SmallVector<mlir::NamedAttribute> attributes(mlir::MLIRContext* context,
                                                    llvm::ArrayRef<Field> fields) {
   mlir::Builder b(context);

@@ -40,6 +40,9 @@ class Tensor {
   mlir::Value value_;
 };
 
+// Redirects the uses of the op's results, and erases it.
+void replace(mlir::Operation* op, llvm::ArrayRef<Tensor> results);
+
 // An attribute of an op to be made. A null Attribute is left out.
 struct Field {
   llvm::StringRef name;

@@ -3,6 +3,8 @@
 #include "llvm/ADT/TypeSwitch.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/DialectImplementation.h"
+#include "mlir/IR/OpImplementation.h"
+#include "ops/core/location.h"
 
 #include "ops/core/dialect.cc.inc"
 #define GET_TYPEDEF_CLASSES
@@ -20,9 +22,23 @@ Shape map(llvm::ArrayRef<Size> shape, llvm::function_ref<Size(const Size&)> chan
   return llvm::map_to_vector<4>(shape, change);
 }
 
+// Names each location after its module and line, as in #attn_q_proj_L134, so that a dump can be read
+// without looking it up.
+struct LocationAliases : mlir::OpAsmDialectInterface {
+  using OpAsmDialectInterface::OpAsmDialectInterface;
+
+  AliasResult getAlias(mlir::Attribute attribute, llvm::raw_ostream& out) const override {
+    const auto location = llvm::dyn_cast<mlir::LocationAttr>(attribute);
+    if (!location) return AliasResult::NoAlias;
+    out << aliasFor(location);
+    return AliasResult::FinalAlias;
+  }
+};
+
 }  // namespace
 
 void GraphDialect::initialize() {
+  addInterfaces<LocationAliases>();
   addTypes<TensorType>();
   addAttributes<SizeAttr, ShapeAttr, ConditionAttr>();
 }

@@ -20,7 +20,7 @@ inline llvm::hash_code hash_value(const Shape& shape) { return llvm::hash_combin
 bool isElementType(mlir::Type type);
 inline int64_t byteWidth(mlir::Type element) { return (element.getIntOrFloatBitWidth() + 7) / 8; }
 inline bool isFloat(mlir::Type element) { return llvm::isa<mlir::FloatType>(element); }
-// Half-precision tensors are only cast, copied and given to libraries.
+// An op computes on half-precision numbers as float32, and rounds its result once.
 inline bool isHalf(mlir::Type element) { return element.isF16() || element.isBF16(); }
 inline bool isBool(mlir::Type element) { return element.isInteger(1); }
 inline bool isUnsigned(mlir::Type element) {

@@ -1,4 +1,8 @@
-// What passes may ask of an op. A pass knows these interfaces, not the primitives behind them.
+// What passes may ask of an op.
+//
+// A pass knows these interfaces and traits, and not the primitives behind them. It builds
+// primitives through their families' functions. The only classes that it sees are those that give
+// a program its structure: program.td, control_flow.td, collectives.td, precision.td and fusion.td.
 
 #ifndef OPS_CORE_INTERFACES_TD
 #define OPS_CORE_INTERFACES_TD
@@ -9,6 +13,10 @@ class GraphInterface<string name> : OpInterface<name> {
   let cppNamespace = "::lockstep";
 }
 
+// A method that answers no unless the op says otherwise.
+class Question<string text, string name>
+    : InterfaceMethod<text, "bool", name, (ins), "", "return false;">;
+
 def Shaped : GraphInterface<"Shaped"> {
   let methods = [InterfaceMethod<
     "Gives the result types, and states what the operands' sizes must satisfy.",
@@ -18,9 +26,23 @@ def Shaped : GraphInterface<"Shaped"> {
 }
 
 def Differentiable : GraphInterface<"Differentiable"> {
+  let description = "The gradient rule of an op with one result.";
   let methods = [InterfaceMethod<
-    "The gradient of an operand, given `g`, that of the first result. Null if none flows.",
+    "The gradient of an operand, given `g`, that of the result. Null if none flows.",
     "::lockstep::Tensor", "gradient", (ins "Builder&":$b, "unsigned":$operand, "Tensor":$g)>];
+  let verify = [{
+    static_assert(ConcreteOp::template hasTrait<::mlir::OpTrait::OneResult>(),
+                  "an op with several results is JointlyDifferentiable");
+    return ::mlir::success();
+  }];
+}
+
+def JointlyDifferentiable : GraphInterface<"JointlyDifferentiable"> {
+  let description = "The gradient rule of an op with any number of results.";
+  let methods = [InterfaceMethod<
+    "The gradient of each operand that is `wanted`, given that of each result. A null one is zero.",
+    "::llvm::SmallVector<::lockstep::Tensor>", "gradients",
+    (ins "Builder&":$b, "::llvm::ArrayRef<Tensor>":$g, "::llvm::ArrayRef<bool>":$wanted)>];
 }
 
 def Shardable : GraphInterface<"Shardable"> {
@@ -28,6 +50,26 @@ def Shardable : GraphInterface<"Shardable"> {
     "Which axes may be divided among ranks. Without a rule, an op needs whole tensors.",
     "::lockstep::ShardingRule", "shardingRule">];
 }
+
+def Partitionable : GraphInterface<"Partitionable"> {
+  let description = "An op that, as one rank sees it, is not just the same op on that rank's parts.";
+  let methods = [InterfaceMethod<
+    "Writes what one rank does in its place, and returns the results.",
+    "::llvm::SmallVector<::lockstep::Tensor>", "partition", (ins "Builder&":$b, "PlacedTypes":$placed)>];
+}
+
+// A pattern that starts at this op. It may change the op, or redirect uses to new ops. It erases
+// nothing: the pass removes what has become unused.
+class RewriteInterface<string name, string method, string when> : GraphInterface<name> {
+  let methods = [InterfaceMethod<
+    when, "void", method, (ins "Builder&":$b, "const RewriteOptions&":$options)>];
+}
+def Configurable : RewriteInterface<"Configurable", "configure",
+  "Applies the recipe, while tensors still share memory as they do in PyTorch.">;
+def Canonicalizable : RewriteInterface<"Canonicalizable", "canonicalize",
+  "Puts the forward pass into the form that has the best gradient.">;
+def Tunable : RewriteInterface<"Tunable", "tune",
+  "Puts one rank's program into the form that the target runs fastest.">;
 
 def Simplifiable : GraphInterface<"Simplifiable"> {
   let methods = [InterfaceMethod<
@@ -52,10 +94,39 @@ def View : GraphInterface<"View"> {
       "`base` after `written` is stored through this view of it. Null if elements overlap.",
       "::lockstep::Tensor", "writeBack", (ins "Builder&":$b, "Tensor":$base, "Tensor":$written), "",
       "return {};">,
+    Question<"Whether an element of the operand may appear more than once.", "repeatsElements">,
+    Question<"Whether an element of the operand may not appear at all.", "dropsElements">,
+    Question<"Whether it only puts the axes in another order.", "permutesAxes">,
+    Question<"Whether it only merges and splits axes, keeping the row-major order.", "regroupsAxes">,
+    Question<"Whether it only adds axes along which nothing changes.", "addsAxes">,
+    Question<"Whether no gradient flows through it.", "stopsGradient">,
     InterfaceMethod<
-      "Whether an element of the operand may appear more than once.",
-      "bool", "repeatsElements", (ins), "", "return false;">,
+      "What PyTorch's users call it, if it can leave axes apart in memory.",
+      "::llvm::StringRef", "torchName", (ins), "", "return {};">,
   ];
+}
+
+def AliasRule : GraphInterface<"AliasRule"> {
+  let description = [{
+    An op for which PyTorch's use of memory is not the usual one, in which a view always shares its
+    operand's and any other result is a new row-major tensor.
+  }];
+  let methods = [InterfaceMethod<
+    "Is asked once. The op may then drop the attributes that served only this.",
+    "::lockstep::Aliasing", "inferAliasing", (ins "Builder&":$b, "const AliasQuery&":$operand)>];
+}
+
+def AxisWise : GraphInterface<"AxisWise"> {
+  let description = "An op whose operands and result have the same axes, in whichever order.";
+  let methods = [InterfaceMethod<
+    "Mends the attributes after axis i has become axis places[i].",
+    "void", "renumberAxes", (ins "::llvm::ArrayRef<int64_t>":$places), "", "return;">];
+}
+
+def LayoutRule : GraphInterface<"LayoutRule"> {
+  let methods = [InterfaceMethod<
+    "The result, computed in the order in which the operands lie. Null if that is no gain.",
+    "::lockstep::Tensor", "followLayout", (ins "Builder&":$b)>];
 }
 
 def Elemental : GraphInterface<"Elemental"> {
@@ -70,6 +141,18 @@ def Elemental : GraphInterface<"Elemental"> {
     InterfaceMethod<
       "How many times, about, each element of an operand is asked for.",
       "int64_t", "readsPerElement", (ins), "", "return 1;">,
+    Question<"Whether it asks its operand for an element even where it needs none.", "padsOperand">,
+  ];
+}
+
+def Reduces : GraphInterface<"Reduces"> {
+  let description = "An op that combines its operand's elements along axes, in any order.";
+  let methods = [
+    InterfaceMethod<"In ascending order.", "::llvm::ArrayRef<int64_t>", "reducedAxes">,
+    InterfaceMethod<"How two elements combine.", "::lockstep::Reduction", "reduction">,
+    InterfaceMethod<
+      "If there is one, the result keeps the axis, and each run of this many elements gives one.",
+      "::std::optional<int64_t>", "blockSize">,
   ];
 }
 
@@ -80,10 +163,67 @@ def Sequential : GraphInterface<"Sequential"> {
 }
 
 def LibraryCall : GraphInterface<"LibraryCall"> {
-  let description = "An op for a library that can read some views without a copy.";
+  let description = [{
+    An op for a library, which can read some views without a copy. It takes half precision, and
+    accumulates in float32 by itself.
+  }];
+  let methods = [
+    InterfaceMethod<
+      "Whether an operand may lie so in its buffer.", "bool", "acceptsStrides",
+      (ins "unsigned":$operand, "const Size&":$offset, "::llvm::ArrayRef<Size>":$strides)>,
+    InterfaceMethod<
+      "Whether the target's library lacks it in float32.",
+      "bool", "requiresHalf", (ins "const Target&":$target), "", "return false;">,
+  ];
+}
+
+def Checking : GraphInterface<"Checking"> {
+  let description = "An op whose kernel reports bad elements, through Emitter::check.";
+  let methods = [
+    InterfaceMethod<
+      "A boolean scalar: whether it reports any.", "::lockstep::Tensor", "fails", (ins "Builder&":$b)>,
+    InterfaceMethod<
+      "What the message needs: `what`, `lower` and `upper`, and perhaps `inputs` or `message`.",
+      "::mlir::DictionaryAttr", "describeFault">,
+  ];
+  let verify = [{
+    static_assert(ConcreteOp::template hasTrait<MayFail>() &&
+                  ConcreteOp::template hasTrait<ComputedOnce>());
+    return ::mlir::success();
+  }];
+}
+
+def Random : GraphInterface<"Random"> {
+  let description = "An op that draws random numbers. They are a pure function of its operands.";
   let methods = [InterfaceMethod<
-    "Whether an operand may lie so in its buffer.",
-    "bool", "acceptsStrides", (ins "unsigned":$operand, "const Size&":$offset, "::llvm::ArrayRef<Size>":$strides)>];
+    "The int64 operand by which its draws differ from one step to the next, if it has one.",
+    "::mlir::OpOperand*", "stepOperand">];
+}
+
+def DefinesSize : GraphInterface<"DefinesSize"> {
+  let description = "An op that defines a size from its operand. No op that mentions it may move above.";
+  let methods = [InterfaceMethod<"The symbol's name.", "::llvm::StringRef", "definedSize", (ins), "",
+                                 "return $_op.getSymbol();">];
+}
+
+def InPlace : GraphInterface<"InPlace"> {
+  let description = "A command whose results may take over its operands' buffers. It has `reuses`.";
+  let methods = [
+    InterfaceMethod<
+      "The pairs that may share a buffer, best first.",
+      "::lockstep::ResultOperandPairs", "mayShare", (ins), "", [{
+        ResultOperandPairs pairs;
+        for (int64_t i = 0; i < $_op->getNumResults(); ++i) pairs.emplace_back(i, i);
+        return pairs;
+      }]>,
+    InterfaceMethod<
+      "For each result, the operand whose buffer it takes, or -1. Empty until buffers are planned.",
+      "::llvm::ArrayRef<int64_t>", "reusedOperands", (ins), "",
+      "return $_op.getReuses().value_or(::llvm::ArrayRef<int64_t>());">,
+    InterfaceMethod<
+      "Sets that.", "void", "reuseOperands", (ins "::llvm::ArrayRef<int64_t>":$operands), "",
+      "$_op.setReuses(operands);">,
+  ];
 }
 
 class GraphTrait<string name> : NativeOpTrait<name> {
@@ -91,12 +231,29 @@ class GraphTrait<string name> : NativeOpTrait<name> {
 }
 // Element i of the result depends only on element i of each operand.
 def Pointwise : GraphTrait<"Pointwise">;
-// Operands and result have one rank, and the op treats all axes alike except its `axis`, if any.
-def AxisWise : GraphTrait<"AxisWise">;
 // Result i is made by changing operand i in place.
 def UpdatesOperands : GraphTrait<"UpdatesOperands">;
 // Each element must be computed exactly once, so the op is never inlined into its users.
 def ComputedOnce : GraphTrait<"ComputedOnce">;
+// The step may fail at this op, through the data or through another rank. No state changes before it.
+def MayFail : GraphTrait<"MayFail">;
+// All ranks must run the op together.
+def Communicates : GraphTrait<"Communicates">;
+// The result depends on which rows of the batch are together.
+def DependsOnLocalRows : GraphTrait<"DependsOnLocalRows">;
+// The result equals the operand. The op is there only to steer memory or sharing.
+def Identity : GraphTrait<"Identity">;
+
+// How an op stands to half precision. One with none of these traits stays float32 under autocast.
+//
+// Each float of the result is zero or one of the operands' own, so the op needs no arithmetic.
+def MovesElements : GraphTrait<"MovesElements">;
+// The op does arithmetic, but never has to round.
+def Exact : GraphTrait<"Exact">;
+// The result is the sum of the operands.
+def Addition : GraphTrait<"Addition">;
+// The result is the operand in another element type.
+def Conversion : GraphTrait<"Conversion">;
 
 class Implements<OpInterface interface, list<string> optional = []>
     : DeclareOpInterfaceMethods<interface, optional>;

@@ -1,14 +1,13 @@
 #include "ops/core/location.h"
 
+#include <algorithm>
+#include <functional>
+
+#include "llvm/ADT/StringExtras.h"
 #include "mlir/IR/BuiltinAttributes.h"
 #include "mlir/IR/BuiltinTypes.h"
 
 namespace lockstep {
-namespace {
-
-constexpr llvm::StringLiteral kFloat32 = "float32";
-
-}  // namespace
 
 mlir::Location makeLocation(mlir::MLIRContext* context, const SourceLine& source) {
   mlir::Location place = mlir::UnknownLoc::get(context);
@@ -33,14 +32,15 @@ SourceLine sourceOf(mlir::Location location) {
   return source;
 }
 
-mlir::Location keepingFloat32(mlir::Location location) {
-  mlir::MLIRContext* context = location.getContext();
-  return mlir::FusedLoc::get(context, location, mlir::StringAttr::get(context, kFloat32));
-}
-
-bool keepsFloat32(mlir::Location location) {
-  const auto region = llvm::dyn_cast<mlir::FusedLocWith<mlir::StringAttr>>(location);
-  return region && region.getMetadata() == kFloat32;
+std::string aliasFor(mlir::Location location) {
+  constexpr size_t kLongest = 32;
+  const SourceLine source = sourceOf(location);
+  llvm::StringRef path = source.module;
+  while (path.size() > kLongest && path.contains('.')) path = path.split('.').second;
+  std::string alias = path.take_back(kLongest).str();
+  std::ranges::replace_if(alias, std::not_fn(llvm::isAlnum), '_');
+  if (source.line > 0) alias += (alias.empty() ? "L" : "_L") + std::to_string(source.line);
+  return alias.empty() ? kNowhere.str() : alias;
 }
 
 }  // namespace lockstep

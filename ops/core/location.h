@@ -1,5 +1,5 @@
 // Where an op came from in the user's program: loc("encoder.2"("model.py":41:0)). Inside
-// a checkpoint it is loc(fused<N>[...]), and where autocast is off, loc(fused<"float32">[...]).
+// a checkpoint it is loc(fused<N>[...]).
 
 #ifndef OPS_CORE_LOCATION_H_
 #define OPS_CORE_LOCATION_H_
@@ -10,7 +10,7 @@
 
 namespace lockstep {
 
-// The module path of the ops of clipping and the update.
+// The module path under which reports show the ops of clipping and the update.
 inline constexpr llvm::StringLiteral kOptimizerModule = "optimizer";
 
 struct SourceLine {
@@ -23,10 +23,9 @@ struct SourceLine {
 mlir::Location makeLocation(mlir::MLIRContext* context, const SourceLine& source);
 SourceLine sourceOf(mlir::Location location);
 
-// Marks a place inside torch.autocast(enabled=False). Mixed precision leaves its ops alone, and so
-// their gradients, which have the same location.
-mlir::Location keepingFloat32(mlir::Location location);
-bool keepsFloat32(mlir::Location location);
+// An identifier for the location: the end of its module path, and its line.
+inline constexpr llvm::StringLiteral kNowhere = "nowhere";
+std::string aliasFor(mlir::Location location);
 
 }  // namespace lockstep
 

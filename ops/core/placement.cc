@@ -70,9 +70,10 @@ ShardingRule::Factors ShardingRule::sequence(int64_t rank) {
 }
 
 ShardingRule ShardingRule::alike(size_t operands, int64_t rank, std::optional<int64_t> whole) {
-  ShardingRule rule{.result = sequence(rank)};
-  if (whole) rule.result[*whole] = kWhole;
-  rule.operands.assign(operands, rule.result);
+  Factors factors = sequence(rank);
+  if (whole) factors[*whole] = kWhole;
+  ShardingRule rule{.results = {factors}};
+  rule.operands.assign(operands, factors);
   return rule;
 }
 

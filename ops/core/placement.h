@@ -69,7 +69,7 @@ struct Placement {
 };
 
 // An einsum-like description of an op. Axes with the same factor are split together. Splitting a
-// factor that the result lacks leaves a partial result.
+// factor that a result lacks leaves that result partial.
 struct ShardingRule {
   using Factors = llvm::SmallVector<int64_t, 4>;
   // The op must see all of such an axis.
@@ -78,20 +78,20 @@ struct ShardingRule {
   static constexpr int64_t kPicked = -2;
 
   llvm::SmallVector<Factors, 2> operands;
-  Factors result;
+  llvm::SmallVector<Factors, 1> results;
   // Null if the ranks' results are not combined: each goes on with its own.
   std::optional<Reduction> reduction = Reduction::Sum;
   // The op is a reshape: in place of factors, rows keep their row-major position.
   bool regroups = false;
   // Sets of operands in which, together, the op is linear. If those are partial sums and the others
-  // replicated, the result is a partial sum.
+  // replicated, the results are partial sums.
   llvm::SmallVector<llvm::SmallVector<unsigned, 2>, 2> linearIn;
   // The operand that is such a mask. It alone decides whether the op is split.
   std::optional<unsigned> mask;
 
   // Factors 0 to rank - 1.
   static Factors sequence(int64_t rank);
-  // Every operand and the result have the same axes, of which `whole` must not be split.
+  // Every operand and the one result have the same axes, of which `whole` must not be split.
   static ShardingRule alike(size_t operands, int64_t rank, std::optional<int64_t> whole = {});
 };
 

@@ -4,6 +4,12 @@
 
 namespace lockstep {
 
+mlir::LogicalResult ProgramError::reportAt(mlir::Location location) const {
+  mlir::InFlightDiagnostic error = mlir::emitError(location, what());
+  if (const llvm::StringRef remedy = remedy_.what(); !remedy.empty()) error.attachNote() << remedy;
+  return error;
+}
+
 std::string nameOf(mlir::Type element) {
   if (isBool(element)) return "bool";
   if (element.isBF16()) return "bfloat16";

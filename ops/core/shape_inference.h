@@ -18,7 +18,14 @@ namespace lockstep {
 // within the compiler, and turned into a diagnostic at that op's location.
 class ProgramError : public std::runtime_error {
  public:
-  explicit ProgramError(const llvm::Twine& message) : std::runtime_error(message.str()) {}
+  explicit ProgramError(const llvm::Twine& message, const llvm::Twine& remedy = "")
+      : std::runtime_error(message.str()), remedy_(remedy.str()) {}
+
+  // Reports the error, with the remedy as a note.
+  mlir::LogicalResult reportAt(mlir::Location location) const;
+
+ private:
+  std::runtime_error remedy_;  // unlike a string, it is copied without throwing
 };
 
 // Throws a ProgramError unless `holds`.

@@ -15,7 +15,7 @@ namespace {
 
 using plan::StateKind;
 
-// passes/add_optimizer.cc gives these names. The last two are followed by a parameter's.
+// passes/training/add_optimizer.cc gives these names. The last two are followed by a parameter's.
 constexpr std::string_view kSkippedSteps = "optimizer.skipped_steps";
 constexpr std::string_view kMeanGradient = "optimizer.exp_avg.";
 constexpr std::string_view kStartStep = "optimizer.start_step.";

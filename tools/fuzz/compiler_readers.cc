@@ -2,7 +2,7 @@
 
 #include <zip.h>
 #include "compiler/pipeline.h"
-#include "passes/recipe.h"
+#include "passes/recipe/recipe.h"
 #include "tools/fuzz/scratch.h"
 #include "tools/load_model.h"
 

@@ -37,7 +37,7 @@ mlir_library(
         ":entry",
         ":simulated_module",
         "//compiler",
-        "//compiler/cpu",
+        "//compiler/codegen/cpu",
         "//runtime/io:files",
         "//runtime/plan:access",
         "//runtime/plan:plan_file",

@@ -3,7 +3,7 @@
 
 #include <iostream>
 
-#include "compiler/cpu/machine_code.h"
+#include "compiler/codegen/cpu/machine_code.h"
 #include "compiler/diagnostics.h"
 #include "compiler/pipeline.h"
 #include "llvm/Support/thread.h"

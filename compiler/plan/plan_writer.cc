@@ -1,0 +1,491 @@
+#include "compiler/plan/plan_writer.h"
+
+#include "compiler/plan/buffer_uses.h"
+#include "compiler/plan/size_table.h"
+#include "llvm/ADT/StringSwitch.h"
+#include "llvm/ADT/TypeSwitch.h"
+#include "ops/collectives.h"
+#include "ops/contraction_ops.h"
+#include "ops/core/addressing.h"
+#include "ops/core/location.h"
+#include "ops/fusion.h"
+#include "ops/control_flow.h"
+#include "passes/analysis/known_sizes.h"
+#include "ops/assignment_ops.h"
+#include "ops/attention_ops.h"
+#include "ops/core/blocks.h"
+
+namespace lockstep {
+namespace {
+
+using mlir::Operation;
+using mlir::Value;
+
+template <typename T>
+std::unique_ptr<T> boxed(T value) {
+  return std::make_unique<T>(std::move(value));
+}
+
+std::unique_ptr<plan::SourceT> sourceFor(mlir::Location location) {
+  const SourceLine source = sourceOf(location);
+  return boxed(plan::SourceT{.file = source.file, .line = source.line, .module_ = source.module});
+}
+
+std::vector<std::string> strings(mlir::Attribute list) {
+  std::vector<std::string> result;
+  if (auto array = llvm::dyn_cast_if_present<mlir::ArrayAttr>(list)) {
+    for (mlir::Attribute item : array) {
+      if (auto text = llvm::dyn_cast<mlir::StringAttr>(item)) result.push_back(text.str());
+    }
+  }
+  return result;
+}
+
+plan::Reduction reductionNamed(llvm::StringRef kind) {
+  return llvm::StringSwitch<plan::Reduction>(kind)
+      .Case("product", plan::Reduction::Product)
+      .Case("max", plan::Reduction::Max)
+      .Case("min", plan::Reduction::Min)
+      .Default(plan::Reduction::Sum);
+}
+
+class PlanWriter {
+ public:
+  PlanWriter(ProgramOp program, const Recipe& recipe, plan::ProgramT& plan)
+      : program_(program),
+        recipe_(recipe),
+        uses_(findUses(program)),
+        plan_(plan),
+        sizes_(plan),
+        known_(program) {}
+
+  mlir::LogicalResult run() {
+    declareSymbols();
+    try {
+      for (Operation* op : opsIn(*program_.getBody())) writeOp(op);
+    } catch (const ProgramError& error) {
+      return error.reportAt(current_->getLoc());
+    }
+    return mlir::success();
+  }
+
+ private:
+  void writeOp(Operation* op) {
+    current_ = op;
+    if (op->hasTrait<Communicates>()) expectEqualRounds(op);
+    llvm::TypeSwitch<Operation*>(op)
+        .Case<InputOp, StateOp, OutputOp, UpdateOp, RequireOp, ReadSizeOp, CommitOp, FreeOp,
+              LaunchOp, MatMulOp, ConvolutionOp, AssignOp, AllReduceOp, AllGatherOp,
+              ReduceScatterOp, FusedAttentionOp, AttentionGradientOp, LoopOp, YieldOp>(
+            [&](auto typed) { write(typed); })
+        .Default([&](Operation* other) {
+          expect(llvm::isa<View, KeepOp>(other),
+                 other->getName().getStringRef() + " should have been lowered by now");
+        });
+  }
+
+  // A rank that ran a collective once more than the others would wait for ever.
+  void expectEqualRounds(Operation* collective) {
+    for (auto loop = collective->getParentOfType<LoopOp>(); loop;
+         loop = loop->getParentOfType<LoopOp>()) {
+      expect(known_.isSameOnAllRanks(loop.getRows()),
+             "this needs a collective, but its loop runs over " + loop.getRows().str() +
+                 " rows, which may differ among the ranks");
+    }
+  }
+
+  template <typename Op>
+  static Shape wholeShape(Op op, Value value) {
+    return op.getWhole().value_or(Shape(typeOf(value).getShape()));
+  }
+
+  void declareSymbols() {
+    if (recipe_.zero > 0) {
+      sizes_.declare(kRanks, plan::SymbolKind::Ranks);
+      sizes_.declare(kRank, plan::SymbolKind::Rank);
+    }
+    for (auto [number, input] : llvm::enumerate(program_.getBody()->getOps<InputOp>())) {
+      const Shape shape = wholeShape(input, input);
+      for (auto [axis, extent] : llvm::enumerate(shape)) {
+        if (!extent.asSymbol().empty()) {
+          const uint32_t symbol =
+              sizes_.declare(extent.asSymbol(), plan::SymbolKind::Input, number, axis);
+          plan_.symbols[symbol]->ragged = known_.isRagged(extent);
+        }
+        if (input.getBatchAxis() != static_cast<int64_t>(axis)) continue;
+        sizes_.declare(localRows(extent).asSymbol(), plan::SymbolKind::LocalRows);
+        sizes_.declare(firstRow(extent).asSymbol(), plan::SymbolKind::FirstRow);
+      }
+    }
+  }
+
+  template <typename Action>
+  void command(Action action) {
+    auto& made = *plan_.commands.emplace_back(std::make_unique<plan::CommandT>());
+    if (!std::is_same_v<Action, plan::AllocateT> && !std::is_same_v<Action, plan::FreeT>) {
+      made.source = sourceFor(current_->getLoc());
+    }
+    made.action.Set(std::move(action));
+  }
+
+  // ------------------------------------------------------------------------------------- buffers
+
+  uint32_t bufferOf(Value value) const { return buffers_.at(baseOf(value)); }
+
+  uint32_t addBuffer(Value value) {
+    plan_.buffers.push_back(
+        boxed(plan::BufferT{.bytes = sizes_(typeOf(value).bytes()), .use = uses_.lookup(value)}));
+    return buffers_[value] = plan_.buffers.size() - 1;
+  }
+
+  // The buffer for a result. If the op works in place, it starts as a copy of `initial`.
+  uint32_t place(mlir::OpResult result, Value initial = nullptr) {
+    auto inPlace = llvm::dyn_cast<InPlace>(current_);
+    const llvm::ArrayRef<int64_t> reuses = inPlace ? inPlace.reusedOperands() : llvm::ArrayRef<int64_t>();
+    const int64_t operand =
+        result.getResultNumber() < reuses.size() ? reuses[result.getResultNumber()] : -1;
+    if (operand >= 0 && operand < current_->getNumOperands()) {
+      const uint32_t buffer = bufferOf(current_->getOperand(operand));
+      return buffers_[result] = buffer;
+    }
+    const uint32_t buffer = addBuffer(result);
+    command(plan::AllocateT{.buffer = buffer});
+    if (initial) command(plan::CopyT{.from = bufferOf(initial), .to = buffer});
+    return buffer;
+  }
+
+  std::vector<std::unique_ptr<plan::ExtentT>> extents(llvm::ArrayRef<Size> shape) {
+    std::vector<std::unique_ptr<plan::ExtentT>> result;
+    for (const Size& size : shape)
+      result.push_back(boxed(plan::ExtentT{.size = sizes_(size), .text = size.str()}));
+    return result;
+  }
+
+  // --------------------------------------------------------------------------------------- frame
+
+  void write(InputOp op) {
+    plan::InputT input;
+    input.name = op.getName().str();
+    input.dtype = dtypeOf(op.getType().getElement());
+    input.shape = extents(wholeShape(op, op));
+    input.batch_axis = static_cast<int32_t>(op.getBatchAxis().value_or(-1));
+    input.buffer = addBuffer(op);
+    plan_.inputs.push_back(boxed(std::move(input)));
+  }
+
+  void write(StateOp op) {
+    using Kind = plan::StateKind;
+    plan::StateT state{.names = strings(op.getNames()),
+                       .kind = llvm::StringSwitch<Kind>(op.getKind())
+                                   .Case("parameter", Kind::Parameter)
+                                   .Case("buffer", Kind::Buffer)
+                                   .Case("optimizer", Kind::Optimizer)
+                                   .Case("hyperparameter", Kind::Hyperparameter)
+                                   .Case("step", Kind::Step)
+                                   .Case("seed", Kind::Seed)
+                                   .Default(Kind::Constant),
+                       .trainable = op.getTrainable(),
+                       .dtype = dtypeOf(op.getType().getElement()),
+                       .buffer = addBuffer(op),
+                       .sharded = op.getWhole().has_value()};
+    states_[op.firstName()] = state.buffer;
+    for (const Size& extent : op.wholeType().getShape()) state.shape.push_back(extent.offset());
+    plan_.states.push_back(boxed(std::move(state)));
+  }
+
+  void write(OutputOp op) {
+    const TensorType local = op.getValue().getType();
+    const Shape whole = wholeShape(op, op.getValue());
+    plan::OutputT output;
+    output.name = op.getName().str();
+    output.dtype = dtypeOf(local.getElement());
+    output.shape = extents(whole);
+    output.buffer = bufferOf(op.getValue());
+    if (const std::optional<int64_t> axis = op.getBatchAxis();
+        axis && *axis >= 0 && *axis < local.rank()) {
+      output.batch_axis = static_cast<int32_t>(*axis);
+      if (local.getShape() != llvm::ArrayRef(whole))
+        output.local_extent = static_cast<int32_t>(sizes_(local.dim(*axis)));
+    }
+    plan_.outputs.push_back(boxed(std::move(output)));
+  }
+
+  void write(UpdateOp op) {
+    const plan::CopyT copy{.from = bufferOf(op.getValue()), .to = bufferOf(op.getState())};
+    if (copy.from != copy.to) command(copy);
+  }
+
+  void write(RequireOp op) {
+    const Condition condition = op.getCondition();
+    auto made = std::make_unique<plan::ConditionT>();
+    made->holds = sizes_(condition);
+    made->text = condition.str();
+    made->reason = op.getReason().str();
+    made->source = sourceFor(op.getLoc());
+    if (!known_.dependsOnData(condition)) {
+      plan_.conditions.push_back(std::move(made));
+      return;
+    }
+    plan::RequireT require;
+    require.condition = std::move(made);
+    command(std::move(require));
+  }
+
+  void write(ReadSizeOp op) {
+    command(plan::ReadSizeT{
+        .buffer = bufferOf(op.getValue()),
+        .symbol = sizes_.declare(op.getSymbol(), plan::SymbolKind::Data),
+        .bound = op.getBound() ? static_cast<int32_t>(sizes_(*op.getBound())) : -1});
+  }
+
+  void write(CommitOp op) { command(plan::CommitT{.guarded = op.getGuarded()}); }
+
+  // A loop is flattened. Each argument of its body has the buffer of the result that it becomes.
+  void write(LoopOp op) {
+    for (auto [first, argument, result] :
+         llvm::zip(op.getInitial(), op.getBody()->getArguments(), op->getResults())) {
+      const uint32_t buffer = place(result, first);
+      buffers_[argument] = buffer;
+    }
+    command(plan::RepeatT{.rows = sizes_(op.getRows()),
+                          .step = sizes_(Size(op.getStep())),
+                          .offset = sizes_.declare(op.getOffset(), plan::SymbolKind::Data),
+                          .count = sizes_.declare(op.getCount(), plan::SymbolKind::Data)});
+  }
+
+  void write(YieldOp op) {
+    expect(llvm::isa<LoopOp>(op->getParentOp()), "only a body can yield");
+    llvm::SmallSetVector<uint32_t, 4> own;
+    for (auto [value, argument] : llvm::zip(op.getValues(), op->getBlock()->getArguments())) {
+      const plan::CopyT copy{.from = bufferOf(value), .to = bufferOf(argument)};
+      if (copy.from != copy.to) command(copy);
+      if (baseOf(value).getParentBlock() == op->getBlock()) own.insert(copy.from);
+    }
+    for (const Value argument : op->getBlock()->getArguments()) own.remove(bufferOf(argument));
+    for (const uint32_t buffer : own) command(plan::FreeT{.buffer = buffer});
+    command(plan::EndRepeatT{});
+  }
+
+  void write(FreeOp op) { command(plan::FreeT{.buffer = bufferOf(op.getValue())}); }
+
+  // ---------------------------------------------------------------------------------------- work
+
+  uint32_t addCheck(mlir::DictionaryAttr check) {
+    const auto what = check.getAs<mlir::StringAttr>("what");
+    const auto lower = check.getAs<SizeAttr>("lower");
+    const auto upper = check.getAs<SizeAttr>("upper");
+    const auto source = check.getAs<mlir::LocationAttr>("source");
+    expect(what && lower && upper && source, "a check needs `what`, `lower`, `upper` and `source`");
+    plan::CheckT made;
+    made.what = what.str();
+    made.inputs = strings(check.get("inputs"));
+    made.lower = sizes_(lower.getValue());
+    made.upper = sizes_(upper.getValue());
+    made.source = sourceFor(source);
+    if (const auto message = check.getAs<mlir::StringAttr>("message")) made.message = message.str();
+    plan_.checks.push_back(boxed(std::move(made)));
+    return plan_.checks.size() - 1;
+  }
+
+  void write(LaunchOp op) {
+    const auto [kernel, fresh] = kernels_.try_emplace(op.getKernel(), plan_.kernels.size());
+    if (fresh) {
+      plan_.kernels.push_back(
+          boxed(plan::KernelT{.name = op.getKernel().str(),
+                              .summary = op.getSummary().value_or("").str(),
+                              .threads = static_cast<uint32_t>(op.getThreads().value_or(0)),
+                              .words = static_cast<uint32_t>(op.getWords().value_or(0))}));
+    }
+    expect(op.getWorkItems().has_value(), "this launch has not been through a back end");
+    plan::LaunchT launch{.kernel = kernel->second,
+                         .sizes = sizes_(op.getSizes()),
+                         .work_items = sizes_(op.getWorkItems().value_or(0)),
+                         .cost = sizes_(op.getCost())};
+    for (Value input : op.getInputs()) launch.buffers.push_back(bufferOf(input));
+    for (mlir::OpResult result : op->getResults()) {
+      launch.buffers.push_back(
+          place(result, op.getUpdates() ? op.getOperand(op.getOverwrites()[1]) : Value()));
+    }
+    if (const mlir::ArrayAttr checks = op.getChecksAttr()) {
+      for (auto check : checks.getAsRange<mlir::DictionaryAttr>())
+        launch.checks.push_back(addCheck(check));
+    }
+    command(std::move(launch));
+  }
+
+  std::unique_ptr<plan::StridedT> strided(Value value) {
+    const llvm::ArrayRef<Size> shape = typeOf(value).getShape();
+    std::optional<Strided> view = isDense(value) ? Strided{} : stridesOf(value);
+    if (!view) throw ProgramError("an operand of this product should have been copied");
+    for (size_t axis = view->strides.size(); axis < shape.size(); ++axis) {
+      view->strides.push_back(product(shape.drop_front(axis + 1)));
+    }
+    return boxed(plan::StridedT{.buffer = bufferOf(value),
+                                .offset = sizes_(view->offset),
+                                .strides = sizes_(view->strides)});
+  }
+
+  void write(MatMulOp op) {
+    const llvm::ArrayRef<Size> shape = op.getType().getShape();
+    plan::MatMulT product;
+    product.dtype = dtypeOf(op.getType().getElement());
+    product.batch = sizes_(shape.drop_back(2));
+    product.m = sizes_(shape.drop_back().back());
+    product.n = sizes_(shape.back());
+    product.k = sizes_(op.getLhs().getType().getShape().back());
+    product.a = strided(op.getLhs());
+    product.b = strided(op.getRhs());
+    product.out = place(op->getOpResult(0));
+    product.tf32 = recipe_.tf32;
+    if (op.getBias()) product.bias = static_cast<int32_t>(bufferOf(op.getBias()));
+    product.relu = op.getRelu();
+    command(std::move(product));
+  }
+
+  // What attention and its gradient have in common.
+  template <typename Op>
+  plan::AttentionT attentionFor(Op op) {
+    const TensorType query = op.getQuery().getType();
+    plan::AttentionT made;
+    made.dtype = dtypeOf(query.getElement());
+    made.batch = sizes_(query.dim(0));
+    made.queries = sizes_(query.dim(1));
+    made.heads = sizes_(query.dim(2));
+    made.width = sizes_(query.dim(3));
+    made.keys = sizes_(op.getKey().getType().dim(1));
+    made.scale = op.getScale().convertToDouble();
+    made.causal = op.getCausal();
+    made.query = strided(op.getQuery());
+    made.key = strided(op.getKey());
+    made.value = strided(op.getValue());
+    if (const Value bias = op.getBias()) {
+      made.bias = static_cast<int32_t>(bufferOf(bias));
+      made.bias_batch = sizes_(typeOf(bias).dim(0));
+      made.bias_heads = sizes_(typeOf(bias).dim(1));
+      made.bias_shared = typeOf(bias).dim(2) != query.dim(1);
+    }
+    return made;
+  }
+
+  void write(FusedAttentionOp op) {
+    plan::AttentionT made = attentionFor(op);
+    made.out = place(op->getOpResult(0));
+    made.statistics = place(op->getOpResult(1));
+    command(std::move(made));
+  }
+
+  void write(AttentionGradientOp op) {
+    plan::AttentionT made = attentionFor(op);
+    made.out = bufferOf(op.getOutput());
+    made.statistics = bufferOf(op.getStatistics());
+    made.gradients = {bufferOf(op.getGradient())};
+    for (mlir::OpResult result : op->getResults()) made.gradients.push_back(place(result));
+    command(std::move(made));
+  }
+
+  void write(ConvolutionOp op) {
+    using Kind = plan::ConvolutionKind;
+    place(op->getOpResult(0));
+    const auto [input, filter, output] = op.tensors();
+    command(plan::ConvolutionT{.kind = op.getResult() == output  ? Kind::Forward
+                                       : op.getResult() == input ? Kind::InputGradient
+                                                                 : Kind::FilterGradient,
+                               .dtype = dtypeOf(op.getType().getElement()),
+                               .input = bufferOf(input),
+                               .filter = bufferOf(filter),
+                               .output = bufferOf(output),
+                               .input_shape = sizes_(typeOf(input).getShape()),
+                               .filter_shape = sizes_(op.filterShape()),
+                               .output_shape = sizes_(typeOf(output).getShape()),
+                               .strides = op.getStrides().vec(),
+                               .padding = op.getPadding().vec(),
+                               .dilations = op.getDilations().vec(),
+                               .groups = op.getGroups(),
+                               .tf32 = recipe_.tf32,
+                               .filter_channels_last = op.getChannelsLast()});
+  }
+
+  void write(AssignOp op) {
+    const TensorType cost = op.getCost().getType();
+    command(plan::AssignT{.cost = bufferOf(op.getCost()),
+                          .count = bufferOf(op.getCount()),
+                          .out = place(op->getOpResult(0)),
+                          .rows = sizes_(cost.dim(0)),
+                          .targets = sizes_(cost.dim(1)),
+                          .queries = sizes_(cost.dim(2))});
+  }
+
+  void write(AllReduceOp op) {
+    plan::AllReduceT bucket;
+    for (auto [part, total, kind] :
+         llvm::zip(op.getParts(), op->getResults(), strings(op.getKinds()))) {
+      bucket.parts.emplace_back(place(total, part), dtypeOf(typeOf(part).getElement()),
+                                reductionNamed(kind));
+    }
+    command(std::move(bucket));
+  }
+
+  void write(AllGatherOp op) {
+    const TensorType part = op.getOperand().getType();
+    expect(part.getPlacement().isReplicated(), "this program has not been partitioned");
+    if (const std::optional<llvm::StringRef> state = op.getFills()) {
+      expect(states_.contains(*state), "there is no state '" + *state + "'");
+      buffers_[op] = states_.at(*state);
+    }
+    command(plan::AllGatherT{.from = bufferOf(op.getOperand()),
+                             .to = op.getFills() ? bufferOf(op) : place(op->getOpResult(0)),
+                             .outer = sizes_(part.dim(0)),
+                             .piece = sizes_(part.dim(1) * byteWidth(part.getElement())),
+                             .even = op.getEven(),
+                             .dtype = dtypeOf(part.getElement())});
+  }
+
+  void write(ReduceScatterOp op) {
+    const TensorType part = op.getType();
+    expect(part.getPlacement().isReplicated(), "this program has not been partitioned");
+    command(plan::ReduceScatterT{.from = bufferOf(op.getOperand()),
+                                 .to = place(op->getOpResult(0)),
+                                 .outer = sizes_(part.dim(0)),
+                                 .piece = sizes_(part.dim(1) * byteWidth(part.getElement())),
+                                 .dtype = dtypeOf(part.getElement()),
+                                 .reduction = reductionNamed(op.getKind()),
+                                 .even = op.getEven()});
+  }
+
+  ProgramOp program_;
+  const Recipe& recipe_;
+  const llvm::DenseMap<Value, plan::Use> uses_;
+  llvm::StringMap<uint32_t> states_;  // their buffers, by first name
+
+  plan::ProgramT& plan_;
+  SizeTable sizes_;
+  const KnownSizes known_;
+  Operation* current_ = nullptr;
+  llvm::DenseMap<Value, uint32_t> buffers_;
+  llvm::StringMap<uint32_t> kernels_;
+};
+
+}  // namespace
+
+plan::DType dtypeOf(mlir::Type element) {
+  using plan::DType;
+  if (isHalf(element)) return element.isF16() ? DType::F16 : DType::BF16;
+  if (isFloat(element)) return element.isF64() ? DType::F64 : DType::F32;
+  if (isUnsigned(element)) return isBool(element) ? DType::Bool : DType::U8;
+  switch (element.getIntOrFloatBitWidth()) {
+    case 8:
+      return DType::I8;
+    case 16:
+      return DType::I16;
+    case 32:
+      return DType::I32;
+    default:
+      return DType::I64;
+  }
+}
+
+mlir::LogicalResult writeCommands(ProgramOp program, const Recipe& recipe, plan::ProgramT& plan) {
+  return PlanWriter(program, recipe, plan).run();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,45 @@
+// Ops with a body that runs several times; see control_flow.td.
+
+#ifndef OPS_CONTROL_FLOW_H_
+#define OPS_CONTROL_FLOW_H_
+
+#include <memory>
+
+#include "ops/core/interfaces.h"
+
+#define GET_OP_CLASSES
+#include "ops/control_flow.h.inc"
+
+namespace lockstep {
+
+void addControlFlowOps(GraphDialect& dialect);
+
+// Builds one ls.loop at the Builder's place. Until `finish`, the Builder writes into the body.
+class LoopBuilder {
+ public:
+  // The loop's symbols begin with `name`.
+  LoopBuilder(Builder& b, llvm::StringRef name, const Size& rows, int64_t step);
+
+  const Size& offset() const { return offset_; }
+  const Size& count() const { return count_; }
+
+  // Combines the terms of all the rounds, and returns the number of the loop's result that holds the
+  // total. A small sum of floats comes in double precision.
+  size_t accumulate(const Tensor& term, Reduction reduction);
+
+  // Leaves the Builder after the loop.
+  LoopOp finish();
+
+ private:
+  Builder& b_;
+  const mlir::OpBuilder::InsertPoint place_;
+  const mlir::Location location_;
+  const Size rows_, offset_, count_;
+  const int64_t step_;
+  std::unique_ptr<mlir::Block> body_ = std::make_unique<mlir::Block>();
+  llvm::SmallVector<mlir::Value> initial_, yielded_;
+};
+
+}  // namespace lockstep
+
+#endif  // OPS_CONTROL_FLOW_H_

@@ -1,0 +1,24 @@
+// What an op is told when a pass asks it to rewrite itself.
+
+#ifndef OPS_CORE_REWRITE_OPTIONS_H_
+#define OPS_CORE_REWRITE_OPTIONS_H_
+
+#include <functional>
+
+#include "mlir/IR/Value.h"
+#include "ops/core/target.h"
+
+namespace lockstep {
+
+struct RewriteOptions {
+  Target target;
+  bool fusesAttention = false;
+  bool localStatistics = false;
+  bool tf32 = false;
+  // Whether the backward pass will ask for the value's gradient.
+  std::function<bool(mlir::Value)> needsGradient;
+};
+
+}  // namespace lockstep
+
+#endif  // OPS_CORE_REWRITE_OPTIONS_H_

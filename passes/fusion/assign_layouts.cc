@@ -1,0 +1,133 @@
+// Chooses the order in which each tensor's axes lie in memory, and makes it part of the graph.
+//
+// Every stored tensor is row-major, so a layout is a pair of transposes around the op that computes
+// it; neighbouring pairs cancel. An elementwise op follows its operands, and a product the rows of
+// its own. Convolutions and pools are channels-last by definition, so that layout spreads from them
+// to everything in between.
+//
+// A reduction becomes one over the middle axis of [a, r, b], in its operand's memory order. A long
+// one is done in blocks and then over the blocks, which gives threads work to share, keeps the
+// rounding error small, and makes the result independent of the number of threads.
+
+#include "mlir/IR/IRMapping.h"
+#include "ops/core/addressing.h"
+#include "ops/reductions.h"
+#include "ops/control_flow.h"
+#include "ops/views.h"
+#include "ops/patterns/crossed_rows.h"
+#include "passes/passes.h"
+#include "passes/fusion/storage.h"
+
+namespace lockstep {
+namespace {
+
+// Elements of a row in one block. The target says how many rows of a column.
+constexpr int64_t kRowBlock = 4096;
+
+// The order of the operand that says most about it. A transposed one wins a tie, since row-major is
+// also what a tensor gets when nothing decided.
+Axes preferredOrder(mlir::Operation* op) {
+  Axes best = ShardingRule::sequence(typeOf(op->getResult(0)).rank());
+  if (llvm::any_of(op->getUsers(), llvm::IsaPred<UpdateOp, YieldOp>)) return best;
+  int fewestStill = std::numeric_limits<int>::max();
+  for (mlir::Value operand : op->getOperands()) {
+    if (isGenerated(operand)) continue;
+    int still = 0;
+    const Axes order = memoryOrder(operand, &still);
+    if (still < fewestStill || (still == fewestStill && llvm::is_sorted(best))) {
+      best = order;
+      fewestStill = still;
+    }
+  }
+  return best;
+}
+
+Tensor computeInOrder(Builder& b, mlir::Operation* op, llvm::ArrayRef<int64_t> order) {
+  const Axes back = inverse(order);
+  mlir::IRMapping operands;
+  for (mlir::Value x : op->getOperands()) operands.map(x, transpose(b(x), order).value());
+  mlir::Operation* moved = b.clone(*op, operands);
+  llvm::cast<AxisWise>(moved).renumberAxes(back);
+  const TensorType type = typeOf(op->getResult(0));
+  moved->getResult(0).setType(
+      type.with(llvm::map_to_vector<4>(order, [&](int64_t axis) { return type.dim(axis); })));
+  return transpose(b(moved->getResult(0)), back);
+}
+
+std::optional<int64_t> blockFor(const Size& a, const Size& r, const Size& b, int64_t columnBlock) {
+  const int64_t length = r.constant().value_or(INT64_MAX);
+  if (b != 1) return length > 4 * columnBlock ? std::optional(columnBlock) : std::nullopt;
+  const bool fewRows = a.constant().value_or(INT64_MAX) < 16;
+  return fewRows && length > 4 * kRowBlock ? std::optional(kRowBlock) : std::nullopt;
+}
+
+Tensor reduceMiddle(const Tensor& x, llvm::ArrayRef<int64_t> axes, Reduces op,
+                    int64_t columnBlock) {
+  Axes before;
+  Axes reduced;
+  Axes after;
+  for (int64_t axis : memoryOrder(x.value())) {
+    if (llvm::is_contained(axes, axis)) {
+      reduced.push_back(axis);
+      if (x.dim(axis) != 1) before.append(std::exchange(after, {}));
+    } else {
+      after.push_back(axis);
+    }
+  }
+  const Shape space = {extentOf(x, before), extentOf(x, reduced), extentOf(x, after)};
+  Tensor result =
+      reshape(transpose(x, llvm::to_vector(llvm::concat<int64_t>(before, reduced, after))), space);
+  if (const std::optional<int64_t> block = blockFor(space[0], space[1], space[2], columnBlock))
+    result = reduceInBlocks(result, op.reduction(), 1, *block);
+  result = reduce(result, op.reduction(), 1);
+
+  Shape shape;
+  Axes order;
+  for (int64_t axis : llvm::concat<int64_t>(before, after)) {
+    shape.push_back(x.dim(axis));
+    order.push_back(axis - llvm::count_if(reduced, [&](int64_t gone) { return gone < axis; }));
+  }
+  return transpose(reshape(result, shape), inverse(order));
+}
+
+// A few neighbours at many places, as in group norm, are too short a run to read at speed. Such a
+// reduction goes over the places first.
+Tensor reduceInOrder(const Tensor& x, Reduces op, int64_t columnBlock) {
+  Axes order = memoryOrder(x.value());
+  llvm::erase_if(order, [&](int64_t axis) { return x.dim(axis) == 1; });
+  Axes places(op.reducedAxes());
+  if (order.size() < 3 || !llvm::is_contained(places, order.back()) ||
+      llvm::is_contained(places, order[order.size() - 2]) ||
+      x.dim(order.back()).constant().value_or(kShortRun) >= kShortRun)
+    return reduceMiddle(x, places, op, columnBlock);
+  llvm::erase(places, order.back());
+  if (const std::optional<int64_t> count = extentOf(x, places).constant();
+      count && *count < kShortRun)
+    return reduceMiddle(x, op.reducedAxes(), op, columnBlock);
+  const int64_t left =
+      order.back() - llvm::count_if(places, [&](int64_t gone) { return gone < order.back(); });
+  return reduceMiddle(reduceMiddle(x, places, op, columnBlock), left, op, columnBlock);
+}
+
+}  // namespace
+
+void assignLayouts(Pass& pass) {
+  const Target target = pass.recipe.describeTarget();
+  for (mlir::Operation* op : pass.ops()) {
+    pass.b.moveBefore(op);
+    Tensor replacement;
+    if (auto reduction = llvm::dyn_cast<Reduces>(op); reduction && !reduction.blockSize()) {
+      const Tensor x = uncrossedFor(pass.b(op->getOperand(0)), reduction.reducedAxes());
+      replacement = reduceInOrder(x, reduction, target.columnBlock);
+    } else if (auto rule = llvm::dyn_cast<LayoutRule>(op)) {
+      replacement = rule.followLayout(pass.b);
+    } else if (llvm::isa<AxisWise>(op) && llvm::isa<Elemental>(op)) {
+      const Axes order = preferredOrder(op);
+      if (!llvm::is_sorted(order)) replacement = computeInOrder(pass.b, op, order);
+    }
+    if (replacement) replace(op, replacement);
+  }
+  simplify(pass);
+}
+
+}  // namespace lockstep

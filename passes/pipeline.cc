@@ -1,0 +1,48 @@
+// The order of the shared passes.
+
+#include <array>
+
+#include "ops/kernel/kernel.h"
+#include "passes/passes.h"
+
+namespace lockstep {
+
+llvm::ArrayRef<Stage> sharedStages() {
+  static constexpr auto kStages = std::to_array<Stage>({
+      {"configure", "Apply the recipe's batch axes, and choose training or evaluation", configure},
+      {"infer-shapes", "Unify sizes, and turn what stays unknown into checks", inferShapes},
+      {"legalize-views", "Decide which views alias, and make writes pure", legalizeViews},
+      {"apply-patterns", "Let each op rewrite the forward pass around it", applyPatterns},
+      {"resolve-broadcasts", "Spell out each broadcast with its axes", resolveBroadcasts},
+      {"autocast", "Give half-precision types to what mixed precision rounds", autocast},
+      {"differentiate", "Append the backward pass", differentiate},
+      {"decompose", "Replace composite ops by their parts", decompose},
+      {"recompute", "Compute the chosen modules' activations again for the backward pass",
+       recompute},
+      {"separate-micro-batches", "Make each micro-batch a batch of its own, if the recipe says so",
+       separateMicroBatches},
+      {"add-optimizer", "Append clipping and the update", addOptimizer},
+      {"guard-updates", "For a GPU, make each update depend on the checks", guardUpdates},
+      {"shard-weights", "At ZeRO stage 3, keep each rank's run of the parameters", shardWeights},
+      {"simplify", "Fold identities, share equal ops and drop dead ones", simplify},
+      {"propagate-placements", "Mark each tensor split, replicated or partial",
+       propagatePlacements},
+      {"micro-batch", "Work on a few rows at a time, with the whole batch's result", microBatch},
+      {"insert-collectives", "Turn changes of placement into bucketed collectives",
+       insertCollectives},
+      {"partition", "Rewrite the program as one rank sees it", partition},
+      {"schedule-gathers", "Gather sharded weights just ahead of their uses", scheduleGathers},
+      {"tune-ops", "Let each op take the form that the target runs fastest", tuneOps},
+      {"assign-layouts", "Compute each tensor in the order in which its operands lie",
+       assignLayouts},
+      {"fuse", "Choose what is stored, and group the rest into kernels", fuse},
+      {"widen-arithmetic", "Within kernels, compute on half precision as float32", widenArithmetic},
+      {"lower-fusions", "Turn fusions into loop nests with scalar bodies", lowerFusions,
+       kernel::registerDialects},
+      {"batch-launches", "For a GPU, update many parameters in one launch", batchLaunches},
+      {"plan-buffers", "Reuse buffers in place, and free each after its last use", planBuffers},
+  });
+  return kStages;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,42 @@
+// The ways in which an op can run on several ranks, worked out from its ShardingRule. Each function
+// gives null if there is no such way.
+
+#ifndef PASSES_SHARDING_SHARDING_CHOICES_H_
+#define PASSES_SHARDING_SHARDING_CHOICES_H_
+
+#include <optional>
+
+#include "ops/core/interfaces.h"
+
+namespace lockstep {
+
+inline Placement placementOf(mlir::Value value) { return typeOf(value).getPlacement(); }
+// Whether the value is split so that the ranks' parts follow each other along the axis.
+bool isContiguous(mlir::Value value);
+
+struct Choice {
+  llvm::SmallVector<Placement, 3> operands;
+  llvm::SmallVector<Placement, 1> results;
+};
+
+// The op's rule, if it has one. Throws a ProgramError unless that covers every operand and result.
+std::optional<ShardingRule> shardingRuleOf(mlir::Operation* op);
+// On whole tensors, which any op can do.
+Choice unsplit(mlir::Operation* op);
+
+// Split along `factor` by the rows of `like`.
+std::optional<Choice> splitAlong(mlir::Operation* op, const ShardingRule& rule, int64_t factor,
+                                 const Placement& like);
+// Leaving a split operand where it is.
+std::optional<Choice> following(mlir::Operation* op, const ShardingRule& rule, unsigned operand);
+// Giving one of the results a split.
+std::optional<Choice> yielding(mlir::OpResult result, const ShardingRule& rule, const Placement& wanted);
+// On the partial sums that the `linear` operands are.
+std::optional<Choice> keepingPartial(mlir::Operation* op, llvm::ArrayRef<unsigned> linear);
+
+// What the choice would have to gather, at typical sizes.
+int64_t bytesGathered(mlir::Operation* op, const Choice& choice);
+
+}  // namespace lockstep
+
+#endif  // PASSES_SHARDING_SHARDING_CHOICES_H_

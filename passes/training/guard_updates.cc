@@ -1,0 +1,32 @@
+// Makes every update depend on all the checks, on all ranks. A step that fails then changes nothing
+// of its own accord, so the host can queue all of it on a GPU and look at the faults afterwards.
+// Any other op that may fail runs on the host, which then knows at once.
+
+#include "ops/pointwise.h"
+#include "passes/passes.h"
+#include "passes/training/conditional_update.h"
+
+namespace lockstep {
+
+void guardUpdates(Pass& pass) {
+  if (!pass.recipe.guardsUpdates()) return;
+  Builder& b = pass.b;
+  simplify(pass);
+  llvm::SmallVector<Tensor> failures;
+  for (Checking op : opsIn<Checking>(pass.body())) {
+    if (op->getBlock() != &pass.body()) pass.fail(op, "a check in a loop cannot yet guard updates");
+    b.moveAfter(op);
+    failures.push_back(op.fails(b));
+  }
+  if (failures.empty()) return;
+  Tensor failed = failures.front();
+  for (const Tensor& more : llvm::drop_begin(failures)) failed = failed | more;
+  const mlir::Value passed = (~failed).value();
+  mlir::Operation* known = passed.getDefiningOp();
+  for (UpdateOp op : llvm::to_vector(pass.body().getOps<UpdateOp>())) {
+    if (op->isBeforeInBlock(known)) op->moveAfter(known);
+    updateOnlyIf(b, op, passed);
+  }
+}
+
+}  // namespace lockstep
