@@ -3,7 +3,7 @@ load("//third_party:mlir.bzl", "mlir_library")
 package(default_visibility = [
     "//compiler:__subpackages__",
     "//tests/cuda:__subpackages__",
-    "//tools:__pkg__",
+    "//tools:__subpackages__",
 ])
 
 mlir_library(
@@ -21,24 +21,19 @@ mlir_library(
 mlir_library(
     name = "compiler",
     srcs = [
-        "buffer_uses.cc",
-        "buffer_uses.h",
         "diagnostics.cc",
         "pipeline.cc",
-        "plan_writer.cc",
-        "size_table.cc",
-        "size_table.h",
     ],
     hdrs = [
         "diagnostics.h",
         "pipeline.h",
-        "plan_writer.h",
     ],
     deps = [
         ":model",
         ":modes",
         "//compiler/codegen/cpu",
         "//compiler/codegen/cuda",
+        "//compiler/plan",
         "//ops",
         "//passes",
         "//runtime/plan:schema",

@@ -1,7 +1,10 @@
-# Who may use the runtime's libraries. The compiler is not here: it sees only the plan's schema.
+# Who may use the runtime's libraries. Of the compiler, only its driver is here: the rest
+# sees only the plan's schema.
 package_group(
     name = "users",
     packages = [
+        "//compiler/driver",
+        "//python/...",
         "//runtime/...",
         "//tests/conformance/...",
         "//tests/cuda/...",

@@ -9,7 +9,9 @@ namespace lockstep::runtime {
 
 absl::Status WithContext(std::string_view context, const absl::Status& status) {
   if (status.ok()) return status;
-  return {status.code(), absl::StrCat(context, ": ", status.message())};
+  absl::Status result(status.code(), absl::StrCat(context, ": ", status.message()));
+  status.ForEachPayload([&](std::string_view type, const absl::Cord& payload) { result.SetPayload(type, payload); });
+  return result;
 }
 
 absl::Status CurrentExceptionAsStatus() {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cmath>
 
 #include "absl/strings/ascii.h"
@@ -10,69 +9,14 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "utf8cpp/utf8.h"
 
 namespace lockstep::runtime {
-namespace {
-
-struct Character {
-  char32_t code;
-  std::string_view spelling;
-};
-
-// Removes the first character of a text that is not empty.
-Character TakeCharacter(std::string_view& text) {
-  constexpr std::array<char32_t, 5> kSmallestOfLength = {0, 0, 0x80, 0x800, 0x10000};
-  const auto lead = static_cast<unsigned char>(text[0]);
-  const size_t length = lead < 0x80 ? 1 : lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
-  char32_t code = length == 1 ? lead : lead & (0x7fU >> length);
-  bool valid = (lead < 0x80 || (lead >= 0xc0 && lead < 0xf8)) && length <= text.size();
-  for (size_t i = 1; valid && i < length; ++i) {
-    const auto next = static_cast<unsigned char>(text[i]);
-    valid = (next & 0xc0) == 0x80;
-    code = code << 6 | (next & 0x3f);
-  }
-  const bool surrogate = code >= 0xd800 && code < 0xe000;
-  if (!valid || surrogate || code < kSmallestOfLength[length] || code > 0x10ffff) {
-    text.remove_prefix(1);
-    return {0xfffd, "\ufffd"};
-  }
-  const Character character{code, text.substr(0, length)};
-  text.remove_prefix(length);
-  return character;
-}
-
-bool IsControl(char32_t code) { return code < 0x20 || (code >= 0x7f && code < 0xa0); }
-
-}  // namespace
 
 std::string Printable(std::string_view text) {
-  std::string result;
-  while (!text.empty()) {
-    const Character character = TakeCharacter(text);
-    if (!IsControl(character.code)) result += character.spelling;
-  }
-  return result;
-}
-
-std::string JsonString(std::string_view text) {
-  std::string result = "\"";
-  while (!text.empty()) {
-    const Character character = TakeCharacter(text);
-    if (IsControl(character.code)) {
-      absl::StrAppendFormat(&result, "\\u%04x", static_cast<uint32_t>(character.code));
-      continue;
-    }
-    if (character.code == '"' || character.code == '\\') result += '\\';
-    result += character.spelling;
-  }
-  return result + '"';
-}
-
-std::string JsonNumber(double value) {
-  if (std::isnan(value)) return R"("NaN")";
-  if (std::isinf(value)) return value > 0 ? R"("Infinity")" : R"("-Infinity")";
-  std::array<char, 32> digits{};
-  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
+  std::u32string characters = utf8::utf8to32(utf8::replace_invalid(text));
+  std::erase_if(characters, [](char32_t code) { return code < 0x20 || (code >= 0x7f && code < 0xa0); });
+  return utf8::utf32to8(characters);
 }
 
 std::string Quoted(std::string_view name) { return absl::StrCat("'", Printable(name), "'"); }

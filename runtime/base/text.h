@@ -1,7 +1,7 @@
-// Spelling things for people and for JSON.
+// Spelling things for people.
 //
 // Names come from users' files and may hold any bytes. They are kept as they are, and made safe
-// only on the way out: by Printable for a terminal, and by JsonString for a file.
+// only on the way out: by Printable for a terminal, and by JsonText for a file.
 
 #ifndef RUNTIME_BASE_TEXT_H_
 #define RUNTIME_BASE_TEXT_H_
@@ -15,15 +15,8 @@
 
 namespace lockstep::runtime {
 
-// `text` without control characters, and with U+FFFD for each byte that is not UTF-8.
+// `text` without control characters, and with U+FFFD for whatever is not UTF-8.
 std::string Printable(std::string_view text);
-
-// `text` as a JSON string, quotes included.
-std::string JsonString(std::string_view text);
-
-// The shortest spelling that reads back as `value`. JSON has no number for the rest, so they
-// become the strings "NaN", "Infinity" and "-Infinity".
-std::string JsonNumber(double value);
 
 // 'name'
 std::string Quoted(std::string_view name);

@@ -5,7 +5,7 @@
 #include <set>
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "runtime/job/facts.h"
+#include "runtime/distributed/job/facts.h"
 #include "runtime/plan/dtype.h"
 #include "runtime/plan/effects.h"
 #include "runtime/session/weights.h"
@@ -186,8 +186,8 @@ absl::StatusOr<Checkpoint> OpenVerified(Job& job, const std::filesystem::path& p
 }
 
 int CountParts(const Session& session, PlanId id) {
-  return NeedsAllProcesses(session.program(id)) ? session.layout().PlaceOf(0).ranks
-                                                : session.layout().ranks();
+  return NeedsAllProcesses(session.program(id)) ? session.assignment().PlaceOf(0).ranks
+                                                : session.assignment().ranks();
 }
 
 absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder, Manifest manifest,
@@ -201,9 +201,9 @@ absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder
                                state->dtype(),
                                {state->shape()->begin(), state->shape()->end()}});
   }
-  for (int rank = 0; rank < session.layout().ranks(); ++rank) {
+  for (int rank = 0; rank < session.assignment().ranks(); ++rank) {
     LOCKSTEP_RETURN_IF_ERROR(
-        WritePart(folder, session.layout().PlaceOf(rank).rank, CountParts(session, id), manifest,
+        WritePart(folder, session.assignment().PlaceOf(rank).rank, CountParts(session, id), manifest,
                   [&](size_t state, int64_t offset, std::span<std::byte> bytes) {
                     return session.ReadState(*states[state], offset, bytes);
                   }));
@@ -219,10 +219,10 @@ absl::StatusOr<std::vector<std::string>> Restore(Session& session, const Checkpo
                             Pair(program, checkpoint.manifest().states, index));
   LOCKSTEP_ASSIGN_OR_RETURN(const auto starts, StartSteps(program, checkpoint, index));
 
-  const Layout& layout = session.layout();
+  const DeviceAssignment& assignment = session.assignment();
   for (const auto& [place, state] : pairing.matches) {
-    const Shard first = ShardOf(*state, layout.PlaceOf(0));
-    const Shard last = ShardOf(*state, layout.PlaceOf(layout.ranks() - 1));
+    const Shard first = ShardOf(*state, assignment.PlaceOf(0));
+    const Shard last = ShardOf(*state, assignment.PlaceOf(assignment.ranks() - 1));
     LOCKSTEP_RETURN_IF_ERROR(
         checkpoint.Visit(place, first.offset, last.offset + last.bytes,
                          [&](int64_t offset, std::span<const std::byte> bytes) {

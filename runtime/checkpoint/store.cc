@@ -61,10 +61,6 @@ fs::path CheckpointStore::PathOf(int64_t step) const {
   return folder_ / absl::StrFormat("%s%08d", kPrefix, step);
 }
 
-fs::path CheckpointStore::DraftPath(std::string_view name) const {
-  return folder_ / TemporaryName(name);
-}
-
 absl::StatusOr<std::vector<int64_t>> CheckpointStore::Steps() const {
   const absl::StatusOr<std::vector<fs::path>> paths = ListFolder(folder_);
   std::vector<int64_t> steps;
@@ -85,33 +81,15 @@ absl::StatusOr<std::vector<int64_t>> CheckpointStore::Steps() const {
   return steps;
 }
 
-absl::StatusOr<fs::path> CheckpointStore::Draft(std::string_view name) const {
-  fs::path path = DraftPath(name);
-  std::error_code error;
-  fs::create_directories(path, error);
-  if (error) return Invalid("cannot write in ", folder_.string(), ": ", error.message());
-  return path;
-}
-
-absl::Status CheckpointStore::Publish(std::string_view draft, int64_t step, int parts) const {
-  for (int part = 0; part < parts; ++part) {
-    std::error_code ignored;
-    if (fs::exists(DraftPath(draft) / PartName(part), ignored)) continue;
-    return absl::DataLossError(
-        absl::StrCat("the part of device ", part, " did not reach ", folder_.string()));
-  }
-  SyncFolder(folder_ / "..");
-  LOCKSTEP_RETURN_IF_ERROR(PublishDraft(DraftPath(draft), PathOf(step)));
-
+void CheckpointStore::RemoveOld() const {
   // What cannot be removed only takes room, and is tried again the next time.
   const std::vector<int64_t> steps = Steps().value_or(std::vector<int64_t>());
   for (size_t i = kKept; i < steps.size(); ++i) {
-    const fs::path old = DraftPath(absl::StrCat("old-", steps[i]));
+    const fs::path old = folder_ / TemporaryName(absl::StrCat("old-", steps[i]));
     std::error_code ignored;
     if (IsRemovable(PathOf(steps[i])) && RenameDurably(PathOf(steps[i]), old).ok())
       fs::remove_all(old, ignored);
   }
-  return absl::OkStatus();
 }
 
 absl::StatusOr<fs::path> CheckpointStore::SetAside(int64_t step) const {

@@ -5,8 +5,6 @@
 // dies, every step-N is complete, and one that does not read was damaged afterwards.
 //
 // Only a folder that holds nothing but parts is ever removed or replaced.
-//
-// Any process of the job may make a draft. The rest is for the one that holds the run's folder.
 
 #ifndef RUNTIME_CHECKPOINT_STORE_H_
 #define RUNTIME_CHECKPOINT_STORE_H_
@@ -36,16 +34,12 @@ class CheckpointStore {
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
   [[nodiscard]] std::filesystem::path PathOf(int64_t step) const;
 
-  [[nodiscard]] std::filesystem::path DraftPath(std::string_view name) const;
 
   // The checkpoints' steps, newest first. Anything else under such a name is an error.
   [[nodiscard]] absl::StatusOr<std::vector<int64_t>> Steps() const;
 
-  // Makes the draft of that name, unless it is there.
-  [[nodiscard]] absl::StatusOr<std::filesystem::path> Draft(std::string_view name) const;
-
-  // Fails unless the draft holds all the parts.
-  [[nodiscard]] absl::Status Publish(std::string_view draft, int64_t step, int parts) const;
+  // Removes all but the newest.
+  void RemoveOld() const;
 
   // Gives a checkpoint a name under which it no longer counts, and is never removed.
   [[nodiscard]] absl::StatusOr<std::filesystem::path> SetAside(int64_t step) const;

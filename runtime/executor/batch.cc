@@ -9,6 +9,8 @@
 namespace lockstep::runtime {
 namespace {
 
+constexpr std::string_view kFixedAxis = "lockstep/fixed-axis";
+
 std::string NameOf(const plan::Input& input) { return "input " + Quoted(TextOf(input.name())); }
 
 std::vector<std::string> InputNames(const plan::Program& program) {
@@ -134,9 +136,9 @@ absl::Status BoundBatch::CheckShape(const plan::Input& input, const TensorView& 
     }
     const std::vector<uint32_t> symbols = SymbolsIn(program_, size);
     if (symbols.empty()) {
-      return Misshapen(input, tensor, ": the size of axis ", axis, " was fixed at export; to free ",
-                       "it, mark it torch.export.Dim.DYNAMIC in dynamic_shapes and export with an ",
-                       "example in which it is at least 2");
+      absl::Status status = Misshapen(input, tensor, ": the size of axis ", axis, " was fixed at export");
+      status.SetPayload(kFixedAxis, {});
+      return status;
     }
     const plan::Symbol& symbol = *program_.symbols()->Get(symbols[0]);
     const std::string origin = symbols.size() == 1 && symbol.kind() == plan::SymbolKind::Input
@@ -148,5 +150,7 @@ absl::Status BoundBatch::CheckShape(const plan::Input& input, const TensorView& 
   }
   return absl::OkStatus();
 }
+
+bool IsFixedAxisError(const absl::Status& status) { return status.GetPayload(kFixedAxis).has_value(); }
 
 }  // namespace lockstep::runtime

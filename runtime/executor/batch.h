@@ -59,6 +59,10 @@ class BoundBatch {
   TensorSet converted_;
 };
 
+// Whether a batch was refused for its size on an axis that the plan fixes. Each front end has its
+// own remedy for that.
+bool IsFixedAxisError(const absl::Status& status);
+
 }  // namespace lockstep::runtime
 
 #endif  // RUNTIME_EXECUTOR_BATCH_H_

@@ -5,6 +5,7 @@
 #include "runtime/base/text.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
+#include "runtime/plan/effects.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -17,17 +18,17 @@ absl::Status WrongSize(std::string_view what) {
 
 absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(
     const plan::Program& program, Device& device, BinAllocator& allocator,
-    Communicator& communicator, RankPlace place, const std::map<uint32_t, Allocation>& loans,
+    Communicator& communicator, RankPlace place, const std::map<uint32_t, Allocation>& aliases,
     bool stages) {
   std::unique_ptr<Executor> executor(new Executor(program, device, allocator, communicator, place));
   LOCKSTEP_ASSIGN_OR_RETURN(executor->first_kernel_, device.LoadKernels(program));
   executor->stages_ = device.asynchronous() && stages;
   for (const plan::State* state : *program.states()) {
     Allocation& buffer = executor->buffers_[state->buffer()];
-    const bool lent = loans.contains(state->buffer());
-    executor->holders_[state->buffer()] = lent ? Holder::kLender : Holder::kExecutor;
-    if (lent) {
-      buffer = loans.at(state->buffer());
+    const bool aliased = aliases.contains(state->buffer());
+    executor->holders_[state->buffer()] = aliased ? Holder::kOtherPlan : Holder::kExecutor;
+    if (aliased) {
+      buffer = aliases.at(state->buffer());
     } else {
       LOCKSTEP_ASSIGN_OR_RETURN(buffer, allocator.Allocate(ShardOf(*state, place).bytes));
     }
@@ -72,11 +73,22 @@ void Executor::FindWaits() {
     waits_.push_back(waits ? std::optional(collectives - needed) : std::nullopt);
     collectives += IsCollective(*command) ? 1 : 0;
   }
+
+  // Those counts hold only for commands that run in a straight line, so no collective may be under
+  // way where a loop that holds one jumps.
+  const auto& commands = *program_.commands();
+  for (uint32_t first = 0; device_.asynchronous() && first < commands.size(); ++first) {
+    if (!commands.Get(first)->action_as_Repeat()) continue;
+    const uint32_t end = EndOfRepeat(program_, first);
+    for (uint32_t at = first; at < end; ++at) {
+      if (IsCollective(*commands.Get(at))) waits_[first] = waits_[end] = 0;
+    }
+  }
 }
 
 Executor::~Executor() {
   for (size_t i = 0; i < buffers_.size(); ++i) {
-    if (holders_[i] != Holder::kLender) allocator_.Free(buffers_[i]);
+    if (holders_[i] != Holder::kOtherPlan) allocator_.Free(buffers_[i]);
   }
   allocator_.Free(device_faults_);
 }
@@ -183,6 +195,7 @@ absl::Status Executor::RunTimed(uint32_t index) {
 
 absl::Status Executor::RunCommands(const std::atomic<bool>* interrupt) {
   if (profile_) profile_->BeginStep(instructions_.size());
+  loops_.clear();
   for (next_ = 0; next_ < instructions_.size();) {
     if (interrupt != nullptr && !committed_ && *interrupt)
       return absl::CancelledError("stopped by Ctrl-C");
@@ -302,20 +315,25 @@ absl::Status Executor::Run(const plan::Commit* commit) {
 }
 
 absl::Status Executor::Run(const plan::Repeat* repeat) {
-  repeat_ = next_ - 1;
-  repeated_rows_ = 0;
   LOCKSTEP_ASSIGN_OR_RETURN(const bool entered, sizes_.EnterRepeat(*repeat, 0));
-  if (entered) return absl::OkStatus();
-  while (!std::holds_alternative<const plan::EndRepeat*>(instructions_[next_])) ++next_;
-  ++next_;
+  if (entered) {
+    loops_.push_back({.repeat = next_ - 1, .rows_done = 0});
+  } else {
+    next_ = EndOfRepeat(program_, next_ - 1) + 1;
+  }
   return absl::OkStatus();
 }
 
 absl::Status Executor::Run(const plan::EndRepeat* end) {
-  const plan::Repeat& repeat = *std::get<const plan::Repeat*>(instructions_[repeat_]);
-  repeated_rows_ += sizes_[repeat.step()];
-  LOCKSTEP_ASSIGN_OR_RETURN(const bool again, sizes_.EnterRepeat(repeat, repeated_rows_));
-  if (again) next_ = repeat_ + 1;
+  OpenLoop& loop = loops_.back();
+  const plan::Repeat& repeat = *std::get<const plan::Repeat*>(instructions_[loop.repeat]);
+  loop.rows_done += sizes_[repeat.step()];
+  LOCKSTEP_ASSIGN_OR_RETURN(const bool more, sizes_.EnterRepeat(repeat, loop.rows_done));
+  if (more) {
+    next_ = loop.repeat + 1;
+  } else {
+    loops_.pop_back();
+  }
   return absl::OkStatus();
 }
 

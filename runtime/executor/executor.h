@@ -21,8 +21,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "runtime/collectives/communicator.h"
-#include "runtime/device/device.h"
+#include "runtime/distributed/collectives/communicator.h"
+#include "runtime/backends/common/device.h"
 #include "runtime/executor/batch.h"
 #include "runtime/executor/faults.h"
 #include "runtime/executor/input_stage.h"
@@ -36,11 +36,11 @@ namespace lockstep::runtime {
 class Executor {
  public:
   // Loads the kernels and allocates the states, for the caller to fill. All arguments must outlive
-  // the executor, and so must the memory that `loans` gives some of its buffers. Only one executor
+  // the executor, and so must the memory that `aliases` gives some of its buffers. Only one executor
   // of a device `stages` its inputs.
   static absl::StatusOr<std::unique_ptr<Executor>> Create(
       const plan::Program& program, Device& device, BinAllocator& allocator,
-      Communicator& communicator, RankPlace place, const std::map<uint32_t, Allocation>& loans,
+      Communicator& communicator, RankPlace place, const std::map<uint32_t, Allocation>& aliases,
       bool stages);
 
   Executor(const Executor&) = delete;
@@ -126,7 +126,7 @@ class Executor {
   Sizes sizes_;
   RowRange rows_;
   std::vector<Allocation> buffers_;
-  enum class Holder : uint8_t { kStep, kExecutor, kLender };
+  enum class Holder : uint8_t { kStep, kExecutor, kOtherPlan };
   std::vector<Holder> holders_;  // of each buffer
   // For each command, how many collectives have come since the last that shares a buffer with it.
   std::vector<std::optional<int32_t>> waits_;
@@ -139,8 +139,11 @@ class Executor {
   bool committed_ = false;
   std::optional<Profile> profile_;
   uint32_t next_ = 0;          // the instruction after the one that is running
-  uint32_t repeat_ = 0;        // the Repeat that was last entered
-  int64_t repeated_rows_ = 0;  // how far it has got
+  struct OpenLoop {
+    uint32_t repeat;  // its first command
+    int64_t rows_done;
+  };
+  std::vector<OpenLoop> loops_;  // the innermost last
 
   // Kept from command to command for their capacity.
   std::vector<void*> launch_buffers_;

@@ -8,7 +8,7 @@
 
 #include <functional>
 #include <vector>
-#include "runtime/device/device.h"
+#include "runtime/backends/common/device.h"
 #include "runtime/executor/batch.h"
 #include "runtime/memory/bin_allocator.h"
 

@@ -11,7 +11,7 @@
 #include <span>
 
 #include "absl/status/status.h"
-#include "runtime/device/device.h"
+#include "runtime/backends/common/device.h"
 #include "runtime/executor/sizes.h"
 #include "runtime/memory/bin_allocator.h"
 

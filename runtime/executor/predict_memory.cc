@@ -5,6 +5,7 @@
 #include "runtime/executor/faults.h"
 #include "runtime/executor/input_stage.h"
 #include "runtime/executor/library_command.h"
+#include "runtime/plan/effects.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -24,26 +25,7 @@ class Rehearsal {
     LOCKSTEP_RETURN_IF_ERROR(sizes_.Bind(question_.symbols, question_.rows));
     LOCKSTEP_RETURN_IF_ERROR(Start());
     forecast_.timeline = {{0, now_}};
-    int64_t repeated_rows = 0;
-    uint32_t repeat = 0;
-    const auto& commands = *program_.commands();
-    for (; at_ < commands.size(); ++at_) {
-      const plan::Command& command = *commands.Get(at_);
-      if (!command.action_as_Repeat() && !command.action_as_EndRepeat()) {
-        LOCKSTEP_RETURN_IF_ERROR(Follow(command));
-        continue;
-      }
-      if (command.action_as_Repeat()) repeat = at_;
-      const plan::Repeat& loop = *commands.Get(repeat)->action_as_Repeat();
-      // After two whole rounds, only the last can differ.
-      const int64_t step = sizes_[loop.step()];
-      repeated_rows = at_ == repeat ? 0 : repeated_rows + step;
-      if (step > 0 && repeated_rows > step)
-        repeated_rows = std::max(repeated_rows, (sizes_[loop.rows()] - 1) / step * step);
-      LOCKSTEP_ASSIGN_OR_RETURN(const bool again, sizes_.EnterRepeat(loop, repeated_rows));
-      if (again) at_ = repeat;
-      while (!again && !commands.Get(at_)->action_as_EndRepeat()) ++at_;
-    }
+    LOCKSTEP_RETURN_IF_ERROR(FollowRange(0, program_.commands()->size()));
     forecast_.stats = allocator_.stats();
     return forecast_;
   }
@@ -102,6 +84,32 @@ class Rehearsal {
     }
     for (const plan::Input* input : *program_.inputs())
       LOCKSTEP_RETURN_IF_ERROR(Allocate(input->buffer()));
+    return absl::OkStatus();
+  }
+
+  absl::Status FollowRange(uint32_t first, uint32_t end) {
+    for (at_ = first; at_ < end; ++at_) {
+      const plan::Command& command = *program_.commands()->Get(at_);
+      const plan::Repeat* loop = command.action_as_Repeat();
+      LOCKSTEP_RETURN_IF_ERROR(loop != nullptr ? FollowLoop(*loop) : Follow(command));
+    }
+    return absl::OkStatus();
+  }
+
+  // Ends at the loop's last command.
+  absl::Status FollowLoop(const plan::Repeat& loop) {
+    const uint32_t first = at_ + 1;
+    const uint32_t end = EndOfRepeat(program_, at_);
+    for (int64_t done = 0;;) {
+      LOCKSTEP_ASSIGN_OR_RETURN(const bool more, sizes_.EnterRepeat(loop, done));
+      if (!more) break;
+      LOCKSTEP_RETURN_IF_ERROR(FollowRange(first, end));
+      // After two whole rounds, only the last can differ.
+      const int64_t step = sizes_[loop.step()];
+      done += step;
+      if (step > 0 && done > step) done = std::max(done, (sizes_[loop.rows()] - 1) / step * step);
+    }
+    at_ = end;
     return absl::OkStatus();
   }
 

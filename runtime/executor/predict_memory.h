@@ -7,7 +7,7 @@
 #include <array>
 #include <span>
 #include <vector>
-#include "runtime/device/device.h"
+#include "runtime/backends/common/device.h"
 #include "runtime/executor/sizes.h"
 #include "runtime/memory/bin_allocator.h"
 

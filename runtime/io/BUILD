@@ -56,7 +56,7 @@ cc_library(
         "//runtime/base:text",
         "//runtime/plan:dtype",
         "//third_party:abseil",
-        "//third_party:json",
+        "//runtime/base:json",
         "//third_party:zip",
     ],
 )
@@ -71,7 +71,7 @@ cc_library(
         "//runtime/base:status",
         "//runtime/base:text",
         "//third_party:abseil",
-        "//third_party:json",
+        "//runtime/base:json",
     ],
 )
 

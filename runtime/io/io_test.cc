@@ -8,6 +8,7 @@
 #include "runtime/io/files.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/testing/helpers.h"
+#include "runtime/base/json.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -32,9 +33,9 @@ TEST(AtomicFile, AppearsWholeOrNotAtAll) {
 
 TEST(Text, StaysText) {
   EXPECT_EQ(Printable("a\x1b[2J\né\xc2\x9b\xff"), "a[2Jé\ufffd");
-  EXPECT_EQ(JsonString("\"\\\né"), R"("\"\\\u000aé")");
-  EXPECT_EQ(JsonNumber(0.1), "0.1");
-  EXPECT_EQ(JsonNumber(NAN), R"("NaN")");
+  EXPECT_EQ(JsonText("\"\\\né\xff"), R"("\"\\\né)" "\ufffd\"");
+  EXPECT_EQ(JsonText(JsonNumber(0.1)), "0.1");
+  EXPECT_EQ(JsonText(JsonNumber(NAN)), R"("NaN")");
   EXPECT_EQ(FormatCount(-123456), "-123,456");
 }
 

@@ -13,6 +13,7 @@
 #include "runtime/io/convert.h"
 #include "runtime/io/npz.h"
 #include "runtime/plan/dtype.h"
+#include "runtime/base/json.h"
 
 // The format: the header's length as a uint64, the header as JSON, then the tensors' bytes. The
 // header maps each name to {"dtype", "shape", "data_offsets": [begin, end]}.
@@ -149,7 +150,8 @@ absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(const std::filesyste
                                                             std::vector<Entry> entries) {
   Sort(entries);
   // transformers refuses weights that do not say whose layout they are in.
-  std::string header = absl::StrCat("{\"", kMetadataKey, R"(":{"format":"pt"})");
+  OrderedJson::object_t fields = {{std::string(kMetadataKey), {{"format", "pt"}}}};
+  fields.reserve(entries.size() + 1);
   std::set<std::string_view> names = {kMetadataKey};
   int64_t offset = 0;
   for (const Entry& entry : entries) {
@@ -158,12 +160,11 @@ absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(const std::filesyste
       return Invalid("cannot write ", path.string(), ": tensor ", Quoted(entry.name),
                      bytes ? " would appear twice" : " has an impossible shape");
     }
-    absl::StrAppend(&header, ",", JsonString(entry.name), R"(:{"dtype":")", CodeOf(entry.dtype),
-                    R"(","shape":[)", absl::StrJoin(entry.shape, ","), R"(],"data_offsets":[)",
-                    offset, ",", offset + *bytes, "]}");
+    // The name is known to be new, so no search for it is needed.
+    fields.emplace_back(entry.name, OrderedJson{{"dtype", CodeOf(entry.dtype)}, {"shape", entry.shape}, {"data_offsets", {offset, offset + *bytes}}});
     offset += *bytes;
   }
-  header += '}';
+  std::string header = JsonText(std::move(fields));
   header.resize((header.size() + 7) / 8 * 8, ' ');
 
   LOCKSTEP_ASSIGN_OR_RETURN(AtomicFile file, AtomicFile::Create(path));

@@ -19,4 +19,13 @@ std::set<uint32_t> WrittenBuffers(const plan::Program& program) {
   return written;
 }
 
+uint32_t EndOfRepeat(const plan::Program& program, uint32_t repeat) {
+  int depth = 0;
+  for (uint32_t at = repeat;; ++at) {
+    const plan::Action action = program.commands()->Get(at)->action_type();
+    if (action == plan::Action::Repeat) ++depth;
+    if (action == plan::Action::EndRepeat && --depth == 0) return at;
+  }
+}
+
 }  // namespace lockstep::runtime

@@ -14,6 +14,9 @@ namespace lockstep::runtime {
 // by a kernel that has the buffer both as an operand and as a result.
 std::set<uint32_t> WrittenBuffers(const plan::Program& program);
 
+// The number of the EndRepeat that belongs to the Repeat with this number.
+uint32_t EndOfRepeat(const plan::Program& program, uint32_t repeat);
+
 }  // namespace lockstep::runtime
 
 #endif  // RUNTIME_PLAN_EFFECTS_H_

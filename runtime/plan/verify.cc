@@ -42,7 +42,7 @@ class Verifier {
     }
     if (!error_.ok()) return error_;
     if (!committed_) return Invalid("it has no Commit");
-    if (before_repeat_) return Invalid("a Repeat has no end");
+    if (!before_repeats_.empty()) return Invalid("a Repeat has no end");
     if (program_.training() &&
         (program_.outputs()->empty() || !IsScalar(program_, *program_.outputs()->Get(0)))) {
       return Invalid("it trains, but its first output is not a scalar loss");
@@ -187,9 +187,7 @@ class Verifier {
   }
 
   void Verify(const plan::Command& command) {
-    Expect(!before_repeat_ ||
-               !(IsCollective(command) || command.action_as_Commit() || command.action_as_Repeat()),
-           "it cannot be repeated");
+    Expect(before_repeats_.empty() || !command.action_as_Commit(), "it cannot be repeated");
     switch (command.action_type()) {
       case plan::Action::Allocate:
         return Claim(command.action_as_Allocate()->buffer(), Role::kLive);
@@ -226,8 +224,8 @@ class Verifier {
       case plan::Action::Repeat:
         return Verify(*command.action_as_Repeat());
       case plan::Action::EndRepeat:
-        Expect(before_repeat_ == buffers_, "it ends no Repeat that frees what it allocates");
-        before_repeat_.reset();
+        Expect(!before_repeats_.empty() && before_repeats_.back() == buffers_, "it ends no Repeat that frees what it allocates");
+        if (!before_repeats_.empty()) before_repeats_.pop_back();
         return;
       case plan::Action::NONE:
         break;
@@ -375,7 +373,8 @@ class Verifier {
     Size(repeat.step());
     Set(repeat.offset());
     Set(repeat.count());
-    before_repeat_ = buffers_;
+    Expect(before_repeats_.size() < kDeepestRepeat, "it is nested too deeply");
+    if (before_repeats_.size() < kDeepestRepeat) before_repeats_.push_back(buffers_);
   }
 
   void Verify(const plan::Assign& assign) {
@@ -393,7 +392,8 @@ class Verifier {
   std::set<std::string_view> weight_names_;
   std::set<std::string_view> output_names_;
   bool committed_ = false;
-  std::optional<std::vector<Role>> before_repeat_;  // `buffers_` at the Repeat that is open
+  static constexpr size_t kDeepestRepeat = 16;
+  std::vector<std::vector<Role>> before_repeats_;  // `buffers_` at each Repeat that is open
 
   std::string_view part_ = "target";
   uint32_t index_ = 0;

@@ -1,27 +1,27 @@
 package(default_visibility = ["//runtime:users"])
 
 cc_library(
-    name = "layout",
+    name = "device_assignment",
     srcs = [
         "cores.cc",
-        "layout.cc",
+        "device_assignment.cc",
     ],
     hdrs = [
         "cores.h",
-        "layout.h",
+        "device_assignment.h",
     ],
     deps = [
         "//runtime/base:hash",
         "//runtime/base:status",
         "//runtime/base:text",
-        "//runtime/collectives:communicator",
-        "//runtime/collectives:shared_memory",
-        "//runtime/cpu:cpu_device",
-        "//runtime/cuda:backend",
-        "//runtime/cuda:workspace",
-        "//runtime/device",
+        "//runtime/distributed/collectives:communicator",
+        "//runtime/distributed/collectives:shared_memory",
+        "//runtime/backends/cpu:cpu_device",
+        "//runtime/backends/cuda:backend",
+        "//runtime/backends/cuda:workspace",
+        "//runtime/backends/common:device",
         "//runtime/executor:sizes",
-        "//runtime/job",
+        "//runtime/distributed/job",
     ],
 )
 
@@ -44,7 +44,7 @@ cc_library(
         "weights.h",
     ],
     deps = [
-        ":layout",
+        ":device_assignment",
         "//runtime/base:hash",
         "//runtime/base:status",
         "//runtime/base:text",
@@ -54,7 +54,7 @@ cc_library(
         "//runtime/io:files",
         "//runtime/io:safetensors",
         "//runtime/io:tensor",
-        "//runtime/job",
+        "//runtime/distributed/job",
         "//runtime/memory:bin_allocator",
         "//runtime/plan:access",
         "//runtime/plan:dtype",
@@ -81,7 +81,7 @@ cc_test(
     size = "small",
     srcs = ["job_session_test.cc"],
     deps = [
-        ":layout",
+        ":device_assignment",
         ":session",
         "//runtime/testing:helpers",
         "//runtime/testing:jobs",

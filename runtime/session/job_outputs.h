@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "runtime/io/tensor.h"
-#include "runtime/job/job.h"
+#include "runtime/distributed/job/job.h"
 #include "runtime/plan/plan_generated.h"
 
 namespace lockstep::runtime {

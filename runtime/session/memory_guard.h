@@ -11,7 +11,7 @@
 #include <span>
 #include <vector>
 #include "runtime/executor/batch.h"
-#include "runtime/session/layout.h"
+#include "runtime/session/device_assignment.h"
 
 namespace lockstep::runtime {
 
@@ -28,7 +28,7 @@ class MemoryGuard {
 
   // The error says what the batch needs, and how many rows would fit.
   absl::Status Check(const plan::Program& program, const BoundBatch& batch,
-                     const std::optional<BatchPart>& part, const Layout& layout,
+                     const std::optional<BatchPart>& part, const DeviceAssignment& assignment,
                      std::span<const Rank> ranks);
 
  private:

@@ -22,43 +22,43 @@ absl::Status CheckPart(const plan::State& state, int64_t offset, int64_t bytes) 
   return Invalid(bytes, " bytes at offset ", offset, " do not lie inside the state");
 }
 
-absl::Status CheckLoan(const plan::State& wanted, const plan::State& lent) {
+absl::Status CheckAlias(const plan::State& wanted, const plan::State& owned) {
   const std::string name = Quoted(TextOf(wanted.names()->Get(0)));
-  if (lent.dtype() != wanted.dtype() ||
-      !std::ranges::equal(SpanOf(lent.shape()), SpanOf(wanted.shape())))
+  if (owned.dtype() != wanted.dtype() ||
+      !std::ranges::equal(SpanOf(owned.shape()), SpanOf(wanted.shape())))
     return Invalid("its weight ", name, " has another shape or type than in the training plan");
-  if (lent.sharded() == wanted.sharded()) return absl::OkStatus();
+  if (owned.sharded() == wanted.sharded()) return absl::OkStatus();
   return Invalid(
       "the two plans must shard their weights alike; compile both with --zero 3, or neither");
 }
 
 }  // namespace
 
-absl::StatusOr<Loans> LoansByName(const plan::Program& borrower, const plan::Program& lender) {
-  const std::set<uint32_t> written = WrittenBuffers(lender);
-  absl::flat_hash_map<std::string_view, const plan::State*> lent;
-  for (const plan::State* state : *lender.states()) {
+absl::StatusOr<StateAliases> AliasesByName(const plan::Program& later, const plan::Program& owner) {
+  const std::set<uint32_t> written = WrittenBuffers(owner);
+  absl::flat_hash_map<std::string_view, const plan::State*> owned;
+  for (const plan::State* state : *owner.states()) {
     const bool variable =
         state->kind() == plan::StateKind::Constant && written.contains(state->buffer());
     if (!IsWeight(*state) && !variable) continue;
-    for (const flatbuffers::String* name : *state->names()) lent[TextOf(name)] = state;
+    for (const flatbuffers::String* name : *state->names()) owned[TextOf(name)] = state;
   }
-  Loans loans;
-  for (const plan::State* state : *borrower.states()) {
+  StateAliases aliases;
+  for (const plan::State* state : *later.states()) {
     if (!IsWeight(*state) && state->kind() != plan::StateKind::Constant) continue;
     for (const flatbuffers::String* name : *state->names()) {
-      const auto found = lent.find(TextOf(name));
-      if (found == lent.end()) continue;
-      if (loans.emplace(state, found->second).first->second != found->second)
+      const auto found = owned.find(TextOf(name));
+      if (found == owned.end()) continue;
+      if (aliases.emplace(state, found->second).first->second != found->second)
         return Invalid("it ties ", QuotedList(TextsOf(state->names())),
                        ", which the training plan keeps apart");
     }
-    if (IsWeight(*state) && !loans.contains(state)) {
+    if (IsWeight(*state) && !aliases.contains(state)) {
       return Invalid("its weight ", Quoted(TextOf(state->names()->Get(0))),
                      " is not in the training plan");
     }
   }
-  return loans;
+  return aliases;
 }
 
 struct Session::Rank {
@@ -99,9 +99,9 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Plan& plan, Sessi
 }
 
 Session::Session(const SessionOptions& options)
-    : layout_(options.layout),
-      ranks_(layout_.ranks()),
-      threads_(std::make_unique<RankThreads>(layout_.ranks(), layout_.ranks_have_own_cores())) {
+    : assignment_(options.assignment),
+      ranks_(assignment_.ranks()),
+      threads_(std::make_unique<RankThreads>(assignment_.ranks(), assignment_.ranks_have_own_cores())) {
   if (options.memory_limit) guard_.emplace(*options.memory_limit);
 }
 
@@ -109,42 +109,42 @@ Session::~Session() = default;
 
 absl::Status Session::OpenRanks(const SessionOptions& options) {
   std::vector<Device*> devices;
-  for (int index = 0; index < layout_.ranks(); ++index) {
-    LOCKSTEP_ASSIGN_OR_RETURN(ranks_[index].device, layout_.OpenDevice(index));
+  for (int index = 0; index < assignment_.ranks(); ++index) {
+    LOCKSTEP_ASSIGN_OR_RETURN(ranks_[index].device, assignment_.OpenDevice(index));
     devices.push_back(ranks_[index].device.get());
   }
-  LOCKSTEP_ASSIGN_OR_RETURN(group_, layout_.Connect(devices, options.job, options.timeout));
-  for (int index = 0; index < layout_.ranks(); ++index) {
+  LOCKSTEP_ASSIGN_OR_RETURN(group_, assignment_.Connect(devices, options.job, options.timeout));
+  for (int index = 0; index < assignment_.ranks(); ++index) {
     Rank& rank = ranks_[index];
     rank.allocator = std::make_unique<BinAllocator>(rank.device->regions(), options.memory_limit);
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<PlanId> Session::Add(const Plan& plan, const Loans& loans, int64_t seed) {
-  if (plan.program().target()->backend() != layout_.backend())
+absl::StatusOr<PlanId> Session::Add(const Plan& plan, const StateAliases& aliases, int64_t seed) {
+  if (plan.program().target()->backend() != assignment_.backend())
     return Invalid("it was compiled for another target");
-  for (const auto& [wanted, lent] : loans) LOCKSTEP_RETURN_IF_ERROR(CheckLoan(*wanted, *lent));
+  for (const auto& [wanted, owned] : aliases) LOCKSTEP_RETURN_IF_ERROR(CheckAlias(*wanted, *owned));
   const PlanId id = plans_.size();
-  absl::Status status = CatchExceptions([&] { return Load(plan, loans, seed); });
+  absl::Status status = CatchExceptions([&] { return Load(plan, aliases, seed); });
   if (status.ok()) return id;
   for (Rank& rank : ranks_) rank.executors.resize(id);
   plans_.resize(id);
   return status;
 }
 
-absl::Status Session::Load(const Plan& plan, const Loans& loans, int64_t seed) {
+absl::Status Session::Load(const Plan& plan, const StateAliases& aliases, int64_t seed) {
   const plan::Program& program = plan.program();
-  for (int index = 0; index < layout_.ranks(); ++index) {
+  for (int index = 0; index < assignment_.ranks(); ++index) {
     Rank& rank = ranks_[index];
-    std::map<uint32_t, Allocation> lent;
-    for (const auto& [wanted, state] : loans) lent[wanted->buffer()] = BufferOf(index, *state);
+    std::map<uint32_t, Allocation> owned;
+    for (const auto& [wanted, state] : aliases) owned[wanted->buffer()] = BufferOf(index, *state);
     auto executor =
         Executor::Create(program, *rank.device, *rank.allocator, group_->communicator(index),
-                         layout_.PlaceOf(index), lent, plans_.empty());
+                         assignment_.PlaceOf(index), owned, plans_.empty());
     if (absl::IsResourceExhausted(executor.status()))
       return WithContext(
-          "the weights and the optimiser's state do not fit on " + layout_.DeviceName(index),
+          "the weights and the optimiser's state do not fit on " + assignment_.DeviceName(index),
           executor.status());
     LOCKSTEP_RETURN_IF_ERROR(executor.status());
     rank.executors.push_back(*std::move(executor));
@@ -155,7 +155,7 @@ absl::Status Session::Load(const Plan& plan, const Loans& loans, int64_t seed) {
   }
   plans_.push_back(
       {&program, std::make_unique<BoundBatch>(program), std::make_unique<BoundBatch>(program)});
-  LOCKSTEP_RETURN_IF_ERROR(SetInitialValues(plan, loans, seed));
+  LOCKSTEP_RETURN_IF_ERROR(SetInitialValues(plan, aliases, seed));
   for (const Rank& rank : ranks_) LOCKSTEP_RETURN_IF_ERROR(rank.device->Synchronize());
   return absl::OkStatus();
 }
@@ -164,10 +164,10 @@ const Allocation& Session::BufferOf(int rank, const plan::State& state) const {
   return ranks_[rank].executor(owners_.at(&state)).buffer(state.buffer());
 }
 
-absl::Status Session::SetInitialValues(const Plan& plan, const Loans& loans, int64_t seed) {
+absl::Status Session::SetInitialValues(const Plan& plan, const StateAliases& aliases, int64_t seed) {
   std::vector<const plan::State*> states(plan.program().states()->begin(),
                                          plan.program().states()->end());
-  std::erase_if(states, [&](const plan::State* state) { return loans.contains(state); });
+  std::erase_if(states, [&](const plan::State* state) { return aliases.contains(state); });
   // Each rank touches its own memory first, so the pages lie near its cores.
   LOCKSTEP_RETURN_IF_ERROR(threads_->Run([&](int index) {
     for (const plan::State* state : states) {
@@ -202,21 +202,21 @@ absl::Status Session::ResetState(const plan::State& state) {
 
 absl::StatusOr<std::vector<RowRange>> Session::Divide(int64_t rows,
                                                       const std::optional<BatchPart>& part) const {
-  if (part) return layout_.SplitOwn(part->own);
-  return layout_.Split(rows);
+  if (part) return assignment_.SplitOwn(part->own);
+  return assignment_.Split(rows);
 }
 
 absl::Status Session::CheckFits(const StepOptions& options) {
   const BoundBatch& batch = *plans_[options.plan].batch;
   std::vector<MemoryGuard::Rank> ranks;
-  for (int index = 0; index < layout_.ranks(); ++index) {
+  for (int index = 0; index < assignment_.ranks(); ++index) {
     const Rank& rank = ranks_[index];
     const bool main = options.plan == kMainPlan;
     const int64_t staging = rank.executor(kMainPlan).staging_bytes();
     ranks.push_back({rank.device.get(), rank.allocator->stats().in_use - (main ? staging : 0),
                      main ? std::optional(staging) : std::nullopt});
   }
-  return guard_->Check(program(options.plan), batch, options.part, layout_, ranks);
+  return guard_->Check(program(options.plan), batch, options.part, assignment_, ranks);
 }
 
 absl::Status Session::CheckStatesIntact() const {
@@ -239,7 +239,7 @@ absl::Status Session::Step(const TensorMap& batch, const StepOptions& options) {
   // Whatever is wrong with the next batch is for its own step to say.
   const bool ahead = options.next != nullptr && !options.part &&
                      loaded.next->Bind(*options.next).ok() && !loaded.next->converted();
-  const std::vector<RowRange> next_ranges = ahead ? layout_.Split(loaded.next->rows()) : ranges;
+  const std::vector<RowRange> next_ranges = ahead ? assignment_.Split(loaded.next->rows()) : ranges;
 
   absl::Status status = threads_->Run([&](int rank) {
     const RankBatch next{*loaded.next, next_ranges[rank]};
@@ -280,8 +280,8 @@ absl::StatusOr<Tensor> Session::ReadOutput(const plan::Output& output) {
 }
 
 Shard Session::HeldBy(int process, const plan::State& state) const {
-  const std::vector<int>& counts = layout_.ranks_by_process();
-  const int ranks = layout_.PlaceOf(0).ranks;
+  const std::vector<int>& counts = assignment_.ranks_by_process();
+  const int ranks = assignment_.PlaceOf(0).ranks;
   const int start = std::reduce(counts.begin(), counts.begin() + process);
   const Shard first = ShardOf(state, {start, ranks});
   const Shard last = ShardOf(state, {start + counts[process] - 1, ranks});
@@ -291,8 +291,8 @@ Shard Session::HeldBy(int process, const plan::State& state) const {
 absl::Status Session::ReadState(const plan::State& state, int64_t offset,
                                 std::span<std::byte> bytes) {
   LOCKSTEP_RETURN_IF_ERROR(CheckPart(state, offset, std::ssize(bytes)));
-  for (int index = 0; index < layout_.ranks(); ++index) {
-    const Shard shard = ShardOf(state, layout_.PlaceOf(index));
+  for (int index = 0; index < assignment_.ranks(); ++index) {
+    const Shard shard = ShardOf(state, assignment_.PlaceOf(index));
     const Shard part = Overlap(shard, {offset, std::ssize(bytes)});
     if (part.bytes == 0 || part.offset != offset) continue;
     const Rank& rank = ranks_[index];
@@ -311,7 +311,7 @@ absl::Status Session::WriteState(const plan::State& state, int64_t offset,
   LOCKSTEP_RETURN_IF_ERROR(CheckPart(state, offset, std::ssize(bytes)));
   set_by_hand_.insert(&state);
   return threads_->Run([&](int index) {
-    const Shard shard = ShardOf(state, layout_.PlaceOf(index));
+    const Shard shard = ShardOf(state, assignment_.PlaceOf(index));
     const Shard part = Overlap(shard, {offset, std::ssize(bytes)});
     if (part.bytes == 0) return absl::OkStatus();
     const Rank& rank = ranks_[index];

@@ -1,5 +1,5 @@
 // Plans loaded on their devices: what a command or a language binding drives, one step at a time.
-// Plans after the first share its allocators, and may borrow the states of earlier ones.
+// Plans after the first share its allocators, and may alias the states of earlier ones.
 //
 // Every rank holds the same states, or its run of those that are sharded. A step that fails before
 // its Commit leaves them as they were, and the session can take another batch. One thread at a time
@@ -27,11 +27,11 @@
 #include "runtime/executor/batch.h"
 #include "runtime/executor/profile.h"
 #include "runtime/io/tensor.h"
-#include "runtime/job/job.h"
+#include "runtime/distributed/job/job.h"
 #include "runtime/memory/bin_allocator.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/plan_file.h"
-#include "runtime/session/layout.h"
+#include "runtime/session/device_assignment.h"
 #include "runtime/session/memory_guard.h"
 
 namespace lockstep::runtime {
@@ -39,11 +39,11 @@ namespace lockstep::runtime {
 class RankThreads;
 
 struct SessionOptions {
-  Layout layout;
+  DeviceAssignment assignment;
   int64_t seed = 0;
   std::optional<int64_t> memory_limit;  // bytes on each device
-  Job* job = nullptr;                   // the one that made the layout, if any
-  Seconds timeout{600};                 // for a collective among GPUs
+  Job* job = nullptr;                   // the one that made the assignment, if any
+  Seconds timeout = kDefaultTimeout;                 // for a collective among GPUs
 
   bool profile = false;  // of the main plan
 };
@@ -53,11 +53,11 @@ using PlanId = size_t;
 inline constexpr PlanId kMainPlan = 0;
 
 // For states of a new plan, the states of earlier ones whose memory they use.
-using Loans = std::map<const plan::State*, const plan::State*>;
+using StateAliases = std::map<const plan::State*, const plan::State*>;
 
-// By name: each weight of `borrower`, and each non-persistent buffer or tensor attribute that the
-// steps of `lender` write. It keeps its other constants.
-absl::StatusOr<Loans> LoansByName(const plan::Program& borrower, const plan::Program& lender);
+// By name: each weight of `later`, and each non-persistent buffer or tensor attribute that the
+// steps of `owner` write. It keeps its other constants.
+absl::StatusOr<StateAliases> AliasesByName(const plan::Program& later, const plan::Program& owner);
 
 struct StepOptions {
   // The tensors are only these rows, which this process's ranks divide.
@@ -80,12 +80,12 @@ class Session {
   ~Session();
 
   // The plan must outlive the session, even if this fails. The session then stays as it was.
-  absl::StatusOr<PlanId> Add(const Plan& plan, const Loans& loans, int64_t seed);
+  absl::StatusOr<PlanId> Add(const Plan& plan, const StateAliases& aliases, int64_t seed);
 
   [[nodiscard]] const plan::Program& program(PlanId id = kMainPlan) const {
     return *plans_[id].program;
   }
-  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] const DeviceAssignment& assignment() const { return assignment_; }
 
   // Checks the batch, gives each rank its rows, and runs the program. Under a memory limit, a batch
   // that cannot fit is refused first.
@@ -132,14 +132,14 @@ class Session {
 
   explicit Session(const SessionOptions& options);
   absl::Status OpenRanks(const SessionOptions& options);
-  absl::Status Load(const Plan& plan, const Loans& loans, int64_t seed);
-  absl::Status SetInitialValues(const Plan& plan, const Loans& loans, int64_t seed);
+  absl::Status Load(const Plan& plan, const StateAliases& aliases, int64_t seed);
+  absl::Status SetInitialValues(const Plan& plan, const StateAliases& aliases, int64_t seed);
   [[nodiscard]] const Allocation& BufferOf(int rank, const plan::State& state) const;
   absl::StatusOr<std::vector<RowRange>> Divide(int64_t rows,
                                                const std::optional<BatchPart>& part) const;
   absl::Status CheckFits(const StepOptions& options);
 
-  const Layout layout_;
+  const DeviceAssignment assignment_;
   std::vector<Loaded> plans_;
   absl::flat_hash_map<const plan::State*, PlanId> owners_;
   absl::flat_hash_map<const plan::State*, std::span<const std::byte>> initial_values_;

@@ -17,26 +17,26 @@ constexpr std::string_view kThree = "cpu:0,cpu:1,cpu:2";
 
 std::vector<int64_t> Counts(std::string_view devices, std::string_view split, int64_t rows) {
   std::vector<int64_t> counts;
-  for (const RowRange& range : Layout::Parse(devices, split)->Split(rows)) {
+  for (const RowRange& range : DeviceAssignment::Parse(devices, split)->Split(rows)) {
     counts.push_back(range.count);
   }
   return counts;
 }
 
-TEST(Layout, SplitsByLargestRemainders) {
+TEST(DeviceAssignment, SplitsByLargestRemainders) {
   EXPECT_THAT(Counts(kThree, "", 8), ElementsAre(3, 3, 2));
   EXPECT_THAT(Counts(kThree, "0,1,3", 7), ElementsAre(0, 2, 5));
   EXPECT_THAT(Counts(kThree, "0,1,3", 1), ElementsAre(0, 0, 1));
 }
 
-TEST(Layout, RefusesNonsense) {
-  EXPECT_ERROR(Layout::Parse("cuda:1", ""), "cannot use cuda:1: ");
-  EXPECT_ERROR(Layout::Parse("cpu:0,cpu:0", ""), "listed twice");
-  EXPECT_ERROR(Layout::Parse("cpu:0,", ""), "'' is not a device");
-  EXPECT_ERROR(Layout::Parse("cpu:-1", ""), "is not a device");
-  EXPECT_ERROR(Layout::Parse(kThree, "1,2"), "2 shares for 3 devices");
-  EXPECT_ERROR(Layout::Parse(kThree, "1,0.5,1"), "'0.5' is not a share");
-  EXPECT_ERROR(Layout::Parse(kThree, "0,0,0"), "every share");
+TEST(DeviceAssignment, RefusesNonsense) {
+  EXPECT_ERROR(DeviceAssignment::Parse("cuda:1", ""), "cannot use cuda:1: ");
+  EXPECT_ERROR(DeviceAssignment::Parse("cpu:0,cpu:0", ""), "listed twice");
+  EXPECT_ERROR(DeviceAssignment::Parse("cpu:0,", ""), "'' is not a device");
+  EXPECT_ERROR(DeviceAssignment::Parse("cpu:-1", ""), "is not a device");
+  EXPECT_ERROR(DeviceAssignment::Parse(kThree, "1,2"), "2 shares for 3 devices");
+  EXPECT_ERROR(DeviceAssignment::Parse(kThree, "1,0.5,1"), "'0.5' is not a share");
+  EXPECT_ERROR(DeviceAssignment::Parse(kThree, "0,0,0"), "every share");
 }
 
 class SessionTest : public testing::Test {
@@ -45,7 +45,7 @@ class SessionTest : public testing::Test {
                     std::string_view split = "", std::optional<int64_t> limit = std::nullopt) {
     session_ = nullptr;
     plan_ = std::make_unique<Plan>(test.WriteAndLoad(TestPath("model.plan")).value());
-    auto session = Session::Create(*plan_, {*Layout::Parse(devices, split), /*seed=*/42, limit});
+    auto session = Session::Create(*plan_, {*DeviceAssignment::Parse(devices, split), /*seed=*/42, limit});
     if (session.ok()) session_.swap(*session);
     return session.status();
   }
@@ -181,11 +181,11 @@ TEST_F(SessionTest, PredictsItsPeakAndThenAsksForNoMoreMemory) {
     ASSERT_OK(session_->Step(RegressionRows(0, rows).tensors));
   EXPECT_EQ(session_->memory(2).system_requests, requests);
 
-  const Layout& layout = session_->layout();
+  const DeviceAssignment& assignment = session_->assignment();
   for (int rank = 0; rank < 3; ++rank) {
     const auto predicted =
-        PredictMemory(plan_->program(), {{{100, 0}}, layout.Split(100)[rank], layout.PlaceOf(rank)},
-                      **layout.OpenDevice(rank));
+        PredictMemory(plan_->program(), {{{100, 0}}, assignment.Split(100)[rank], assignment.PlaceOf(rank)},
+                      **assignment.OpenDevice(rank));
     ASSERT_OK(predicted);
     EXPECT_EQ(predicted->stats.peak_in_use, session_->memory(rank).peak_in_use);
     EXPECT_EQ(predicted->stats.peak_reserved, session_->memory(rank).peak_reserved);

@@ -37,5 +37,5 @@ cc_library(
     srcs = ["jobs.cc"],
     hdrs = ["jobs.h"],
     linkopts = ["-pthread"],
-    deps = ["//runtime/job"],
+    deps = ["//runtime/distributed/job"],
 )

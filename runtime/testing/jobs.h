@@ -5,7 +5,7 @@
 
 #include <functional>
 
-#include "runtime/job/job.h"
+#include "runtime/distributed/job/job.h"
 
 namespace lockstep::runtime {
 

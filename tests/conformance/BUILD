@@ -7,11 +7,11 @@ cc_library(
         "*.h",
     ]),
     deps = [
-        "//runtime/cuda:backend",
+        "//runtime/backends/cuda:backend",
         "//runtime/io:tensor",
         "//runtime/memory:bin_allocator",
         "//runtime/plan:dtype",
-        "//runtime/session:layout",
+        "//runtime/session:device_assignment",
         "//runtime/testing:helpers",
     ],
     alwayslink = True,

@@ -16,10 +16,10 @@ Values FloatsOf(const Tensor& tensor) {
 
 }  // namespace
 
-Layout LayoutUnderTest() {
+DeviceAssignment LayoutUnderTest() {
   const char* given = std::getenv("LOCKSTEP_DEVICES");
   const std::string_view devices = given != nullptr ? given : "cpu:0";
-  return Layout::Parse(devices, "",
+  return DeviceAssignment::Parse(devices, "",
                        devices.starts_with("cuda") ? plan::Backend::Cuda : plan::Backend::Cpu)
       .value();
 }

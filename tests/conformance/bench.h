@@ -6,14 +6,14 @@
 #include <memory>
 #include <vector>
 #include "runtime/memory/bin_allocator.h"
-#include "runtime/session/layout.h"
+#include "runtime/session/device_assignment.h"
 #include "runtime/testing/helpers.h"
 
 namespace lockstep::runtime {
 
 using Values = std::vector<float>;
 
-Layout LayoutUnderTest();
+DeviceAssignment LayoutUnderTest();
 inline bool OnGpu() { return LayoutUnderTest().backend() == plan::Backend::Cuda; }
 
 // Small whole numbers, so that every order of summation gives the same result.

@@ -7,7 +7,7 @@
 #include <unistd.h>
 #include <array>
 #include <cstdlib>
-#include "runtime/cuda/backend.h"
+#include "runtime/backends/cuda/backend.h"
 #include "tests/conformance/bench.h"
 
 namespace lockstep::runtime {

@@ -15,5 +15,5 @@ load("@environments//:paths.bzl", "CPP_ENV")
             "LOCKSTEP_OPT": "$(rootpath //tools:lockstep-opt)",
         },
     )
-    for file in glob(["*.mlir"])
+    for file in glob(["**/*.mlir"])
 ]

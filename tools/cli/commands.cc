@@ -14,9 +14,10 @@
 #include "runtime/base/text.h"
 #include "runtime/plan/version.h"
 #include "tools/cli/devices.h"
-#include "tools/cli/errors.h"
-#include "tools/cli/out_of_memory.h"
-#include "tools/cli/run.h"
+#include "runtime/base/messages.h"
+#include "runtime/base/out_of_memory.h"
+#include "runtime/train/run.h"
+#include "runtime/distributed/job/join.h"
 
 namespace lockstep::cli {
 namespace {
@@ -39,7 +40,7 @@ CLI::Option* AddNumber(CLI::App& app, const std::string& name, Target& target, i
   return app.add_option_function<std::string>(name, parse, help)->type_name("N");
 }
 
-void AddLayoutOptions(CLI::App& app, std::string& devices, std::string& split) {
+void AddDeviceOptions(CLI::App& app, std::string& devices, std::string& split) {
   app.add_option("--devices", devices,
                  "The devices, such as cuda:0,cuda:1, or cpu:0,cpu:1, which share the cores "
                  "(default: one that suits the plan)")
@@ -78,8 +79,8 @@ int ParseAndRun(int argc, char** argv,
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& mistake) {
-    LetFirstProcessSpeak();
-    PrintError(mistake.what());
+    runtime::LetFirstProcessSpeak();
+    runtime::PrintError(mistake.what());
     std::string words = app.get_name();
     for (const CLI::App* command : app.get_subcommands()) words += " " + command->get_name();
     std::cerr << "note: `" << runtime::Printable(words) << " --help` lists the choices\n";
@@ -88,7 +89,7 @@ int ParseAndRun(int argc, char** argv,
   for (const Command& command : commands) {
     if (!command.app->parsed()) continue;
     const absl::Status status = command.action();
-    if (!status.ok() && !status.message().empty()) PrintError(status.message());
+    if (!status.ok() && !status.message().empty()) runtime::PrintError(status.message());
     return status.ok() ? 0 : kFailed;
   }
   std::cerr << app.help();
@@ -97,13 +98,13 @@ int ParseAndRun(int argc, char** argv,
 
 }  // namespace
 
-void AddForecastOptions(CLI::App& app, ForecastOptions& options) {
+void AddForecastOptions(CLI::App& app, runtime::ForecastOptions& options) {
   app.add_option("--size", options.sizes,
                  "The value of a symbolic size, for predicting memory; may be repeated")
       ->type_name("NAME=N")
       ->allow_extra_args(false);
   AddNumber(app, "--batch-size", options.batch_size, 1, "Rows in a batch, over all devices");
-  AddLayoutOptions(app, options.devices, options.split);
+  AddDeviceOptions(app, options.devices, options.split);
   AddNumber(app, "--ranks", options.ranks, 1, "That many devices, in place of --devices")
       ->excludes("--devices");
 }
@@ -121,11 +122,11 @@ void AddMemoryLimit(CLI::App& app, std::optional<int64_t>& limit, const std::str
 Command AddDevicesCommand(CLI::App& app) {
   return {app.add_subcommand("devices",
                              "List this machine's devices, and the versions of NVIDIA's libraries"),
-          [] { return Print(DescribeMachine()); }};
+          [] { return runtime::Print(DescribeMachine()); }};
 }
 
 Command AddRunCommand(CLI::App& app) {
-  auto options = std::make_shared<RunOptions>();
+  auto options = std::make_shared<runtime::RunOptions>();
   CLI::App& run = *app.add_subcommand("run", "Train with a plan, or evaluate with an --eval plan");
   run.add_option("plan", options->plan, "The plan that `lockstep compile` wrote")
       ->type_name("MODEL.plan")
@@ -151,7 +152,7 @@ Command AddRunCommand(CLI::App& app) {
                "Take the rows, or a folder's files, in a new random order each epoch");
   AddNumber(run, "--seed", options->data_options.seed, 0,
             "Seed of the shuffling and of the model's random numbers (default: 0)");
-  AddLayoutOptions(run, options->devices, options->split);
+  AddDeviceOptions(run, options->devices, options->split);
   CLI::Option* weights =
       run.add_option(
              "--weights", options->weights,
@@ -169,7 +170,7 @@ Command AddRunCommand(CLI::App& app) {
       ->group("");
   AddNumber(
       run, "--timeout", options->timeout_seconds, 1,
-      "How long a GPU or an MPI process waits for another before it stops the run (default: 600)")
+      absl::StrCat("How long a GPU or an MPI process waits for another before it stops the run ", "(default: ", options->timeout_seconds, ")"))
       ->type_name("SECONDS");
   AddMemoryLimit(run, options->memory_limit,
                  "The most memory for tensors on each device; a batch that cannot fit is refused");
@@ -211,7 +212,7 @@ Examples:
   lockstep run eval.plan --data test.npz --batch-size 256 \
       --weights trained/model.safetensors --out scores
   mpirun -n 4 --bind-to none lockstep run train.plan --data 'shards/{rank}' --out trained)");
-  return {&run, [options] { return Run(*options); }};
+  return {&run, [options] { return runtime::Run(*options); }};
 }
 
 Command AddInspectCommand(CLI::App& app, Inspector inspector) {
@@ -253,13 +254,13 @@ Examples:
 int Main(int argc, char** argv,
          const std::function<std::vector<Command>(CLI::App&)>& add_commands) {
   FillClosedStreams();
-  ReportCrashesForWantOfMemory();
+  runtime::ReportCrashesForWantOfMemory();
   // A file that outgrows `ulimit -f` is then a failed write, which leaves no partial file.
   std::signal(SIGXFSZ, SIG_IGN);
   try {
     return ParseAndRun(argc, argv, add_commands);
   } catch (...) {
-    PrintError(runtime::CurrentExceptionAsStatus().message());
+    runtime::PrintError(runtime::CurrentExceptionAsStatus().message());
     return kFailed;
   }
 }

@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "runtime/plan/plan_file.h"
-#include "tools/cli/forecast.h"
+#include "runtime/report/forecast.h"
 #include "tools/cli/inspector.h"
 
 namespace CLI {
@@ -30,7 +30,7 @@ Command AddInspectCommand(CLI::App& app, Inspector inspector);
 Command AddDevicesCommand(CLI::App& app);
 
 // Options that `compile` has too.
-void AddForecastOptions(CLI::App& app, ForecastOptions& options);
+void AddForecastOptions(CLI::App& app, runtime::ForecastOptions& options);
 void AddMemoryLimit(CLI::App& app, std::optional<int64_t>& limit, const std::string& help);
 
 // Runs the chosen command, and returns the exit status: 0, 1 if it failed, or 2 for a mistake in

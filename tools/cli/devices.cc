@@ -2,15 +2,15 @@
 
 #include "absl/strings/str_cat.h"
 #include "runtime/base/text.h"
-#include "runtime/cuda/backend.h"
-#include "runtime/session/layout.h"
-#include "tools/cli/table.h"
+#include "runtime/backends/cuda/backend.h"
+#include "runtime/session/device_assignment.h"
+#include "runtime/report/table.h"
 
 namespace lockstep::cli {
 
 std::string DescribeMachine() {
-  Table devices({"name", "kind", ">memory", "notes"});
-  if (const auto cpu = runtime::Layout::Parse("cpu:0", ""); cpu.ok() && cpu->OpenDevice(0).ok()) {
+  runtime::Table devices({"name", "kind", ">memory", "notes"});
+  if (const auto cpu = runtime::DeviceAssignment::Parse("cpu:0", ""); cpu.ok() && cpu->OpenDevice(0).ok()) {
     devices.Add({"cpu:N", runtime::CountOf(cpu->ThreadsARank(), "core"), "",
                  "any number of them share the cores"});
   }
@@ -20,7 +20,7 @@ std::string DescribeMachine() {
     devices.Add({absl::StrCat("cuda:", index), gpu.name, runtime::FormatBytes(gpu.memory_bytes),
                  absl::StrCat("sm_", gpu.architecture)});
   }
-  Table libraries({"name", "version"});
+  runtime::Table libraries({"name", "version"});
   for (const runtime::LibraryFacts& library : runtime::ListCudaLibraries()) {
     libraries.Add(
         {library.name, library.version.value_or(std::string(library.version.status().message()))});

@@ -2,9 +2,9 @@
 #include "runtime/base/status.h"
 #include "runtime/io/files.h"
 #include "runtime/io/output_path.h"
-#include "tools/cli/errors.h"
-#include "tools/cli/inspect.h"
-#include "tools/cli/report.h"
+#include "runtime/base/messages.h"
+#include "runtime/report/inspect.h"
+#include "runtime/report/report.h"
 
 namespace lockstep::cli {
 namespace {
@@ -15,14 +15,14 @@ namespace fs = std::filesystem;
 absl::StatusOr<fs::path> ResolveReport(const InspectOptions& options) {
   const std::string path = options.json.value_or(options.html.value_or(""));
   if (path.empty()) return fs::path();
-  return options.json ? runtime::ResolveOutput(path, "a report in JSON", IsReportJson)
-                      : runtime::ResolveOutput(path, "a report in HTML", IsReportPage);
+  return options.json ? runtime::ResolveOutput(path, "a report in JSON", runtime::IsReportJson)
+                      : runtime::ResolveOutput(path, "a report in HTML", runtime::IsReportPage);
 }
 
-absl::StatusOr<std::vector<ProfileRow>> ReadProfile(const plan::Program& program, fs::path path) {
-  if (path.empty()) return std::vector<ProfileRow>();
+absl::StatusOr<std::vector<runtime::ProfileRow>> ReadProfile(const plan::Program& program, fs::path path) {
+  if (path.empty()) return std::vector<runtime::ProfileRow>();
   if (std::error_code ignored; fs::is_directory(path, ignored)) path /= "trace.json";
-  return ReadTrace(program, path);
+  return runtime::ReadTrace(program, path);
 }
 
 }  // namespace
@@ -34,21 +34,21 @@ absl::Status RunInspect(const InspectOptions& options, const Inspector& inspecto
   LOCKSTEP_ASSIGN_OR_RETURN(const fs::path path, ResolveReport(options));
   LOCKSTEP_ASSIGN_OR_RETURN(const runtime::Plan plan, inspector.load(options.file));
   const plan::Program& program = plan.program();
-  LOCKSTEP_ASSIGN_OR_RETURN(const Forecast forecast, ForecastMemory(program, options.forecast));
+  LOCKSTEP_ASSIGN_OR_RETURN(const runtime::Forecast forecast, runtime::ForecastMemory(program, options.forecast));
   std::optional<runtime::Sizes> sizes;
   if (forecast.missing.empty()) {
-    LOCKSTEP_ASSIGN_OR_RETURN(runtime::Sizes first, FirstSizes(program, forecast));
+    LOCKSTEP_ASSIGN_OR_RETURN(runtime::Sizes first, runtime::FirstSizes(program, forecast));
     sizes.emplace(std::move(first));
   }
-  if (!report) return Print(Inspect(program, forecast, sizes));
+  if (!report) return runtime::Print(runtime::Inspect(program, forecast, sizes));
 
   LOCKSTEP_ASSIGN_OR_RETURN(const auto profile, ReadProfile(program, options.profile));
-  const Explanation explanation = inspector.explain(plan, options.html.has_value());
-  const ReportSources sources{program, forecast, sizes, explanation, profile};
+  const runtime::Explanation explanation = inspector.explain(plan, options.html.has_value());
+  const runtime::ReportSources sources{program, forecast, sizes, explanation, profile};
   const std::string text = options.json
-                               ? ReportJson(sources)
-                               : ReportPage(sources, fs::path(options.file).filename().string());
-  return path.empty() ? Print(text) : runtime::WriteFileAtomically(path, text);
+                               ? runtime::ReportJson(sources)
+                               : runtime::ReportPage(sources, fs::path(options.file).filename().string());
+  return path.empty() ? runtime::Print(text) : runtime::WriteFileAtomically(path, text);
 }
 
 }  // namespace lockstep::cli

@@ -8,14 +8,14 @@
 #include <string>
 #include "absl/status/status.h"
 #include "runtime/plan/plan_file.h"
-#include "tools/cli/explanation.h"
-#include "tools/cli/forecast.h"
+#include "runtime/report/explanation.h"
+#include "runtime/report/forecast.h"
 
 namespace lockstep::cli {
 
 struct InspectOptions {
   std::string file;
-  ForecastOptions forecast;
+  runtime::ForecastOptions forecast;
   // Each is a path, or empty for the standard output.
   std::optional<std::string> html, json;
   std::string profile;
@@ -25,8 +25,8 @@ struct InspectOptions {
 struct Inspector {
   std::function<absl::StatusOr<runtime::Plan>(const std::filesystem::path&)> load =
       runtime::Plan::Load;
-  std::function<Explanation(const runtime::Plan&, bool with_stages)> explain =
-      [](const runtime::Plan&, bool) { return Explanation(); };
+  std::function<runtime::Explanation(const runtime::Plan&, bool with_stages)> explain =
+      [](const runtime::Plan&, bool) { return runtime::Explanation(); };
 };
 
 absl::Status RunInspect(const InspectOptions& options, const Inspector& inspector);

@@ -13,7 +13,7 @@
 #include "runtime/io/safetensors.h"
 #include "runtime/testing/helpers.h"
 #include "runtime/testing/programs.h"
-#include "tools/cli/progress.h"
+#include "runtime/train/progress.h"
 
 namespace lockstep::runtime {
 namespace {

@@ -15,6 +15,7 @@ dependencies:
   - libzip=1.12.1
   - nlohmann_json=3.12.0
   - tomlplusplus=3.3.0
+  - utfcpp=4.0.8
   - xxhash=0.8.3
   - gtest=1.17.0
   - gmock=1.17.0

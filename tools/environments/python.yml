@@ -7,6 +7,7 @@ dependencies:
   - timm=1.0.27
   - safetensors=0.8.0
   - scikit-learn=1.9.1
+  - nanobind=2.12.0
   - pytest=9.1.1
   - ruff=0.16.9
   - mypy=1.20.0

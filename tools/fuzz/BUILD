@@ -13,8 +13,8 @@ cc_library(
         "//runtime/checkpoint",
         "//runtime/io:safetensors",
         "//runtime/plan:plan_file",
-        "//tools/cli:inspect",
-        "//tools/cli:profile_report",
+        "//runtime/report",
+        "//runtime/report:profile_report",
     ],
     alwayslink = True,
 )
@@ -25,7 +25,7 @@ mlir_library(
     deps = [
         ":scratch",
         "//third_party:zip",
-        "//tools:load_model",
+        "//compiler/driver",
     ],
     alwayslink = True,
 )

@@ -4,7 +4,7 @@
 #include "compiler/pipeline.h"
 #include "passes/recipe/recipe.h"
 #include "tools/fuzz/scratch.h"
-#include "tools/load_model.h"
+#include "compiler/driver/load_model.h"
 
 namespace lockstep::fuzz {
 namespace {
@@ -39,11 +39,11 @@ void read(char reader, std::string_view text) {
   context.loadDialect<GraphDialect>();
   const mlir::ScopedDiagnosticHandler quiet(&context,
                                             [](mlir::Diagnostic&) { return mlir::success(); });
-  if (reader == 'a') cli::loadModel(Written("model.pt2", text), context);
-  if (reader == 'g') cli::loadModel(withEntry("template/models/model.json", text), context);
+  if (reader == 'a') driver::loadModel(Written("model.pt2", text), context);
+  if (reader == 'g') driver::loadModel(withEntry("template/models/model.json", text), context);
   if (reader == 'w')
-    cli::loadModel(withEntry("template/data/weights/model_weights_config.json", text), context);
-  if (reader == 'd') cli::loadModel(Written("model.mlir", text), context);
+    driver::loadModel(withEntry("template/data/weights/model_weights_config.json", text), context);
+  if (reader == 'd') driver::loadModel(Written("model.mlir", text), context);
 }
 
 }  // namespace

@@ -10,9 +10,9 @@
 #include "runtime/io/safetensors.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/verify.h"
-#include "tools/cli/inspect.h"
-#include "tools/cli/profile_report.h"
-#include "tools/cli/report.h"
+#include "runtime/report/inspect.h"
+#include "runtime/report/profile_report.h"
+#include "runtime/report/report.h"
 #include "tools/fuzz/scratch.h"
 
 namespace lockstep::fuzz {
@@ -21,7 +21,7 @@ namespace {
 // Converting touches every byte that a view claims.
 void Use(const runtime::TensorMap& tensors) {
   for (const auto& [name, tensor] : tensors) {
-    runtime::JsonString(runtime::Printable(name));
+    runtime::Printable(name);
     for (const plan::DType dtype : plan::EnumValuesDType())
       runtime::Convert(tensor, dtype).IgnoreError();
   }
@@ -33,18 +33,18 @@ void ReadProgram(std::string_view text) {
   if (!plan::VerifyProgramBuffer(verifier)) return;
   const plan::Program& program = *plan::GetProgram(aligned.data());
   if (!runtime::VerifyProgram(program, int64_t{1} << 20).ok()) return;
-  const auto forecast = cli::ForecastMemory(program, {});
+  const auto forecast = ForecastMemory(program, {});
   if (!forecast.ok()) return;
-  cli::Inspect(program, *forecast, std::nullopt);
-  cli::ReportJson({program, *forecast, std::nullopt, {}, {}});
+  Inspect(program, *forecast, std::nullopt);
+  ReportJson({program, *forecast, std::nullopt, {}, {}});
 }
 
 // Of the plan that tools/fuzz/seeds.py wrote.
 void ReadProfile(std::string_view text) {
   static const runtime::Plan plan = runtime::Plan::Load("model.plan").value();
-  static const cli::Forecast forecast = cli::ForecastMemory(plan.program(), {}).value();
-  if (const auto rows = cli::ReadTrace(plan.program(), Written("trace.json", text)); rows.ok())
-    cli::ReportJson({plan.program(), forecast, std::nullopt, {}, *rows});
+  static const Forecast forecast = ForecastMemory(plan.program(), {}).value();
+  if (const auto rows = ReadTrace(plan.program(), Written("trace.json", text)); rows.ok())
+    ReportJson({plan.program(), forecast, std::nullopt, {}, *rows});
 }
 
 void Read(char reader, std::string_view text) {

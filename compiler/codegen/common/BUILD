@@ -1,7 +1,7 @@
 load("//third_party:mlir.bzl", "mlir_library")
 
 mlir_library(
-    name = "loops",
+    name = "common",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
     visibility = ["//compiler:__subpackages__"],

@@ -41,7 +41,7 @@ mlir_library(
         "//runtime/io:files",
         "//runtime/plan:access",
         "//runtime/plan:plan_file",
-        "//tools:load_model",
+        "//compiler/driver",
     ],
     alwayslink = True,
 )

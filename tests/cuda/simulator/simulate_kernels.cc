@@ -13,7 +13,7 @@
 #include "runtime/plan/plan_file.h"
 #include "tests/cuda/simulator/host_kernels.h"
 #include "tests/cuda/simulator/simulated_module.h"
-#include "tools/load_model.h"
+#include "compiler/driver/load_model.h"
 
 namespace lockstep::simulator {
 namespace {
@@ -21,11 +21,11 @@ namespace {
 namespace fs = std::filesystem;
 
 void simulate(const fs::path& path, const fs::path& folder) {
-  const auto plan = cli::take(runtime::Plan::Load(path));
+  const auto plan = driver::take(runtime::Plan::Load(path));
   const std::span<const uint8_t> code = runtime::SpanOf(plan->program().code());
   expect(plan->program().target()->backend() == plan::Backend::Cuda, "the plan is not for CUDA");
   const std::string_view ptx = runtime::AsText(std::as_bytes(code.first(code.size() - 1)));
-  cli::check(runtime::WriteFileAtomically(path.string() + ".ptx", ptx));
+  driver::check(runtime::WriteFileAtomically(path.string() + ".ptx", ptx));
   const fs::path output = folder / SimulatedModule::FileName(ptx);
   if (fs::exists(output)) return;
 
@@ -35,7 +35,7 @@ void simulate(const fs::path& path, const fs::path& folder) {
   mlir::MLIRContext context(registry);
   context.loadDialect<GraphDialect>();
   const DiagnosticPrinter printer(&context, llvm::errs(), path.string());
-  std::optional<Model> model = cli::loadModel(path, context);
+  std::optional<Model> model = driver::loadModel(path, context);
   expect(model.has_value(), "cannot read the plan's graph");
   Recipe recipe;
   recipe.readToml(runtime::TextOf(plan->program().recipe()), path.string());
@@ -44,7 +44,7 @@ void simulate(const fs::path& path, const fs::path& folder) {
          "compiling the plan again gives other PTX");
   const std::vector<uint8_t> library =
       cpu::emitSharedObject(*model->module, cpu::targetNamed(Recipe().cpu), adaptForHost);
-  cli::check(
+  driver::check(
       runtime::WriteFileAtomically(output, runtime::AsText(std::as_bytes(std::span(library)))));
 }
 

@@ -1,0 +1,90 @@
+#include "compiler/driver/compile.h"
+
+#include "compiler/pipeline.h"
+#include "runtime/io/files.h"
+#include "runtime/io/output_path.h"
+#include "runtime/plan/plan_file.h"
+#include "runtime/plan/version.h"
+#include "compiler/driver/dump_folder.h"
+#include "compiler/driver/fit_memory.h"
+#include "compiler/driver/load_model.h"
+#include "compiler/driver/with_compiler.h"
+
+namespace lockstep::driver {
+namespace {
+
+namespace fs = std::filesystem;
+
+// As in torch.optim.
+double defaultWeightDecay(llvm::StringRef optimizer) { return optimizer == "adamw" ? 0.01 : 0; }
+
+Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
+  Recipe recipe;
+  recipe.readToml(program.getRecipe().value_or(""), options.model.string());
+  constexpr double kNotGiven = -1;
+  Recipe given{.weightDecay = kNotGiven};
+  auto applyTo = [&](Recipe& target) {
+    if (!options.config.empty()) {
+      target.readToml(runtime::AsText(take(runtime::MappedFile::Open(options.config))->bytes()),
+                      options.config.string());
+    }
+    for (const auto& [key, value] : options.settings) target.set(key, value);
+  };
+  applyTo(given);
+  const std::string inherited = recipe.optimizer;
+  applyTo(recipe);
+  // What was stored for a choice that has now changed does not carry over.
+  if (given.weightDecay == kNotGiven && recipe.weightDecay == defaultWeightDecay(inherited))
+    recipe.weightDecay = defaultWeightDecay(recipe.optimizer);
+  if (inherited.starts_with("adam") != recipe.optimizer.starts_with("adam") ||
+      recipe.optimizer == "none") {
+    std::tie(recipe.momentum, recipe.nesterov, recipe.beta1, recipe.beta2, recipe.eps) =
+        std::tie(given.momentum, given.nesterov, given.beta1, given.beta2, given.eps);
+  }
+  if (recipe.precision != "f16")
+    std::tie(recipe.lossScale, recipe.lossScaleSteps) =
+        std::tie(given.lossScale, given.lossScaleSteps);
+  if (recipe.schedule == "constant")
+    std::tie(recipe.scheduleSteps, recipe.scheduleFactor) =
+        std::tie(given.scheduleSteps, given.scheduleFactor);
+  if (recipe.microBatch == 0) recipe.inexactMicroBatch = given.inexactMicroBatch;
+  return recipe;
+}
+
+fs::path resolvePlan(const fs::path& path) {
+  return *take(runtime::ResolveOutput(path, "a plan", [](std::string_view contents) {
+    return runtime::StartsLikePlan(runtime::AsBytes(contents));
+  }));
+}
+
+bool compileOrReport(const CompileOptions& options, mlir::MLIRContext& context) {
+  resolvePlan(options.output);  // so that a refusal comes before the work
+  std::optional<Model> model = loadModel(options.model, context);
+  if (!model) return false;
+  model->lacksWeights |= options.noWeights;
+  Recipe recipe = makeRecipe(findProgram(*model->module), options);
+  if (options.memoryLimit && !fitMemory(*model, recipe, *options.memoryLimit, options.forecast))
+    return false;
+  std::optional<DumpFolder> dumps;
+  if (!options.dumpDir.empty()) dumps.emplace(options.dumpDir, *model, options.model);
+  std::optional<CompiledPlan> plan =
+      compile(*model, recipe, [&](size_t number, llvm::StringRef stage) {
+        if (dumps) dumps->write(*model, number, stage);
+        return mlir::success();
+      });
+  if (!plan) return false;
+  plan->program.producer = runtime::kVersion;
+  check(runtime::WritePlan(resolvePlan(options.output), std::move(plan->program),
+                           plan->initialValues));
+  return true;
+}
+
+}  // namespace
+
+absl::Status Compile(const CompileOptions& options) {
+  return withCompiler(llvm::errs(), options.model.string(), [&](mlir::MLIRContext& context) {
+    return compileOrReport(options, context);
+  });
+}
+
+}  // namespace lockstep::driver

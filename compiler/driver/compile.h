@@ -1,0 +1,33 @@
+// `lockstep compile`: joins the compiler to the runtime's files.
+
+#ifndef COMPILER_DRIVER_COMPILE_H_
+#define COMPILER_DRIVER_COMPILE_H_
+
+#include <filesystem>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "runtime/report/forecast.h"
+
+namespace lockstep::driver {
+
+struct CompileOptions {
+  std::filesystem::path model;  // an archive, a dump or a plan
+  std::filesystem::path output;
+  std::filesystem::path config;   // optional
+  std::filesystem::path dumpDir;  // optional
+  // Recipe keys and values. They override `config`, which overrides the model's own recipe.
+  std::vector<std::pair<std::string, std::string>> settings;
+  bool noWeights = false;
+  std::optional<int64_t> memoryLimit;
+  runtime::ForecastOptions forecast;  // at which that limit must hold
+};
+
+// The compiler's diagnostics go to stderr; after them, the status has no message of its own.
+absl::Status Compile(const CompileOptions& options);
+
+}  // namespace lockstep::driver
+
+#endif  // COMPILER_DRIVER_COMPILE_H_

@@ -1,0 +1,110 @@
+#include "compiler/driver/explain.h"
+#include "compiler/pipeline.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/Compression.h"
+#include "ops/collectives.h"
+#include "ops/core/location.h"
+#include "ops/program.h"
+#include "passes/stage.h"
+#include "runtime/plan/access.h"
+#include "runtime/base/messages.h"
+#include "compiler/driver/load_model.h"
+#include "compiler/driver/with_compiler.h"
+
+namespace lockstep::driver {
+namespace {
+
+// The last pass after which the graph still has the whole batch's shapes.
+constexpr llvm::StringLiteral kGraphStage = "insert-collectives";
+
+std::string describeType(mlir::Type type) {
+  std::string text;
+  llvm::raw_string_ostream(text) << type;
+  // Alone, a type is printed as !ls.tensor<...>.
+  return llvm::StringRef(text).split('<').second.drop_back().str();
+}
+
+// Those that an output or a buffer is computed from.
+llvm::DenseSet<mlir::Operation*> forwardOps(ProgramOp program) {
+  llvm::DenseSet<mlir::Operation*> needed;
+  llvm::DenseSet<mlir::Value> values;
+  for (mlir::Operation& op : llvm::reverse(*program.getBody())) {
+    auto state = llvm::isa<UpdateOp>(op) ? op.getOperand(0).getDefiningOp<StateOp>() : nullptr;
+    if (llvm::isa<OutputOp>(op) || (state && state.getKind() == "buffer")) needed.insert(&op);
+    if (!needed.contains(&op)) continue;
+    for (mlir::OpOperand& operand : op.getOpOperands()) {
+      // A bucket may hold gradients beside the loss.
+      if (llvm::isa<AllReduceOp>(op) && !values.contains(op.getResult(operand.getOperandNumber())))
+        continue;
+      values.insert(operand.get());
+      needed.insert(operand.get().getDefiningOp());
+    }
+  }
+  return needed;
+}
+
+std::vector<runtime::Explanation::Op> describeGraph(ProgramOp program) {
+  std::vector<runtime::Explanation::Op> graph;
+  llvm::DenseMap<mlir::Operation*, size_t> numbers;
+  const llvm::DenseSet<mlir::Operation*> forward = forwardOps(program);
+  for (mlir::Operation& op : *program.getBody()) {
+    numbers[&op] = graph.size();
+    SourceLine source = sourceOf(op.getLoc());
+    llvm::StringRef label;
+    if (auto name = op.getAttrOfType<mlir::StringAttr>("name")) label = name;
+    if (auto state = llvm::dyn_cast<StateOp>(op)) {
+      label = state.firstName();
+      source.module = label.contains('.') ? label.rsplit('.').first.str() : "";
+      if (llvm::is_contained({"optimizer", "step", "seed"}, state.getKind()))
+        source.module = kOptimizerModule;
+    }
+    runtime::Explanation::Op& entry = graph.emplace_back(runtime::Explanation::Op{
+        .name = op.getName().stripDialect().str(),
+        .label = label.str(),
+        .module = source.module,
+        .source = source.file.empty() ? "" : source.file + ":" + std::to_string(source.line),
+        .forward = forward.contains(&op)});
+    for (const mlir::Value operand : op.getOperands())
+      entry.operands.push_back(numbers.lookup(operand.getDefiningOp()));
+    for (const mlir::Type type : op.getResultTypes()) entry.types.push_back(describeType(type));
+  }
+  return graph;
+}
+
+std::string compressed(llvm::StringRef text) {
+  llvm::SmallVector<uint8_t> bytes;
+  llvm::compression::zlib::compress(llvm::arrayRefFromStringRef(text), bytes, 4);
+  return llvm::toStringRef(bytes).str();
+}
+
+}  // namespace
+
+runtime::Explanation Explain(const runtime::Plan& plan, bool withStages) {
+  runtime::Explanation explanation;
+  bool hasGraph = false;
+  std::string diagnostics;
+  llvm::raw_string_ostream out(diagnostics);
+  const absl::Status status = withCompiler(out, "the plan", [&](mlir::MLIRContext& context) {
+    std::optional<Model> model = modelOf(plan, "the plan", context);
+    if (!model) return false;
+    Recipe recipe;
+    recipe.readToml(runtime::TextOf(plan.program().recipe()), "recipe");
+    auto observe = [&](size_t, llvm::StringRef stage) {
+      if (withStages)
+        explanation.stages.push_back({stage.str(), compressed(printModule(*model->module))});
+      if (stage == kGraphStage) {
+        explanation.graph = describeGraph(findProgram(*model->module));
+        hasGraph = true;
+      }
+      return mlir::success(withStages || !hasGraph);
+    };
+    return compile(*model, recipe, observe, Extent::Commands).has_value() ||
+           (hasGraph && !withStages);
+  });
+  if (!status.ok())
+    runtime::PrintWarning("the report lacks some of the IR, which this release cannot compile: " +
+                 diagnostics + std::string(status.message()));
+  return explanation;
+}
+
+}  // namespace lockstep::driver

@@ -1,0 +1,90 @@
+// The library commands of plan.fbs, with numbers in place of size expressions.
+// A shape is all that a library needs to choose an algorithm, so it is also the key of its cache.
+
+#ifndef RUNTIME_BACKENDS_COMMON_LIBRARY_SHAPES_H_
+#define RUNTIME_BACKENDS_COMMON_LIBRARY_SHAPES_H_
+
+#include <cstdint>
+#include <utility>
+
+#include <span>
+#include "absl/container/inlined_vector.h"
+#include "runtime/plan/plan_generated.h"
+
+namespace lockstep::runtime {
+
+using Dims = absl::InlinedVector<int64_t, 5>;
+
+inline int64_t ElementsOf(const Dims& shape) {
+  int64_t elements = 1;
+  for (const int64_t extent : shape) elements *= extent;
+  return elements;
+}
+
+struct MatMulShape {
+  plan::DType dtype = plan::DType::F32;
+  Dims batch;
+  int64_t m = 0, n = 0, k = 0;
+  Dims a_strides, b_strides;  // in elements: the batch's, then a row's and a column's
+  bool tf32 = false, bias = false, relu = false;
+
+  bool operator==(const MatMulShape&) const = default;
+
+  template <typename Hash>
+  friend Hash AbslHashValue(Hash hash, const MatMulShape& s) {
+    return Hash::combine(std::move(hash), s.dtype, s.batch, s.m, s.n, s.k, s.a_strides, s.b_strides,
+                         s.tf32, s.bias, s.relu);
+  }
+};
+
+struct ConvolutionShape {
+  plan::ConvolutionKind kind = plan::ConvolutionKind::Forward;
+  plan::DType dtype = plan::DType::F32;
+  Dims input;   // [batch, spatial..., channels]
+  Dims filter;  // [output channels, input channels / groups, window...]
+  Dims output;  // [batch, spatial..., channels]
+  Dims strides, padding, dilations;
+  int64_t groups = 1;
+  bool tf32 = false, filter_channels_last = false;
+
+  bool operator==(const ConvolutionShape&) const = default;
+
+  template <typename Hash>
+  friend Hash AbslHashValue(Hash hash, const ConvolutionShape& s) {
+    return Hash::combine(std::move(hash), s.kind, s.dtype, s.input, s.filter, s.output, s.strides,
+                         s.padding, s.dilations, s.groups, s.tf32, s.filter_channels_last);
+  }
+};
+
+// Moves the one of {input, filter, output} that a convolution writes to the end.
+template <typename T>
+void ToCallOrder(plan::ConvolutionKind kind, std::span<T> three) {
+  if (kind == plan::ConvolutionKind::InputGradient) std::swap(three[0], three[1]);
+  if (kind != plan::ConvolutionKind::Forward) std::swap(three[1], three[2]);
+}
+
+struct AttentionShape {
+  plan::DType dtype = plan::DType::BF16;
+  int64_t batch = 0, heads = 0, queries = 0, keys = 0, width = 0;
+  float scale = 1;
+  bool causal = false;
+  bool gradient = false;
+  Dims query_strides, key_strides, value_strides;  // of [batch, position, head, width]
+  int64_t bias_batch = 0, bias_heads = 0;          // 0 if there is no bias
+  bool bias_shared = false;                        // by all queries
+
+  [[nodiscard]] int64_t bias_rows() const { return bias_shared ? 1 : queries; }
+
+  bool operator==(const AttentionShape&) const = default;
+
+  template <typename Hash>
+  friend Hash AbslHashValue(Hash hash, const AttentionShape& s) {
+    return Hash::combine(std::move(hash), s.dtype, s.batch, s.heads, s.queries, s.keys, s.width,
+                         s.scale, s.causal, s.gradient, s.query_strides, s.key_strides,
+                         s.value_strides, s.bias_batch, s.bias_heads, s.bias_shared);
+  }
+};
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_BACKENDS_COMMON_LIBRARY_SHAPES_H_

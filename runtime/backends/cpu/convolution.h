@@ -1,0 +1,22 @@
+// Convolutions and their gradients on a CPU.
+//
+// Activations stay channels-last, as the plan has them. The filter is plain in the plan, and is
+// reordered through the workspace to or from whichever layout oneDNN's kernel prefers.
+
+#ifndef RUNTIME_BACKENDS_CPU_CONVOLUTION_H_
+#define RUNTIME_BACKENDS_CPU_CONVOLUTION_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "runtime/backends/cpu/onednn.h"
+#include "runtime/backends/common/device.h"
+
+namespace lockstep::runtime {
+
+absl::StatusOr<std::shared_ptr<LibraryCall>> PrepareConvolution(const OneDnn& library,
+                                                                const ConvolutionShape& shape);
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_BACKENDS_CPU_CONVOLUTION_H_

@@ -1,0 +1,174 @@
+#include "runtime/backends/cpu/cpu_device.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/base/status.h"
+#include "runtime/backends/cpu/convolution.h"
+#include "runtime/backends/cpu/dense/calls.h"
+#include "runtime/backends/cpu/kernel_library.h"
+#include "runtime/backends/cpu/long_sums.h"
+#include "runtime/backends/cpu/onednn.h"
+#include "runtime/backends/cpu/parallel.h"
+#include "runtime/backends/cpu/widen.h"
+#include "runtime/backends/common/call_cache.h"
+#include "runtime/memory/host_regions.h"
+
+namespace lockstep::runtime {
+namespace {
+
+// Below these, starting the other threads costs more than it saves.
+constexpr int64_t kParallelCost = 30'000;
+constexpr int64_t kParallelBytes = int64_t{128} << 10;
+// Below this, a thread's data is likely to be in its own cache.
+constexpr int64_t kBalancedCost = 2'000'000;
+
+constexpr size_t kCallsAGeneration = 1024;
+
+// From each tensor's first element to its last.
+Dims ElementsSpanned(const MatMulShape& shape) {
+  const auto span = [&](const Dims& strides, int64_t rows, int64_t columns) {
+    Dims extents = shape.batch;
+    extents.insert(extents.end(), {rows, columns});
+    int64_t elements = 1;
+    for (size_t axis = 0; axis < extents.size(); ++axis) {
+      elements += (extents[axis] - 1) * strides[axis];
+    }
+    return elements;
+  };
+  Dims spans = {span(shape.a_strides, shape.m, shape.k), span(shape.b_strides, shape.k, shape.n)};
+  if (shape.bias) spans.push_back(shape.n);
+  spans.push_back(ElementsOf(shape.batch) * shape.m * shape.n);
+  return spans;
+}
+
+// A sequence is an image one pixel high.
+ConvolutionShape AsImage(ConvolutionShape shape) {
+  if (shape.strides.size() != 1) return shape;
+  for (Dims* tensor : {&shape.input, &shape.output}) tensor->insert(tensor->begin() + 1, 1);
+  shape.filter.insert(shape.filter.begin() + 2, 1);
+  for (Dims* steps : {&shape.strides, &shape.dilations}) steps->insert(steps->begin(), 1);
+  shape.padding.insert(shape.padding.begin(), 0);
+  return shape;
+}
+
+class CpuDevice final : public Device {
+ public:
+  using Prepared = absl::StatusOr<std::shared_ptr<LibraryCall>>;
+
+  explicit CpuDevice(int threads) : threads_(threads), library_(threads) {}
+
+  RegionSource& regions() override { return regions_; }
+
+  absl::StatusOr<uint32_t> LoadKernels(const plan::Program& program) override {
+    LOCKSTEP_ASSIGN_OR_RETURN(libraries_.emplace_back(), KernelLibrary::Load(program));
+    const auto first = static_cast<uint32_t>(kernels_.size());
+    for (uint32_t i = 0; i < program.kernels()->size(); ++i)
+      kernels_.push_back(libraries_.back()->function(i));
+    return first;
+  }
+
+  absl::Status Upload(const HostPieces& from, std::byte* to) override {
+    if (from.bytes == 0) return absl::OkStatus();
+    if (from.count == 1) return Copy(from.host, to, from.bytes);
+    for (int64_t piece = 0; piece < from.count; ++piece) {
+      std::memcpy(to + piece * from.bytes, from.host + piece * from.stride, from.bytes);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Download(const std::byte* from, std::span<std::byte> host) override {
+    std::copy_n(from, host.size(), host.data());
+    return absl::OkStatus();
+  }
+
+  absl::Status Copy(const std::byte* from, std::byte* to, int64_t bytes) override {
+    if (from == to) return absl::OkStatus();
+    ParallelFor(bytes < kParallelBytes ? 1 : threads_, bytes, [&](int, int64_t begin, int64_t end) {
+      std::memcpy(to + begin, from + begin, end - begin);
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status Zero(std::byte* to, int64_t bytes) override {
+    ParallelFor(bytes < kParallelBytes ? 1 : threads_, bytes,
+                [&](int, int64_t begin, int64_t end) { std::memset(to + begin, 0, end - begin); });
+    return absl::OkStatus();
+  }
+
+  absl::Status Launch(const KernelCall& call) override {
+    const KernelLibrary::Function kernel = kernels_[call.kernel];
+    (call.cost < kBalancedCost ? ParallelFor : BalancedFor)(
+        call.cost < kParallelCost ? 1 : threads_, call.work_items,
+        [&](int, int64_t begin, int64_t end) {
+          kernel(call.buffers.data(), call.sizes.data(), call.faults, begin, end);
+        });
+    return absl::OkStatus();
+  }
+
+  absl::Status Synchronize() override { return absl::OkStatus(); }
+
+  absl::Status Assign(const AssignCall& call) override { return SolveAssignments(call); }
+
+  Prepared Prepare(const MatMulShape& shape) override {
+    return matmuls_.Get(shape, [&](const MatMulShape& key) -> Prepared {
+      const auto whole = [&](const MatMulShape& part) { return dense::PrepareMatMul(team_, part); };
+      LOCKSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<LibraryCall> call, SplitLongSums(key, whole));
+      return key.dtype == plan::DType::F32 ? call
+                                           : Widen(call, key.dtype, ElementsSpanned(key), threads_);
+    });
+  }
+
+  Prepared Prepare(const ConvolutionShape& shape) override {
+    return convolutions_.Get(shape, [&](const ConvolutionShape& key) -> Prepared {
+      LOCKSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<LibraryCall> call, InFloat32(key));
+      Dims elements = {ElementsOf(key.input), ElementsOf(key.filter), ElementsOf(key.output)};
+      ToCallOrder(key.kind, std::span(elements));
+      return key.dtype == plan::DType::F32 ? call : Widen(call, key.dtype, elements, threads_);
+    });
+  }
+
+  Prepared Prepare(const AttentionShape& shape) override {
+    if (shape.dtype != plan::DType::F32)
+      return absl::UnimplementedError("a CPU fuses attention only in float32");
+    return dense::PrepareAttention(team_, shape);
+  }
+
+ private:
+  // Null if the convolution is one for oneDNN.
+  [[nodiscard]] std::shared_ptr<LibraryCall> OwnCall(const ConvolutionShape& shape) const {
+    const ConvolutionShape image = AsImage(shape);
+    for (const auto prepare : {dense::PreparePointwise, dense::PrepareDepthwise,
+                               dense::PrepareWinograd, dense::PrepareUnfolded}) {
+      if (std::shared_ptr<LibraryCall> call = prepare(team_, image)) return call;
+    }
+    return nullptr;
+  }
+
+  Prepared InFloat32(const ConvolutionShape& shape) {
+    const auto whole = [&](const ConvolutionShape& part) -> Prepared {
+      if (std::shared_ptr<LibraryCall> call = OwnCall(part)) return call;
+      return PrepareConvolution(library_, part);
+    };
+    return SplitLongSums(shape, /*sequential=*/OwnCall(shape) == nullptr, whole);
+  }
+
+  const int threads_;
+  const dense::Team team_{dense::HostRoutines(), threads_};
+  HostRegions regions_;
+  OneDnn library_;
+  std::vector<std::unique_ptr<KernelLibrary>> libraries_;
+  std::vector<KernelLibrary::Function> kernels_;
+  CallCache<MatMulShape> matmuls_{kCallsAGeneration};
+  CallCache<ConvolutionShape> convolutions_{kCallsAGeneration};
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(int threads) {
+  return CatchExceptions([&]() -> absl::StatusOr<std::unique_ptr<Device>> {
+    return std::make_unique<CpuDevice>(threads);
+  });
+}
+
+}  // namespace lockstep::runtime

@@ -1,0 +1,165 @@
+#include "runtime/backends/cpu/dense/sparse_gemm.h"
+#include <array>
+#include <utility>
+
+namespace lockstep::runtime::dense {
+namespace {
+
+// Of a block. One word of one strip of B stays in the first-level cache while these rows pass.
+constexpr int64_t kRows = 128, kDepth = 256, kBlockFloats = 48 * 1024;
+constexpr int64_t kMostWords = kDepth / 32, kMostTiles = kBlockFloats / 2048;
+// Of a result that is made transposed.
+constexpr int64_t kTurnedRows = 256, kTurnedColumns = 128, kTurnedDepth = 128;
+
+// With half, a product takes about three quarters of the time.
+constexpr double kLeastZeros = 0.4;
+
+bool IsPlain(const Result& c) { return !c.accumulate && c.bias == nullptr && !c.relu; }
+
+Extents Transposed(const Extents& size) { return {size.n, size.m, size.k}; }
+
+}  // namespace
+
+std::optional<Rows> RowsWorthSkipping(const Matrix& a, const Extents& size) {
+  constexpr int64_t kLeastWork = 8192;
+  if (a.column != 1 && a.row != 1) return std::nullopt;
+  const Rows rows =
+      a.column == 1 ? Rows{a.data, size.m, a.row, size.k} : Rows{a.data, size.k, a.column, size.m};
+  return rows.length * size.n >= kLeastWork ? std::optional(rows) : std::nullopt;
+}
+
+bool SparseGemm::Repays(const Extents& size) const {
+  return size.m >= 24 && size.n >= width_ && size.k >= 32 && size.m * size.n * size.k >= 1 << 19;
+}
+
+void SparseGemm::MultiplyBlock(const Matrix& a, const Matrix& b, const Extents& size,
+                               const Result& c) const {
+  static_assert(kBlockFloats + kRows * (kDepth + kLine) <=
+                std::tuple_size_v<decltype(Scratch::packed)>);
+  float* scratch = Scratch::OfThisThread().packed.data();
+  const int64_t words = CeilDiv(size.k, word_);
+  const auto tile = [&](int64_t j, int64_t word) { return j / width_ * words + word; };
+  std::array<uint64_t, kMostTiles> always;
+  for (int64_t j = 0; j < size.n; j += width_) {
+    float* to = scratch + tile(j, 0) * word_ * width_;
+    if (b.column == 1) {
+      routines_.copy_pieces(b.From(0, j).data, b.row, size.k, width_, to, width_);
+    } else {
+      routines_.transpose(b.From(0, j).data, b.column, width_, size.k, to, width_);
+    }
+    for (int64_t word = 0; word < words; ++word) {
+      const int64_t depth = std::min(word_, size.k - word * word_);
+      always[tile(j, word)] =
+          IsFinite(routines_, {to + word * word_ * width_, 0, 1}, 1, depth * width_)
+              ? 0
+              : ~uint64_t{0} >> (64 - depth);
+    }
+  }
+  float* turned = scratch + words * word_ * size.n;
+  std::array<uint64_t, kMostWords * kRows> marks;
+  const int64_t each = Piece(size.m, kRows, 1);
+  for (int64_t i = 0; i < size.m; i += each) {
+    const int64_t rows = std::min(each, size.m - i);
+    Matrix left = a.From(i, 0);
+    if (a.column != 1) {
+      routines_.transpose(left.data, a.column, size.k, rows, turned, OddLines(size.k));
+      left = {turned, OddLines(size.k), 1};
+    }
+    routines_.mark(left.data, left.row, rows, size.k, marks.data());
+    for (int64_t j = 0; j < size.n; j += width_) {
+      for (int64_t word = 0; word < words; ++word) {
+        routines_.multiply_strip({left.data + word * word_, left.row, &marks[word * rows],
+                                  always[tile(j, word)], scratch + tile(j, word) * word_ * width_,
+                                  c.From(i, j).Part(word == 0, word + 1 == words), rows});
+      }
+    }
+  }
+}
+
+// Columns past the last whole strip are done densely.
+void SparseGemm::SkipLeft(const Matrix& a, const Matrix& b, const Extents& size,
+                          const Result& c) const {
+  const int64_t whole = size.n / width_ * width_;
+  if (whole < size.n)
+    gemm_.Multiply(a, b.From(0, whole), {size.m, size.n - whole, size.k}, c.From(0, whole));
+  if (whole == 0) return;
+  const int64_t depth = Piece(size.k, kDepth, word_);
+  const int64_t columns = Piece(whole, kBlockFloats / depth / width_ * width_, width_);
+  for (int64_t j = 0; j < whole; j += columns) {
+    for (int64_t i = 0; i < size.k; i += depth) {
+      MultiplyBlock(a.From(0, i), b.From(i, j),
+                    {size.m, std::min(columns, whole - j), std::min(depth, size.k - i)},
+                    c.From(0, j).Part(i == 0, i + depth >= size.k));
+    }
+  }
+}
+
+void SparseGemm::SkipRight(const Matrix& a, const Matrix& b, const Extents& size,
+                           const Result& c) const {
+  static_assert(kTurnedRows * (kTurnedColumns + kLine) <=
+                std::tuple_size_v<decltype(Scratch::result)>);
+  float* scratch = Scratch::OfThisThread().result.data();
+  for (int64_t i = 0; i < size.m; i += kTurnedColumns) {
+    for (int64_t j = 0; j < size.n; j += kTurnedRows) {
+      const Extents part = {std::min(kTurnedRows, size.n - j), std::min(kTurnedColumns, size.m - i),
+                            size.k};
+      const int64_t row = OddLines(part.n);
+      SkipLeft(b.From(0, j).Transposed(), a.From(i, 0).Transposed(), part, {scratch, row});
+      routines_.transpose(scratch, row, part.m, part.n, c.From(i, j).data, c.row);
+    }
+  }
+}
+
+void SparseGemm::SkipElements(const Matrix& a, const Matrix& b, const Extents& size,
+                              const Result& c) const {
+  if (Repays(size) && ShareOfZeros(a, size.m, size.k) >= kLeastZeros)
+    return SkipLeft(a, b, size, c);
+  if (IsPlain(c) && size.k >= kTurnedDepth && Repays(Transposed(size)) &&
+      ShareOfZeros(b, size.k, size.n) >= kLeastZeros)
+    return SkipRight(a, b, size, c);
+  gemm_.Multiply(a, b, size, c);
+}
+
+bool SparseGemm::SkipRows(std::span<const Span> gaps, const Matrix& a, const Matrix& b,
+                          const Extents& size, const Result& c) const {
+  if (!IsFinite(routines_, b, size.k, size.n)) return false;
+  int64_t i = 0;
+  for (const auto [begin, end] : gaps) {
+    if (i < begin) SkipElements(a.From(i, 0), b, {begin - i, size.n, size.k}, c.From(i, 0));
+    routines_.copy_pieces(nullptr, 0, end - begin, size.n, c.From(begin, 0).data, c.row);
+    i = end;
+  }
+  return true;
+}
+
+bool SparseGemm::SkipDepth(std::span<const Span> gaps, const Matrix& a, const Matrix& b,
+                           const Extents& size, const Result& c) const {
+  const auto is_safe = [&](const Span& gap) {
+    return IsFinite(routines_, b.From(gap.begin, 0), gap.end - gap.begin, size.n);
+  };
+  if (!std::ranges::all_of(gaps, is_safe)) return false;
+  int64_t i = 0;
+  bool first = true;
+  for (const auto [begin, end] : gaps) {
+    if (i < begin)
+      SkipElements(a.From(0, i), b.From(i, 0), {size.m, size.n, begin - i},
+                   c.Part(std::exchange(first, false), true));
+    i = end;
+  }
+  if (first) routines_.copy_pieces(nullptr, 0, size.m, size.n, c.data, c.row);
+  return true;
+}
+
+void SparseGemm::Multiply(const Matrix& a, const Matrix& b, const Extents& size,
+                          const Result& c) const {
+  if (const std::optional<Rows> rows = RowsWorthSkipping(a, size); rows && IsPlain(c)) {
+    auto gaps = Gaps(routines_, *rows);
+    gaps.push_back({rows->count, rows->count});
+    if (gaps.size() > 1 &&
+        (a.column == 1 ? SkipRows(gaps, a, b, size, c) : SkipDepth(gaps, a, b, size, c)))
+      return;
+  }
+  SkipElements(a, b, size, c);
+}
+
+}  // namespace lockstep::runtime::dense

@@ -1,0 +1,63 @@
+#include "runtime/backends/cuda/backend.h"
+
+#include "runtime/backends/cuda/cuda_device.h"
+#include "runtime/backends/cuda/nccl_group.h"
+
+namespace lockstep::runtime {
+namespace {
+
+// `version` gives such as 91900 for 9.19.0.
+template <typename Library, typename Version>
+LibraryFacts Describe(std::string name, const absl::StatusOr<const Library*>& library,
+                      const Version& version) {
+  if (!library.ok()) return {std::move(name), library.status()};
+  const int64_t number = version(**library);
+  return {std::move(name), absl::StrCat(number / 10000, ".", number / 100 % 100, ".", number % 100,
+                                        " (", (*library)->path, ")")};
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<GpuFacts>> ListGpus() {
+  LOCKSTEP_ASSIGN_OR_RETURN(const cuda::Driver* driver, cuda::OpenDriver());
+  int count = 0;
+  LOCKSTEP_CUDA(*driver, cuDeviceGetCount, &count);
+  if (count == 0) return absl::NotFoundError("the driver finds no GPU");
+  std::vector<GpuFacts> all;
+  for (int index = 0; index < count; ++index) {
+    LOCKSTEP_ASSIGN_OR_RETURN(all.emplace_back(), cuda::FactsOf(*driver, index));
+  }
+  return all;
+}
+
+std::vector<LibraryFacts> ListCudaLibraries() {
+  return {Describe("driver", cuda::OpenDriver(),
+                   [](const cuda::Driver& driver) {
+                     int version = 0;
+                     driver.cuDriverGetVersion(&version);
+                     return 10 * version;
+                   }),
+          Describe("cuBLASLt", cuda::OpenCublas(),
+                   [](const cuda::Cublas& cublas) { return cublas.cublasLtGetVersion(); }),
+          Describe("cuDNN", cuda::OpenCudnn(),
+                   [](const cuda::Cudnn& cudnn) { return cudnn.cudnnGetVersion(); }),
+          Describe("NCCL", cuda::OpenNccl(), [](const cuda::Nccl& nccl) {
+            int version = 0;
+            nccl.ncclGetVersion(&version);
+            return version;
+          })};
+}
+
+absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int index) {
+  return cuda::CudaDevice::Open(index);
+}
+
+absl::StatusOr<std::unique_ptr<CommunicatorGroup>> ConnectCudaDevices(
+    std::span<Device* const> devices, std::unique_ptr<CommunicatorGroup> hosts,
+    const CudaGroupOptions& options) {
+  std::vector<cuda::CudaDevice*> gpus;
+  for (Device* device : devices) gpus.push_back(static_cast<cuda::CudaDevice*>(device));
+  return cuda::MakeGroup(gpus, std::move(hosts), options);
+}
+
+}  // namespace lockstep::runtime

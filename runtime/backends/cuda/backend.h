@@ -1,0 +1,58 @@
+// The CUDA back end, as the rest of the runtime sees it.
+//
+// This header needs no toolkit, and the program links none of NVIDIA's libraries: each is opened
+// when it is first needed. Where there is no driver, or the build found no toolkit, these functions
+// fail with a message that says so.
+
+#ifndef RUNTIME_BACKENDS_CUDA_BACKEND_H_
+#define RUNTIME_BACKENDS_CUDA_BACKEND_H_
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "runtime/distributed/collectives/communicator.h"
+#include "runtime/backends/common/device.h"
+
+namespace lockstep::runtime {
+
+// Blocks of a GPU's memory start at multiples of this, which is what cuBLASLt works best with.
+inline constexpr int64_t kCudaBlockAlignment = 256;
+
+struct GpuFacts {
+  std::string name;
+  int architecture;  // 90 for sm_90
+  int64_t memory_bytes;
+};
+
+struct LibraryFacts {
+  std::string name;
+  absl::StatusOr<std::string> version;  // with the file that it came from
+};
+
+// By index. There is at least one.
+absl::StatusOr<std::vector<GpuFacts>> ListGpus();
+
+std::vector<LibraryFacts> ListCudaLibraries();
+
+absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int index);
+
+struct CudaGroupOptions {
+  int first_rank;  // of this process, in the job
+  int ranks;       // in the job
+  std::chrono::duration<double> timeout;
+};
+
+// Joins this process's `devices`, which OpenCudaDevice made, to those of the job. `hosts` links the
+// same ranks through the host's memory. The devices must outlive the group.
+absl::StatusOr<std::unique_ptr<CommunicatorGroup>> ConnectCudaDevices(
+    std::span<Device* const> devices, std::unique_ptr<CommunicatorGroup> hosts,
+    const CudaGroupOptions& options);
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_BACKENDS_CUDA_BACKEND_H_

@@ -1,0 +1,171 @@
+#include "runtime/backends/cuda/cuda_device.h"
+
+#include <array>
+#include <bit>
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "runtime/plan/access.h"
+
+namespace lockstep::runtime::cuda {
+namespace {
+
+constexpr size_t kCallsAGeneration = 1024;
+// A collective that waits for free processors holds up every other GPU.
+constexpr int kCommunicationPriority = -1;
+
+template <typename T>
+std::span<std::byte> BytesOf(std::vector<T>& values) {
+  return std::as_writable_bytes(std::span(values));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<CudaDevice>> CudaDevice::Open(int index) {
+  LOCKSTEP_ASSIGN_OR_RETURN(std::unique_ptr<Gpu> gpu, Gpu::Open(index));
+  LOCKSTEP_ASSIGN_OR_RETURN(Owned<CUstream> compute, gpu->NewStream(0));
+  LOCKSTEP_ASSIGN_OR_RETURN(Transfers transfers, Transfers::Create(*gpu));
+  std::unique_ptr<CudaDevice> device(
+      new CudaDevice(std::move(gpu), std::move(compute), std::move(transfers)));
+  LOCKSTEP_ASSIGN_OR_RETURN(device->communication_,
+                            device->gpu().NewStream(kCommunicationPriority));
+  LOCKSTEP_ASSIGN_OR_RETURN(device->handover_, device->gpu().NewEvent());
+  LOCKSTEP_ASSIGN_OR_RETURN(device->taken_, device->gpu().NewEvent());
+  return device;
+}
+
+CudaDevice::CudaDevice(std::unique_ptr<Gpu> gpu, Owned<CUstream> compute, Transfers transfers)
+    : gpu_(std::move(gpu)),
+      driver_(gpu_->driver()),
+      regions_(*gpu_, [this] { Synchronize().IgnoreError(); }),
+      transfers_(std::move(transfers)),
+      queue_(*gpu_, std::move(compute)),
+      products_(kCallsAGeneration),
+      convolutions_(kCallsAGeneration),
+      attentions_(kCallsAGeneration) {}
+
+CudaDevice::~CudaDevice() {
+  Synchronize().IgnoreError();
+  queue_.Forget();
+}
+
+template <typename Library, typename Shape>
+CudaDevice::Prepared CudaDevice::PrepareWith(std::optional<Library>& library,
+                                             CallCache<Shape>& cache, const Shape& shape) {
+  return cache.Get(shape, [&](const Shape& key) -> Prepared {
+    LOCKSTEP_RETURN_IF_ERROR(gpu_->Enter());
+    if (!library) {
+      LOCKSTEP_ASSIGN_OR_RETURN(library, Library::Create(*gpu_, queue_));
+    }
+    return CatchExceptions([&] { return library->Prepare(key); });
+  });
+}
+
+CudaDevice::Prepared CudaDevice::Prepare(const MatMulShape& shape) {
+  return PrepareWith(matmuls_, products_, shape);
+}
+CudaDevice::Prepared CudaDevice::Prepare(const ConvolutionShape& shape) {
+  return PrepareWith(neural_, convolutions_, shape);
+}
+CudaDevice::Prepared CudaDevice::Prepare(const AttentionShape& shape) {
+  return PrepareWith(neural_, attentions_, shape);
+}
+
+absl::StatusOr<uint32_t> CudaDevice::LoadKernels(const plan::Program& program) {
+  const std::string_view target = TextOf(program.target()->name());
+  const std::span<const uint8_t> code = SpanOf(program.code());
+  int oldest = 0;
+  if (program.target()->backend() != plan::Backend::Cuda ||
+      !absl::SimpleAtoi(absl::StripPrefix(target, "sm_"), &oldest) || code.empty() ||
+      code.back() != 0) {
+    return Invalid("the plan has no code for a GPU; compile it with --target cuda");
+  }
+  if (gpu_->facts().architecture < oldest) {
+    return Invalid("the ", gpu_->facts().name, " is sm_", gpu_->facts().architecture,
+                   ", but the plan needs ", target, " or later");
+  }
+  LOCKSTEP_RETURN_IF_ERROR(gpu_->Enter());
+  std::array<char, 2048> log{};
+  std::array options = {CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+  std::array<void*, 2> values = {log.data(), std::bit_cast<void*>(log.size() - 1)};
+  CUmodule module = nullptr;
+  const absl::Status loaded =
+      StatusOf(driver_,
+               driver_.cuModuleLoadDataEx(&module, code.data(), options.size(), options.data(),
+                                          values.data()),
+               "loading the kernels");
+  if (!loaded.ok()) return absl::InternalError(absl::StrCat(loaded.message(), " ", log.data()));
+  modules_.push_back(gpu_->Own(module, driver_.cuModuleUnload));
+  const auto first = static_cast<uint32_t>(kernels_.size());
+  for (const plan::Kernel* kernel : *program.kernels()) {
+    CUfunction function = nullptr;
+    LOCKSTEP_CUDA(driver_, cuModuleGetFunction, &function, module, kernel->name()->c_str());
+    kernels_.push_back({function, kernel->threads()});
+  }
+  return first;
+}
+
+absl::Status CudaDevice::Upload(const HostPieces& from, std::byte* to) {
+  LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
+  LOCKSTEP_RETURN_IF_ERROR(gpu_->Order(queue_.stream(), handover_.get(), transfers_.stream()));
+  LOCKSTEP_RETURN_IF_ERROR(transfers_.Upload(from, to));
+  return gpu_->Order(transfers_.stream(), handover_.get(), queue_.stream());
+}
+
+absl::Status CudaDevice::UploadAhead(const HostPieces& from, std::byte* to) {
+  LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
+  LOCKSTEP_CUDA(driver_, cuStreamWaitEvent, transfers_.stream(), taken_.get(), 0);
+  return transfers_.Upload(from, to);
+}
+
+absl::Status CudaDevice::TakeUploaded(const std::byte* from, std::byte* to, int64_t bytes) {
+  LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
+  LOCKSTEP_RETURN_IF_ERROR(gpu_->Order(transfers_.stream(), handover_.get(), queue_.stream()));
+  if (bytes > 0)
+    LOCKSTEP_CUDA(driver_, cuMemcpyDtoDAsync, AddressOf(to), AddressOf(from), bytes,
+                  queue_.stream());
+  LOCKSTEP_CUDA(driver_, cuEventRecord, taken_.get(), queue_.stream());
+  return absl::OkStatus();
+}
+
+absl::Status CudaDevice::Download(const std::byte* from, std::span<std::byte> host) {
+  LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
+  LOCKSTEP_RETURN_IF_ERROR(gpu_->Order(queue_.stream(), handover_.get(), transfers_.stream()));
+  LOCKSTEP_RETURN_IF_ERROR(transfers_.Download(from, host));
+  return Healthy();
+}
+
+absl::Status CudaDevice::Synchronize() {
+  absl::Status status = queue_.Flush();
+  for (CUstream stream : {queue_.stream(), transfers_.stream(), communication_.get()}) {
+    if (stream != nullptr)
+      status.Update(StatusOf(driver_, driver_.cuStreamSynchronize(stream), "work on the GPU"));
+  }
+  return status.ok() ? Healthy() : status;
+}
+
+absl::Status CudaDevice::Assign(const AssignCall& call) {
+  std::vector<float> cost(call.rows * call.targets * call.queries);
+  std::vector<int64_t> count(call.rows);
+  std::vector<int64_t> out(call.rows * call.targets);
+  LOCKSTEP_RETURN_IF_ERROR(Download(reinterpret_cast<const std::byte*>(call.cost), BytesOf(cost)));
+  LOCKSTEP_RETURN_IF_ERROR(
+      Download(reinterpret_cast<const std::byte*>(call.count), BytesOf(count)));
+  LOCKSTEP_RETURN_IF_ERROR(SolveAssignments({cost.data(), count.data(), out.data(), call.rows,
+                                             call.targets, call.queries, call.first_row}));
+  return Upload({BytesOf(out).data(), std::ssize(BytesOf(out))},
+                reinterpret_cast<std::byte*>(call.out));
+}
+
+absl::StatusOr<CUstream> CudaDevice::StartCollective() {
+  LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
+  LOCKSTEP_RETURN_IF_ERROR(gpu_->Order(queue_.stream(), handover_.get(), communication_.get()));
+  return communication_.get();
+}
+
+absl::Status CudaDevice::WaitFor(CUevent event) {
+  LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
+  LOCKSTEP_CUDA(driver_, cuStreamWaitEvent, queue_.stream(), event, 0);
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep::runtime::cuda

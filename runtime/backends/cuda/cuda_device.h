@@ -1,0 +1,82 @@
+// A GPU as a Device: a stream each for computing, copying and communicating.
+
+#ifndef RUNTIME_BACKENDS_CUDA_CUDA_DEVICE_H_
+#define RUNTIME_BACKENDS_CUDA_CUDA_DEVICE_H_
+
+#include <functional>
+#include <optional>
+#include "runtime/backends/cuda/device_regions.h"
+#include "runtime/backends/cuda/matmul.h"
+#include "runtime/backends/cuda/neural_calls.h"
+#include "runtime/backends/cuda/transfers.h"
+#include "runtime/backends/common/call_cache.h"
+
+namespace lockstep::runtime::cuda {
+
+class CudaDevice final : public Device {
+ public:
+  using Prepared = absl::StatusOr<std::shared_ptr<LibraryCall>>;
+
+  static absl::StatusOr<std::unique_ptr<CudaDevice>> Open(int index);
+  ~CudaDevice() override;
+
+  [[nodiscard]] int64_t alignment() const override { return kCudaBlockAlignment; }
+  [[nodiscard]] bool asynchronous() const override { return true; }
+  Prepared Prepare(const MatMulShape& shape) override;
+  Prepared Prepare(const ConvolutionShape& shape) override;
+  Prepared Prepare(const AttentionShape& shape) override;
+
+  RegionSource& regions() override { return regions_; }
+  absl::StatusOr<uint32_t> LoadKernels(const plan::Program& program) override;
+  absl::Status Upload(const HostPieces& from, std::byte* to) override;
+  absl::Status UploadAhead(const HostPieces& from, std::byte* to) override;
+  absl::Status TakeUploaded(const std::byte* from, std::byte* to, int64_t bytes) override;
+  absl::Status Download(const std::byte* from, std::span<std::byte> host) override;
+  absl::Status Copy(const std::byte* from, std::byte* to, int64_t bytes) override {
+    return queue_.Copy(from, to, bytes);
+  }
+  absl::Status Zero(std::byte* to, int64_t bytes) override { return queue_.Zero(to, bytes); }
+  absl::Status Launch(const KernelCall& call) override {
+    return queue_.Launch(kernels_[call.kernel], call);
+  }
+  absl::Status Synchronize() override;
+  absl::Status Assign(const AssignCall& call) override;
+
+  // For its communicator.
+  [[nodiscard]] const Gpu& gpu() const { return *gpu_; }
+  // The stream for a collective, which will start after the work so far.
+  absl::StatusOr<CUstream> StartCollective();
+  // Has the work from now on wait for `event`.
+  absl::Status WaitFor(CUevent event);
+  // An aborted collective lets its stream go on with wrong numbers, so every wait ends by asking.
+  void set_health(std::function<absl::Status()> health) { health_ = std::move(health); }
+
+ private:
+  CudaDevice(std::unique_ptr<Gpu> gpu, Owned<CUstream> compute, Transfers transfers);
+
+  template <typename Library, typename Shape>
+  Prepared PrepareWith(std::optional<Library>& library, CallCache<Shape>& cache,
+                       const Shape& shape);
+  [[nodiscard]] absl::Status Healthy() const { return health_ ? health_() : absl::OkStatus(); }
+
+  const std::unique_ptr<Gpu> gpu_;
+  const Driver& driver_;
+  DeviceRegions regions_;
+  Transfers transfers_;
+  Owned<CUstream> communication_;
+  Owned<CUevent> handover_;  // for any one stream's wait on another
+  Owned<CUevent> taken_;     // after the last TakeUploaded
+  std::vector<Owned<CUmodule>> modules_;
+  std::vector<Kernel> kernels_;
+  WorkQueue queue_;
+  std::optional<MatMuls> matmuls_;
+  std::optional<NeuralCalls> neural_;
+  CallCache<MatMulShape> products_;
+  CallCache<ConvolutionShape> convolutions_;
+  CallCache<AttentionShape> attentions_;
+  std::function<absl::Status()> health_;
+};
+
+}  // namespace lockstep::runtime::cuda
+
+#endif  // RUNTIME_BACKENDS_CUDA_CUDA_DEVICE_H_

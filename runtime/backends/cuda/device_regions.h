@@ -1,0 +1,36 @@
+// Regions of a GPU's memory. Each sets aside addresses for all of that memory and maps pages as it
+// grows. On a GPU without virtual memory management, a region is one allocation that cannot grow.
+
+#ifndef RUNTIME_BACKENDS_CUDA_DEVICE_REGIONS_H_
+#define RUNTIME_BACKENDS_CUDA_DEVICE_REGIONS_H_
+
+#include <functional>
+#include <map>
+#include <vector>
+#include "runtime/backends/cuda/gpu.h"
+#include "runtime/memory/region_source.h"
+
+namespace lockstep::runtime::cuda {
+
+class DeviceRegions final : public RegionSource {
+ public:
+  // `drain` waits for all the GPU's work, which may still be using a region that is released.
+  DeviceRegions(const Gpu& gpu, std::function<void()> drain);
+
+  [[nodiscard]] int64_t alignment() const override { return kCudaBlockAlignment; }
+  std::optional<Region> Acquire(int64_t bytes) override;
+  bool Grow(const Region& region, int64_t bytes) override;
+  void Release(const Region& region) override;
+
+ private:
+  const Gpu& gpu_;
+  const Driver& driver_;
+  const std::function<void()> drain_;
+  CUmemAllocationProp kind_{};
+  size_t page_bytes_ = 0;                                // 0 without virtual memory management
+  std::map<CUdeviceptr, std::vector<size_t>> mappings_;  // each region's, by their lengths
+};
+
+}  // namespace lockstep::runtime::cuda
+
+#endif  // RUNTIME_BACKENDS_CUDA_DEVICE_REGIONS_H_

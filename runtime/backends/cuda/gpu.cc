@@ -1,0 +1,62 @@
+#include "runtime/backends/cuda/gpu.h"
+
+#include <array>
+#include "runtime/base/text.h"
+
+namespace lockstep::runtime::cuda {
+
+absl::StatusOr<GpuFacts> FactsOf(const Driver& driver, int index) {
+  CUdevice device = 0;
+  std::array<char, 256> name{};
+  int major = 0;
+  int minor = 0;
+  size_t bytes = 0;
+  LOCKSTEP_CUDA(driver, cuDeviceGet, &device, index);
+  LOCKSTEP_CUDA(driver, cuDeviceGetName, name.data(), name.size() - 1, device);
+  LOCKSTEP_CUDA(driver, cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                device);
+  LOCKSTEP_CUDA(driver, cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                device);
+  LOCKSTEP_CUDA(driver, cuDeviceTotalMem, &bytes, device);
+  return GpuFacts{name.data(), 10 * major + minor, static_cast<int64_t>(bytes)};
+}
+
+absl::StatusOr<std::unique_ptr<Gpu>> Gpu::Open(int index) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const std::vector<GpuFacts> all, ListGpus());
+  if (index >= std::ssize(all))
+    return Invalid("this machine has ", CountOf(std::ssize(all), "GPU"), ", numbered from 0");
+  LOCKSTEP_ASSIGN_OR_RETURN(const Driver* driver, OpenDriver());
+  CUdevice device = 0;
+  CUcontext context = nullptr;
+  LOCKSTEP_CUDA(*driver, cuDeviceGet, &device, index);
+  LOCKSTEP_CUDA(*driver, cuDevicePrimaryCtxRetain, &context, device);
+  return std::unique_ptr<Gpu>(new Gpu(*driver, device, context, all[index]));
+}
+
+Gpu::~Gpu() { driver_.cuDevicePrimaryCtxRelease(device_); }
+
+absl::Status Gpu::Enter() const {
+  return StatusOf(driver_, driver_.cuCtxSetCurrent(context_), "cuCtxSetCurrent");
+}
+
+absl::StatusOr<Owned<CUstream>> Gpu::NewStream(int priority) const {
+  CUstream stream = nullptr;
+  LOCKSTEP_RETURN_IF_ERROR(Enter());
+  LOCKSTEP_CUDA(driver_, cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, priority);
+  return Own(stream, driver_.cuStreamDestroy);
+}
+
+absl::StatusOr<Owned<CUevent>> Gpu::NewEvent() const {
+  CUevent event = nullptr;
+  LOCKSTEP_RETURN_IF_ERROR(Enter());
+  LOCKSTEP_CUDA(driver_, cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+  return Own(event, driver_.cuEventDestroy);
+}
+
+absl::Status Gpu::Order(CUstream earlier, CUevent event, CUstream later) const {
+  LOCKSTEP_CUDA(driver_, cuEventRecord, event, earlier);
+  LOCKSTEP_CUDA(driver_, cuStreamWaitEvent, later, event, 0);
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep::runtime::cuda

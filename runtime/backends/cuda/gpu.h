@@ -1,0 +1,61 @@
+// One GPU's primary context, and the streams and events in it.
+
+#ifndef RUNTIME_BACKENDS_CUDA_GPU_H_
+#define RUNTIME_BACKENDS_CUDA_GPU_H_
+
+#include <memory>
+#include <type_traits>
+#include "runtime/backends/cuda/backend.h"
+#include "runtime/backends/cuda/libraries.h"
+
+namespace lockstep::runtime::cuda {
+
+// A handle that is given back by a library's function. Errors in that are of no use to anyone.
+template <typename Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+absl::StatusOr<GpuFacts> FactsOf(const Driver& driver, int index);
+
+// Whatever is made here must be gone before the Gpu is.
+class Gpu {
+ public:
+  static absl::StatusOr<std::unique_ptr<Gpu>> Open(int index);
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+  ~Gpu();
+
+  [[nodiscard]] const Driver& driver() const { return driver_; }
+  [[nodiscard]] CUdevice device() const { return device_; }
+  [[nodiscard]] const GpuFacts& facts() const { return facts_; }
+
+  // Makes the context current. A thread must, before it calls any library for this GPU.
+  [[nodiscard]] absl::Status Enter() const;
+
+  // A lower `priority` goes first.
+  [[nodiscard]] absl::StatusOr<Owned<CUstream>> NewStream(int priority) const;
+  [[nodiscard]] absl::StatusOr<Owned<CUevent>> NewEvent() const;
+
+  template <typename Handle, typename Destroy>
+  Owned<Handle> Own(Handle handle, Destroy destroy) const {
+    return {handle, [this, destroy](Handle owned) {
+              Enter().IgnoreError();
+              destroy(owned);
+            }};
+  }
+
+  // Has what is queued on `later` from now on wait for what is on `earlier`, by way of `event`.
+  [[nodiscard]] absl::Status Order(CUstream earlier, CUevent event, CUstream later) const;
+
+ private:
+  Gpu(const Driver& driver, CUdevice device, CUcontext context, GpuFacts facts)
+      : driver_(driver), device_(device), context_(context), facts_(std::move(facts)) {}
+
+  const Driver& driver_;
+  const CUdevice device_;
+  CUcontext context_;
+  const GpuFacts facts_;
+};
+
+}  // namespace lockstep::runtime::cuda
+
+#endif  // RUNTIME_BACKENDS_CUDA_GPU_H_

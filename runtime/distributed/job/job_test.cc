@@ -1,0 +1,144 @@
+#include "runtime/distributed/job/job.h"
+
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "runtime/base/status.h"
+#include "runtime/distributed/job/differences.h"
+#include "runtime/distributed/job/facts.h"
+#include "runtime/distributed/job/launcher.h"
+#include "runtime/testing/helpers.h"
+#include "runtime/testing/jobs.h"
+
+namespace lockstep::runtime {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::ElementsAre;
+using testing::StartsWith;
+
+absl::Status Barrier(Job& job) { return job.ShareWords({}).status(); }
+
+// Who reports what, when each process leaves with the result of `body`. One that returns no error
+// goes silent instead.
+std::vector<std::string> Reports(int processes, const std::function<absl::Status(Job&)>& body,
+                                 Seconds timeout = 20s) {
+  std::mutex mutex;
+  std::vector<std::string> reports;
+  OnProcesses(
+      processes,
+      [&](Job& job) {
+        const absl::Status status = body(job);
+        if (status.ok()) return;
+        job.Leave(status);
+        job.Report([&](const absl::Status& cause) {
+          const std::scoped_lock lock(mutex);
+          reports.push_back(absl::StrCat(job.process(), " says ", cause.message()));
+        });
+      },
+      timeout);
+  return reports;
+}
+
+TEST(Job, SharesBytesOfAnyLength) {
+  OnProcesses(3, [](Job& job) {
+    const std::string own = std::array{"ab", "", "cde"}[job.process()];
+    EXPECT_THAT(job.Share(own).value(), ElementsAre("ab", "", "cde"));
+    const std::vector<std::string> gathered = job.GatherAtFirst(own).value();
+    EXPECT_EQ(gathered[2], job.process() == 0 ? "cde" : "");
+  });
+  EXPECT_THAT(Job().Share("alone").value(), ElementsAre("alone"));
+}
+
+TEST(Job, FinishesTheExchangesBeforeAFailureAndReportsItOnce) {
+  const auto body = [](Job& job) {
+    EXPECT_TRUE(Barrier(job).ok());
+    if (job.process() >= 2) return Invalid("bad file ", job.process());
+    const absl::Status status = Barrier(job);
+    EXPECT_TRUE(absl::IsAborted(status));
+    EXPECT_FALSE(job.Outgoing(1).ok());
+    return status;
+  };
+  EXPECT_THAT(Reports(4, body), ElementsAre("0 says process 2: bad file 2"));
+  EXPECT_THAT(Reports(3, [](Job&) { return Invalid("bad file"); }), ElementsAre("0 says bad file"));
+}
+
+TEST(Job, NamesAProcessThatStalls) {
+  const auto stalling = [](int stalled) {
+    return Reports(
+        3, [&](Job& job) { return job.process() == stalled ? absl::OkStatus() : Barrier(job); },
+        0.1s);
+  };
+  EXPECT_THAT(stalling(2), ElementsAre(StartsWith("0 says process 2 did not answer for 0.1 s")));
+  EXPECT_THAT(stalling(0), ElementsAre(StartsWith("1 says process 0 did not answer for 0.1 s")));
+}
+
+TEST(Job, IsInterruptedOnlyWhereThatIsSafe) {
+  const auto body = [](Job& job) {
+    if (job.process() == 1) {
+      std::this_thread::sleep_for(200ms);
+      return Barrier(job);
+    }
+    job.InterruptWith([] { return absl::CancelledError("stopped"); });
+    job.set_interruptible(false);
+    EXPECT_TRUE(Barrier(job).ok());
+    job.set_interruptible(true);
+    return Barrier(job);
+  };
+  EXPECT_THAT(Reports(2, body), ElementsAre("0 says stopped while waiting for process 1"));
+}
+
+TEST(Facts, NamesEverythingThatDiffers) {
+  OnProcesses(3, [](Job& job) {
+    ASSERT_OK(RequireSame(job, {{"--seed", "1"}}));
+    EXPECT_EQ(ErrorOf(RequireSame(job, {{"--seed", job.process() == 1 ? "2" : "1"},
+                                        {"--steps", "5"},
+                                        {"the plan", job.process() == 0 ? "a" : "b"}})),
+              "the processes disagree about --seed: 1 on processes 0 and 2; 2 on process 1\n"
+              "note: also about the plan: a on process 0; b on processes 1 and 2");
+  });
+  EXPECT_EQ(NameProcesses({{0, 1, 2, 3, 4, 5, 6, 7, 8, 9}}),
+            "processes 0, 1, 2, 3, 4, 5, 6, 7 and 2 more");
+}
+
+TEST(Job, WaitsPastTheTimeoutWithPatience) {
+  const auto body = [](Job& job) {
+    const Job::Patience patience(job);
+    if (job.process() == 0) std::this_thread::sleep_for(300ms);
+    return Barrier(job);
+  };
+  EXPECT_THAT(Reports(2, body, 0.1s), ElementsAre());
+}
+
+TEST(Launcher, IsRefusedIfItsProcessesCannotBeJoined) {
+  const auto check = [](const std::map<const char*, const char*>& variables) {
+    for (const auto& [name, value] : variables) setenv(name, value, 1);
+    absl::Status status = CheckLauncher();
+    for (const auto& [name, value] : variables) unsetenv(name);
+    return status;
+  };
+  EXPECT_ERROR(check({{"TORCHELASTIC_RUN_ID", "a"}, {"WORLD_SIZE", "2"}, {"PMIX_RANK", "0"}}),
+               "torchrun started 2 processes");
+  EXPECT_ERROR(check({{"RANK", "1"}, {"WORLD_SIZE", "2"}}), "torch.distributed");
+  EXPECT_ERROR(check({{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}}), "MPICH");
+  EXPECT_ERROR(check({{"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "4"}}), "--mpi=pmix");
+  ASSERT_OK(check({{"TORCHELASTIC_RUN_ID", "a"}, {"RANK", "0"}, {"WORLD_SIZE", "1"}}));
+  ASSERT_OK(check({{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"OMPI_COMM_WORLD_SIZE", "2"}}));
+  ASSERT_OK(check({{"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "4"}, {"PMIX_RANK", "0"}}));
+}
+
+TEST(Launcher, IsFoundOnlyWithSeveralProcesses) {
+  EXPECT_FALSE(FindLaunch());
+  setenv("SLURM_PROCID", "3", 1);
+  EXPECT_FALSE(FindLaunch());
+  setenv("SLURM_STEP_NUM_TASKS", "4", 1);
+  EXPECT_THAT(FindLaunch(), testing::Optional(testing::FieldsAre(3, 4)));
+  setenv("OMPI_COMM_WORLD_RANK", "0", 1);
+  setenv("OMPI_COMM_WORLD_SIZE", "1", 1);
+  EXPECT_FALSE(FindLaunch());
+}
+
+}  // namespace
+}  // namespace lockstep::runtime

@@ -1,0 +1,75 @@
+package(default_visibility = ["//runtime:users"])
+
+# The parts of the report's page. Each becomes a string literal.
+PAGE = {
+    "script": [
+        "elements.js",
+        "graph.js",
+        "passes.js",
+        "memory.js",
+        "main.js",
+    ],
+    "skeleton": ["skeleton.html"],
+    "style": ["style.css"],
+}
+
+[genrule(
+    name = name + "_literal",
+    srcs = ["page/" + file for file in files],
+    outs = [name + ".inc"],
+    cmd = """{ printf 'R"page('; cat $(SRCS); echo ')page"'; } >$@""",
+) for name, files in PAGE.items()]
+
+cc_library(
+    name = "report",
+    srcs = [
+        "forecast.cc",
+        "inspect.cc",
+        "inspect_commands.cc",
+        "inspect_commands.h",
+        "report_json.cc",
+        "report_page.cc",
+    ],
+    hdrs = [
+        "explanation.h",
+        "forecast.h",
+        "inspect.h",
+"report.h",
+    ],
+    textual_hdrs = [name + ".inc" for name in PAGE],
+    deps = [
+        ":profile_report",
+        ":table",
+        "//runtime/base:status",
+        "//runtime/base:text",
+        "//runtime/executor",
+        "//runtime/io:files",
+        "//runtime/plan:access",
+        "//runtime/plan:dtype",
+        "//runtime/plan:plan_file",
+        "//runtime/plan:schema",
+        "//runtime/session:device_assignment",
+        "//runtime/base:json",
+    ],
+)
+
+cc_library(
+    name = "table",
+    srcs = ["table.cc"],
+    hdrs = ["table.h"],
+    deps = ["//runtime/base:text"],
+)
+
+cc_library(
+    name = "profile_report",
+    srcs = ["profile_report.cc"],
+    hdrs = ["profile_report.h"],
+    deps = [
+        ":table",
+        "//runtime/base:status",
+        "//runtime/base:text",
+        "//runtime/io:files",
+        "//runtime/session",
+        "//runtime/base:json",
+    ],
+)

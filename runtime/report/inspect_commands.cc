@@ -1,0 +1,236 @@
+#include "runtime/report/inspect_commands.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "runtime/base/text.h"
+#include "runtime/plan/access.h"
+#include "runtime/report/table.h"
+
+namespace lockstep::runtime {
+namespace {
+
+using plan::SizeOp;
+
+// Sizes share operands, so spelling one in full could take exponential room.
+constexpr int kMaxSpelledDepth = 8;
+
+// How tightly the surroundings of an expression bind.
+enum class Within : uint8_t { kSum, kProduct, kDivisor };
+
+std::string Spell(const plan::Program& program, int64_t size, Within within = Within::kSum,
+                  int depth = 0) {
+  const plan::SizeNode& node = *program.sizes()->Get(size);
+  if (node.op() == SizeOp::Constant) return absl::StrCat(node.a());
+  if (node.op() == SizeOp::Symbol) return program.symbols()->Get(node.a())->name()->str();
+  if (depth == kMaxSpelledDepth) return "...";
+  const auto join = [&](Within left, std::string_view sign, Within right, bool bracket) {
+    const std::string text = absl::StrCat(Spell(program, node.a(), left, depth + 1), sign,
+                                          Spell(program, node.b(), right, depth + 1));
+    return bracket ? absl::StrCat("(", text, ")") : text;
+  };
+  switch (node.op()) {
+    case SizeOp::Add:
+      return join(Within::kSum, "+", Within::kSum, within != Within::kSum);
+    case SizeOp::Multiply:
+      return join(Within::kProduct, "*", Within::kProduct, within == Within::kDivisor);
+    case SizeOp::FloorDivide:
+      return join(Within::kProduct, "//", Within::kDivisor, within != Within::kSum);
+    case SizeOp::Min:
+      return "min" + join(Within::kSum, ", ", Within::kSum, true);
+    case SizeOp::Max:
+      return "max" + join(Within::kSum, ", ", Within::kSum, true);
+    default:
+      return join(Within::kSum, node.op() == SizeOp::Equal ? "==" : "<=", Within::kSum, true);
+  }
+}
+
+std::string SpellShape(const plan::Program& program, std::span<const uint32_t> sizes,
+                       std::initializer_list<uint32_t> more = {}) {
+  std::vector<std::string> extents;
+  for (const uint32_t size : sizes) extents.push_back(Spell(program, size));
+  for (const uint32_t size : more) extents.push_back(Spell(program, size));
+  return absl::StrCat("[", absl::StrJoin(extents, ", "), "]");
+}
+
+std::string Shortened(std::string text) {
+  constexpr size_t kMaxLength = 64;
+  if (text.size() > kMaxLength) text.replace(kMaxLength - 3, std::string::npos, "...");
+  return text;
+}
+
+}  // namespace
+
+std::string SpellBytes(const plan::Program& program, const std::vector<uint32_t>& buffers,
+                       const std::optional<Sizes>& sizes) {
+  int64_t fixed = 0;
+  std::vector<std::string> terms;
+  for (const uint32_t buffer : buffers) {
+    const uint32_t size = program.buffers()->Get(buffer)->bytes();
+    const plan::SizeNode& node = *program.sizes()->Get(size);
+    if (int64_t sum = 0; (sizes || node.op() == SizeOp::Constant) &&
+                         !__builtin_add_overflow(fixed, sizes ? (*sizes)[size] : node.a(), &sum)) {
+      fixed = sum;
+    } else {
+      terms.push_back(Spell(program, size) + " B");
+    }
+  }
+  if (fixed > 0 || terms.empty()) terms.push_back(FormatBytes(fixed));
+  return absl::StrJoin(terms, " + ");
+}
+
+std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
+                                                 const plan::Command& command) {
+  if (const plan::MatMul* matmul = command.action_as_MatMul()) {
+    const auto batch = SpanOf(matmul->batch());
+    return {"matmul", absl::StrCat(SpellShape(program, batch, {matmul->m(), matmul->k()}), " @ ",
+                                   SpellShape(program, batch, {matmul->k(), matmul->n()}))};
+  }
+  if (const plan::Attention* attention = command.action_as_Attention()) {
+    return {SpanOf(attention->gradients()).empty() ? "attention" : "attention gradient",
+            SpellShape(program, {},
+                       {attention->batch(), attention->heads(), attention->queries(),
+                        attention->keys(), attention->width()})};
+  }
+  if (const plan::Assign* assign = command.action_as_Assign()) {
+    return {"assignment",
+            SpellShape(program, {}, {assign->rows(), assign->targets(), assign->queries()})};
+  }
+  const plan::Convolution* convolution = command.action_as_Convolution();
+  if (convolution == nullptr) return {};
+  constexpr std::array kKinds = {"convolution", "input gradient", "filter gradient"};
+  std::string shapes = absl::StrCat(SpellShape(program, SpanOf(convolution->input_shape())), " * ",
+                                    SpellShape(program, SpanOf(convolution->filter_shape())));
+  if (const auto strides = SpanOf(convolution->strides()); std::ranges::max(strides) > 1) {
+    absl::StrAppend(&shapes, ", stride ", absl::StrJoin(strides, "x"));
+  }
+  if (convolution->groups() > 1) absl::StrAppend(&shapes, ", ", convolution->groups(), " groups");
+  return {kKinds[static_cast<size_t>(convolution->kind())], shapes};
+}
+
+std::string ShortLine(const plan::Source* source) {
+  const std::string line = FormatLine(source);
+  return line.substr(line.rfind('/') + 1);
+}
+
+std::string MeaningOf(const plan::Program& program, const plan::Symbol& symbol) {
+  switch (symbol.kind()) {
+    case plan::SymbolKind::Input:
+      return absl::StrCat("axis ", symbol.axis(), " of input ",
+                          Quoted(TextOf(program.inputs()->Get(symbol.input())->name())),
+                          symbol.ragged() ? "; ragged, so each process has its own" : "");
+    case plan::SymbolKind::LocalRows:
+      return "how many of the batch's rows one device holds";
+    case plan::SymbolKind::FirstRow:
+      return "the first row that one device holds";
+    case plan::SymbolKind::Ranks:
+      return "how many devices there are";
+    case plan::SymbolKind::Rank:
+      return "which of them one device is";
+    case plan::SymbolKind::Data:
+      break;
+  }
+  for (const plan::Command* command : *program.commands()) {
+    const plan::Repeat* repeat = command->action_as_Repeat();
+    if (repeat == nullptr) continue;
+    if (program.symbols()->Get(repeat->count()) == &symbol)
+      return "how many rows one micro-batch has";
+    if (program.symbols()->Get(repeat->offset()) == &symbol)
+      return "the first of them, among one device's";
+  }
+  return "a size that the data decides, as one device sees it";
+}
+
+std::string DescribeKernels(const plan::Program& program) {
+  struct Use {
+    int64_t launches = 0;
+    std::string first_line;
+  };
+  std::vector<Use> uses(program.kernels()->size());
+  int64_t launches = 0;
+  for (const plan::Command* command : *program.commands()) {
+    const plan::Launch* launch = command->action_as_Launch();
+    if (launch == nullptr) continue;
+    Use& use = uses[launch->kernel()];
+    if (use.first_line.empty()) use.first_line = ShortLine(command->source());
+    ++use.launches;
+    ++launches;
+  }
+  Table table({"name", ">launches", "source", "ops"});
+  for (uint32_t i = 0; i < uses.size(); ++i) {
+    const plan::Kernel& kernel = *program.kernels()->Get(i);
+    table.Add({kernel.name()->str(), FormatCount(uses[i].launches), uses[i].first_line,
+               Shortened(std::string(TextOf(kernel.summary())))});
+  }
+  return absl::StrCat("\nKernels: ", uses.size(), ", in ", CountOf(launches, "launch"), " a step, ",
+                      FormatBytes(program.code()->size()), " of code\n", table.Format());
+}
+
+std::string DescribeLibraryCalls(const plan::Program& program) {
+  using Call = std::array<std::string, 3>;  // kind, source, shapes
+  std::map<Call, int64_t> counts;
+  std::vector<Call> order;
+  int64_t total = 0;
+  for (const plan::Command* command : *program.commands()) {
+    const auto [kind, shapes] = DescribeCall(program, *command);
+    if (kind.empty()) continue;
+    const Call call = {kind, ShortLine(command->source()), shapes};
+    if (counts[call]++ == 0) order.push_back(call);
+    ++total;
+  }
+  Table table({"kind", ">calls", "source", "shapes on one device"});
+  for (const Call& call : order) table.Add({call[0], FormatCount(counts[call]), call[1], call[2]});
+  return absl::StrCat("\nLibrary calls: ", FormatCount(total), " a step\n", table.Format());
+}
+
+std::vector<Collective> CollectivesOf(const plan::Program& program) {
+  std::vector<Collective> collectives;
+  for (const plan::Command* command : *program.commands()) {
+    std::string kind;
+    std::vector<uint32_t> buffers;
+    if (const plan::AllReduce* reduce = command->action_as_AllReduce()) {
+      kind = "allreduce";
+      for (const plan::Reduced* part : *reduce->parts()) {
+        buffers.push_back(part->buffer());
+        const std::string name = absl::AsciiStrToLower(plan::EnumNameReduction(part->reduction()));
+        if (kind.find(name) == std::string::npos) absl::StrAppend(&kind, " ", name);
+      }
+    } else if (const plan::AllGather* gather = command->action_as_AllGather()) {
+      kind = "allgather";
+
+      buffers.push_back(gather->to());
+    } else if (const plan::ReduceScatter* scatter = command->action_as_ReduceScatter()) {
+      kind = "reduce-scatter";
+      buffers.push_back(scatter->from());
+    } else {
+      continue;
+    }
+    collectives.push_back({std::move(kind), std::move(buffers), command});
+  }
+  return collectives;
+}
+
+std::string DescribeCollectives(const plan::Program& program,
+                                const std::optional<Sizes>& sizes) {
+  Table table({"kind", ">tensors", ">size", "source", "module"});
+  bool gathers = false;
+  int64_t total = 0;
+  for (const auto& [kind, buffers, command] : CollectivesOf(program)) {
+    gathers |= command->action_as_AllGather() != nullptr && !command->action_as_AllGather()->even();
+    table.Add({kind, FormatCount(std::ssize(buffers)),
+               Shortened(SpellBytes(program, buffers, sizes)), ShortLine(command->source()),
+               ModuleOf(command->source())});
+    ++total;
+  }
+  return absl::StrCat("\nCollectives: ", FormatCount(total), " a step\n", table.Format(),
+                      gathers ? "  An allgather's line needs the other devices' rows too, so every "
+                                "device holds that size.\n"
+                              : "");
+}
+
+}  // namespace lockstep::runtime

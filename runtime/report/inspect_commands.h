@@ -1,0 +1,44 @@
+// The sections of `lockstep inspect` that are about a step's commands.
+
+#ifndef RUNTIME_REPORT_INSPECT_COMMANDS_H_
+#define RUNTIME_REPORT_INSPECT_COMMANDS_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/executor/sizes.h"
+#include "runtime/plan/plan_generated.h"
+
+namespace lockstep::runtime {
+
+// "model.py:41", without the file's folders.
+std::string ShortLine(const plan::Source* source);
+
+// Such as "axis 0 of input 'x'".
+std::string MeaningOf(const plan::Program& program, const plan::Symbol& symbol);
+
+// Its kind and its shapes, or nothing if the command is not a library call.
+std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
+                                                 const plan::Command& command);
+
+struct Collective {
+  std::string kind;
+  std::vector<uint32_t> buffers;
+  const plan::Command* command;
+};
+std::vector<Collective> CollectivesOf(const plan::Program& program);
+
+std::string SpellBytes(const plan::Program& program, const std::vector<uint32_t>& buffers,
+                       const std::optional<Sizes>& sizes);
+
+std::string DescribeKernels(const plan::Program& program);
+std::string DescribeLibraryCalls(const plan::Program& program);
+
+// With `sizes` the costs are numbers, and otherwise expressions.
+std::string DescribeCollectives(const plan::Program& program,
+                                const std::optional<Sizes>& sizes);
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_REPORT_INSPECT_COMMANDS_H_

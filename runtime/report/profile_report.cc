@@ -1,0 +1,148 @@
+#include "runtime/report/profile_report.h"
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <ranges>
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "nlohmann/json.hpp"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "runtime/io/files.h"
+#include "runtime/report/table.h"
+#include "runtime/base/json.h"
+
+namespace lockstep::runtime {
+namespace {
+
+using Cells = std::vector<std::string>;
+
+std::string KindOf(const plan::Command& command) {
+  if (const plan::Convolution* convolution = command.action_as_Convolution()) {
+    constexpr std::array kNames = {"convolution", "convolution's input gradient",
+                                   "convolution's filter gradient"};
+    return kNames[static_cast<size_t>(convolution->kind())];
+  }
+  if (const plan::Attention* attention = command.action_as_Attention()) {
+    return SpanOf(attention->gradients()).empty() ? "attention" : "attention's gradient";
+  }
+  if (command.action_as_Launch()) return "generated kernel";
+  if (command.action_as_MatMul()) return "matmul";
+  return IsCollective(command) ? "collective" : "other";
+}
+
+std::string NameOf(const plan::Program& program, const plan::Command& command) {
+  if (const plan::Launch* launch = command.action_as_Launch()) {
+    const plan::Kernel& kernel = *program.kernels()->Get(launch->kernel());
+    return absl::StrCat(TextOf(kernel.name()), ": ", TextOf(kernel.summary()));
+  }
+  const std::string kind = KindOf(command);
+  return kind == "other" || kind == "collective" ? plan::EnumNameAction(command.action_type())
+                                                 : kind;
+}
+
+std::string Rate(double amount, double seconds) {
+  return amount > 0 && seconds > 0 ? absl::StrFormat("%.1f", amount / seconds / 1e9) : "";
+}
+
+// Commands with the same `cells` share a row. The slowest come first.
+template <typename Describe>
+std::string Grouped(const plan::Program& program, const Profile& profile, const Cells& headings,
+                    const Describe& cells) {
+  std::map<Cells, Profile::Cost> groups;
+  double seconds = 0;
+  for (uint32_t i = 0; i < profile.totals.size(); ++i) {
+    if (profile.totals[i].calls > 0)
+      groups[cells(*program.commands()->Get(i))] += profile.totals[i];
+    seconds += profile.totals[i].seconds;
+  }
+  std::vector<std::pair<Cells, Profile::Cost>> rows(groups.begin(), groups.end());
+  std::ranges::stable_sort(rows, std::greater(),
+                           [](const auto& row) { return row.second.seconds; });
+  Cells all = {">ms", ">share", ">calls", ">GFLOP/s", ">GB/s"};
+  all.insert(all.end(), headings.begin(), headings.end());
+  Table table(all);
+  const auto steps = static_cast<double>(profile.steps_counted());
+  for (const auto& [own, cost] : rows) {
+    Cells row = {absl::StrFormat("%.3f", 1e3 * cost.seconds / steps),
+                 absl::StrFormat("%.1f%%", 100 * cost.seconds / seconds),
+                 absl::StrFormat("%g", static_cast<double>(cost.calls) / steps),
+                 Rate(cost.operations, cost.seconds), Rate(cost.bytes, cost.seconds)};
+    row.insert(row.end(), own.begin(), own.end());
+    table.Add(std::move(row));
+  }
+  return table.Format();
+}
+
+}  // namespace
+
+std::string ProfileTables(const Session& session) {
+  const plan::Program& program = session.program();
+  const Profile& profile = session.profile(0);
+  return absl::StrCat(
+      "A step on ", session.assignment().DeviceName(0), ", the mean of ", profile.steps_counted(),
+      "\n\nBy kind\n",
+      Grouped(program, profile, {"kind"},
+              [](const plan::Command& command) { return Cells{KindOf(command)}; }),
+      "\nBy module\n",
+      Grouped(
+          program, profile, {"module"},
+          [](const plan::Command& command) { return Cells{ModuleOf(command.source())}; }),
+      "\nBy kernel\n",
+      Grouped(program, profile, {"line", "module", "kernel"}, [&](const plan::Command& command) {
+        return Cells{std::filesystem::path(FormatLine(command.source())).filename(),
+                     ModuleOf(command.source()), NameOf(program, command)};
+      }));
+}
+
+std::string ProfileTrace(const Session& session) {
+  const plan::Program& program = session.program();
+  OrderedJson events = OrderedJson::array();
+  for (int rank = 0; rank < session.assignment().ranks(); ++rank) {
+    events.push_back({{"ph", "M"}, {"pid", 0}, {"tid", rank}, {"name", "thread_name"},
+                      {"args", {{"name", session.assignment().DeviceName(rank)}}}});
+    for (const std::vector<Profile::Event>& step : session.profile(rank).recent) {
+      for (const auto& [index, start, cost] : step) {
+        const plan::Command& command = *program.commands()->Get(index);
+        events.push_back(
+            {{"ph", "X"}, {"pid", 0}, {"tid", rank},
+             {"ts", std::chrono::duration<double, std::micro>(start.time_since_epoch()).count()},
+             {"dur", 1e6 * cost.seconds}, {"name", NameOf(program, command)}, {"cat", KindOf(command)},
+             {"args", {{"command", index}, {"module", ModuleOf(command.source())}, {"line", FormatLine(command.source())},
+               {"operations", std::llround(cost.operations)}, {"bytes", std::llround(cost.bytes)}}}});
+      }
+    }
+  }
+  return JsonText({{"otherData", {{"steps", session.profile(0).recent.size()}}}, {"traceEvents", std::move(events)}}) + "\n";
+}
+
+absl::StatusOr<std::vector<ProfileRow>> ReadTrace(const plan::Program& program,
+                                                  const std::filesystem::path& path) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
+  std::map<uint32_t, ProfileRow> rows;
+  try {
+    const auto trace = nlohmann::json::parse(AsText(file.bytes()));
+    const double steps = std::max(1.0, trace.at("otherData").at("steps").get<double>());
+    for (const nlohmann::json& event : trace.at("traceEvents")) {
+      if (event.at("ph") != "X" || event.at("tid") != 0) continue;
+      const nlohmann::json& details = event.at("args");
+      const auto index = details.at("command").get_ref<const uint64_t&>();
+      const plan::Command* command =
+          index < program.commands()->size() ? program.commands()->Get(index) : nullptr;
+      if (command == nullptr || event.at("name") != NameOf(program, *command))
+        return Invalid(path.string(), " is the profile of another plan");
+      ProfileRow& row =
+          rows.try_emplace(index, ProfileRow{command, NameOf(program, *command)}).first->second;
+      row.seconds += event.at("dur").get<double>() / 1e6 / steps;
+      row.operations += details.at("operations").get<double>() / steps;
+      row.bytes += details.at("bytes").get<double>() / steps;
+    }
+  } catch (const nlohmann::json::exception& error) {
+    return Invalid(path.string(),
+                            " is not a trace.json of `lockstep run --profile`: ", error.what());
+  }
+  const auto values = std::views::values(rows);
+  return std::vector(values.begin(), values.end());
+}
+
+}  // namespace lockstep::runtime

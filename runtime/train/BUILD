@@ -1,0 +1,68 @@
+package(default_visibility = ["//runtime:users"])
+
+cc_library(name = "step_driver", srcs = ["step_driver.cc"], hdrs = ["step_driver.h"],
+  deps = ["//runtime/base:status", "//runtime/data:dataset", "//runtime/distributed/job", "//runtime/session"])
+
+cc_library(name = "checkpointer", srcs = ["checkpointer.cc"], hdrs = ["checkpointer.h"],
+  deps = ["//runtime/base:status", "//runtime/checkpoint", "//runtime/distributed/job", "//runtime/io:files", "//runtime/session"])
+
+# The loop of `lockstep run`, and the files that it leaves.
+cc_library(
+    name = "run",
+    srcs = [
+        "checkpoint_manager.cc",
+        "checkpoint_manager.h",
+        "detach.cc",
+        "detach.h",
+        "feed.cc",
+        "feed.h",
+        "metrics.cc",
+        "metrics.h",
+        "own_files.cc",
+        "own_files.h",
+        "progress.cc",
+        "results_folder.cc",
+        "results_folder.h",
+        "run.cc",
+        "runner.cc",
+        "runner.h",
+        "save_clock.cc",
+        "save_clock.h",
+        "stop_signals.cc",
+        "stop_signals.h",
+        "tensorboard.cc",
+        "tensorboard.h",
+        "weights_file.cc",
+        "weights_file.h",
+    ],
+    hdrs = [
+        "progress.h",
+        "run.h",
+    ],
+    deps = [
+        "//runtime/base:messages",
+        "//runtime/distributed/job:join",
+        "//runtime/report:profile_report",
+        "//runtime/report:table", ":checkpointer", ":step_driver", "//runtime/base:json",
+        "//runtime/base:hash",
+        "//runtime/base:status",
+        "//runtime/base:text",
+        "//runtime/checkpoint",
+        "//runtime/data:cursor",
+        "//runtime/data:dataset",
+        "//runtime/data:fingerprint",
+        "//runtime/data:output_collector",
+        "//runtime/io:files",
+        "//runtime/io:tensor",
+        "//runtime/io:weight_files",
+        "//runtime/distributed/job",
+        "//runtime/distributed/job:mpi",
+        "//runtime/plan:access",
+        "//runtime/plan:dtype",
+        "//runtime/plan:plan_file",
+        "//runtime/plan:schema",
+        "//runtime/plan:version",
+        "//runtime/session",
+        "//third_party:crc32c",
+    ],
+)

@@ -1,0 +1,49 @@
+// `lockstep run`: the loop of steps, and the files that it leaves.
+
+#ifndef RUNTIME_TRAIN_RUN_H_
+#define RUNTIME_TRAIN_RUN_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "runtime/data/dataset.h"
+#include "runtime/distributed/job/job.h"
+
+namespace lockstep::runtime {
+
+struct RunOptions {
+  std::string plan;
+  std::string data;
+  std::string out;
+  std::vector<std::string> weights;
+  int64_t epochs = 1;
+  std::optional<int64_t> steps;
+  DataOptions data_options;
+  std::string devices;  // empty for one that suits the plan
+  std::string split;
+  int64_t timeout_seconds = kDefaultTimeout.count();
+  std::optional<int64_t> memory_limit;
+  std::optional<int64_t> checkpoint_every;
+  std::optional<int64_t> checkpoint_seconds;
+  bool resume = false;
+  bool new_data = false;
+  bool profile = false;
+
+  // Evaluation while training. The first two come together.
+  std::string eval_plan;
+  std::string eval_data;
+  std::optional<int64_t> eval_every;  // by default, at the end of each epoch
+  std::optional<int64_t> eval_batch_size;
+};
+
+// Progress and warnings go to the standard error, and an evaluation's means to the standard output.
+// Of a job's processes only the first writes those, and the results. A failure is printed here, by
+// one process, and returned with an empty message.
+absl::Status Run(const RunOptions& options);
+
+}  // namespace lockstep::runtime
+
+#endif  // RUNTIME_TRAIN_RUN_H_

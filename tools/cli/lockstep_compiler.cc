@@ -1,0 +1,95 @@
+// `lockstep` with the compiler. Users start it through the command in lockstep.cc.
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <memory>
+
+#include "CLI/CLI.hpp"
+#include "passes/recipe/recipe.h"
+#include "runtime/io/files.h"
+#include "tools/cli/commands.h"
+#include "runtime/base/out_of_memory.h"
+#include "compiler/driver/compile.h"
+#include "compiler/driver/explain.h"
+
+namespace lockstep::cli {
+namespace {
+
+void AddRecipeFlags(CLI::App& app, driver::CompileOptions& options) {
+  using Form = Recipe::Key::Form;
+  for (const Recipe::Key& key : Recipe::keys()) {
+    const std::string flag = std::string("--") + key.name;
+    auto set = [&options, &key](const std::string& value) {
+      options.settings.emplace_back(key.name, value);
+    };
+    CLI::Option* option = nullptr;
+    if (key.form == Form::Switch) {
+      option = app.add_flag_function(
+          flag, [set](int64_t count) { set(count > 0 ? "true" : "false"); }, key.help);
+    } else {
+      option = app.add_option(flag, key.help)->type_name(key.placeholder)->each(set);
+      if (key.form == Form::List) option->take_all();
+    }
+    option->group("Recipe (each is also a key of the --config file)");
+  }
+}
+
+Command AddCompileCommand(CLI::App& app) {
+  auto options = std::make_shared<driver::CompileOptions>();
+  CLI::App* command = app.add_subcommand("compile", "Compile an exported model to a plan");
+  command
+      ->add_option("model", options->model,
+                   "A .pt2 archive of torch.export.save, a .mlir dump, or a plan")
+      ->type_name("FILE")
+      ->required();
+  command->add_option("-o,--output", options->output, "The plan to write")
+      ->type_name("FILE")
+      ->required();
+  command->add_option("--config", options->config, "A recipe in TOML; flags override it")
+      ->type_name("FILE");
+  command->add_option("--dump-ir", options->dumpDir, "Write the IR after each pass to this folder")
+      ->type_name("DIR");
+  command->add_flag("--no-weights", options->noWeights,
+                    "Leave the first weights out of the plan; `run` then needs --weights");
+  // For the Python package, whose archive and recipe are not the user's.
+  command->add_flag("--anonymous-files", options->anonymousFiles)->group("");
+  AddMemoryLimit(
+      *command, options->memoryLimit,
+      "Add the cheapest recomputation with which each device fits in this, at the sizes below");
+  AddForecastOptions(*command, options->forecast);
+  for (const char* flag : {"--size", "--batch-size", "--devices", "--split", "--ranks"})
+    command->get_option(flag)->needs("--memory-limit");
+  AddRecipeFlags(*command, *options);
+  command->footer(
+      "Example:\n  lockstep compile model.pt2 -o model.plan --optimizer adamw --lr 3e-4");
+  return {command, [options] { return driver::Compile(*options); }};
+}
+
+// The constructors of LLVM and MLIR allocate too, and this runs before them.
+[[gnu::used,
+  gnu::section(".preinit_array")]] void (*const kBeforeLibraries)() = runtime::ReportCrashesForWantOfMemory;
+
+// A dump is compiled the rest of the way first.
+absl::StatusOr<runtime::Plan> LoadPlanOrDump(const std::filesystem::path& path) {
+  if (path.extension() != ".mlir") return runtime::Plan::Load(path);
+  std::string folder = std::filesystem::temp_directory_path() / "lockstep-XXXXXX";
+  if (mkdtemp(folder.data()) == nullptr) return runtime::FileError("make", folder);
+  const driver::CompileOptions options{.model = path,
+                               .output = std::filesystem::path(folder) / "dump.plan"};
+  const absl::Status status = driver::Compile(options);
+  absl::StatusOr<runtime::Plan> plan = status.ok() ? runtime::Plan::Load(options.output) : status;
+  std::filesystem::remove_all(folder);
+  return plan;
+}
+
+}  // namespace
+}  // namespace lockstep::cli
+
+int main(int argc, char** argv) {
+  using namespace lockstep::cli;  // NOLINT(google-build-using-namespace)
+  return Main(argc, argv, [](CLI::App& app) {
+    return std::vector{AddCompileCommand(app), AddRunCommand(app),
+                       AddInspectCommand(app, {LoadPlanOrDump, lockstep::driver::Explain}), AddDevicesCommand(app)};
+  });
+}
