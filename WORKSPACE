@@ -3,12 +3,15 @@ workspace(name = "lockstep")
 load("//third_party:browser.bzl", "browser")
 load("//third_party:cuda.bzl", "cuda")
 load("//third_party:environments.bzl", "environments")
+load("//third_party:python.bzl", "PYTHONS", "python")
 
 environments(name = "environments")
 
 browser(name = "browser")
 
 cuda(name = "cuda")
+
+[python(name = name) for name in PYTHONS.values()]
 
 # Bazel would download these even for a plain cc_test. The stand-ins re-export its native rules.
 [local_repository(

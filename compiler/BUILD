@@ -23,10 +23,12 @@ mlir_library(
     srcs = [
         "diagnostics.cc",
         "pipeline.cc",
+        "printing.cc",
     ],
     hdrs = [
         "diagnostics.h",
         "pipeline.h",
+        "printing.h",
     ],
     deps = [
         ":model",

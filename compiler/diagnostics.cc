@@ -22,9 +22,11 @@ std::string describe(const mlir::Diagnostic& diagnostic, const std::string& fall
   if (source.line > 0) text += ":" + std::to_string(source.line);
   if (!text.empty()) text += ": ";
   const Severity severity = diagnostic.getSeverity();
-  text += severity == Severity::Error     ? "error: "
-          : severity == Severity::Warning ? "warning: "
-                                          : "note: ";
+  if (severity == Severity::Note) {
+    text += "note: ";
+  } else if (!text.empty() || !fallback.empty()) {
+    text += severity == Severity::Error ? "error: " : "warning: ";
+  }
   text += message;
   if (!source.module.empty()) text += " (in module '" + source.module + "')";
   return printable(text) + "\n";

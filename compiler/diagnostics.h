@@ -13,7 +13,8 @@ namespace lockstep {
 
 class DiagnosticPrinter : public mlir::ScopedDiagnosticHandler {
  public:
-  // Diagnostics without a source line name `fallback`, the file being compiled.
+  // Diagnostics without a source line name `fallback`, the file being compiled. If that is empty,
+  // they are only their messages, for a caller that raises them as its own.
   DiagnosticPrinter(mlir::MLIRContext* context, llvm::raw_ostream& out, std::string fallback);
 };
 

@@ -7,6 +7,7 @@
 #include "compiler/codegen/cuda/stages.h"
 #include "compiler/modes.h"
 #include "compiler/plan/plan_writer.h"
+#include "compiler/printing.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Pass/PassManager.h"
 #include "ops/registry.h"
@@ -118,13 +119,6 @@ std::vector<Stage> allStages() {
   llvm::append_range(stages, cpu::kStages);
   llvm::append_range(stages, cuda::kStages);
   return stages;
-}
-
-std::string printModule(mlir::ModuleOp module) {
-  std::string text;
-  llvm::raw_string_ostream stream(text);
-  module.print(stream, mlir::OpPrintingFlags().enableDebugInfo().useLocalScope().assumeVerified());
-  return text + "\n";
 }
 
 std::optional<CompiledPlan> compile(Model& model, const Recipe& recipe, StageObserver observe,

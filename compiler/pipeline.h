@@ -16,9 +16,6 @@ namespace lockstep {
 void registerDialects(mlir::DialectRegistry& registry);
 std::vector<Stage> allStages();
 
-// The module as text that parses back, source locations included.
-std::string printModule(mlir::ModuleOp module);
-
 struct CompiledPlan {
   plan::ProgramT program;
   // For each state. They point into the Model, or into `storage`.

@@ -23,8 +23,8 @@ class LoopBuilder {
   const Size& offset() const { return offset_; }
   const Size& count() const { return count_; }
 
-  // Combines the terms of all the rounds, and returns the number of the loop's result that holds the
-  // total. A small sum of floats comes in double precision.
+  // Combines the terms of all the rounds, and returns the number of the loop's result that holds
+  // the total. A small sum of floats comes in double precision.
   size_t accumulate(const Tensor& term, Reduction reduction);
 
   // Leaves the Builder after the loop.

@@ -184,7 +184,8 @@ ShardingRule ScatterOp::shardingRule() {
     std::fill_n(picked.begin() + picking.axis, picking.picks, ShardingRule::kWhole);
   }
   const Axes table = picking.table<int64_t>(picked, ShardingRule::kWhole);
-  ShardingRule rule{.operands = {table, picking.index<int64_t>(picked), picked}, .results = {table}};
+  ShardingRule rule{.operands = {table, picking.index<int64_t>(picked), picked},
+                    .results = {table}};
   if (getKind().value_or("sum") == "sum") rule.linearIn = {{0, 2}};
   return rule;
 }

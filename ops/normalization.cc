@@ -176,7 +176,8 @@ void LocalMeanOp::inferShapes(ShapeInference& s) {
 
 ShardingRule LocalMeanOp::shardingRule() {
   ShardingRule rule = ShardingRule::alike(2, getOperand().getType().rank());
-  llvm::erase_if(rule.results[0], [&](int64_t axis) { return llvm::is_contained(getAxes(), axis); });
+  llvm::erase_if(rule.results[0],
+                 [&](int64_t axis) { return llvm::is_contained(getAxes(), axis); });
   rule.reduction.reset();
   return rule;
 }

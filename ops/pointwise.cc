@@ -293,7 +293,8 @@ Tensor checked(const Tensor& x, const Size& lower, const Size& upper, llvm::Stri
   const mlir::Attribute names = inputs.empty() ? nullptr : b.getStrArrayAttr(inputs);
   const mlir::Attribute whole = message.empty() ? nullptr : b.getStringAttr(message);
   return b.apply<CheckOp>(
-      {x}, {{"what", what}, {"lower", lower}, {"upper", upper}, {"inputs", names}, {"message", whole}});
+      {x},
+      {{"what", what}, {"lower", lower}, {"upper", upper}, {"inputs", names}, {"message", whole}});
 }
 
 Tensor randomUniform(Builder& b, TensorType type, int64_t stream) {

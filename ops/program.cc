@@ -63,7 +63,8 @@ mlir::LogicalResult ProgramOp::verifyRegions() {
   const std::vector<mlir::Operation*> ops = opsIn(*getBody());
   for (mlir::Operation& op : llvm::make_pointee_range(ops)) {
     if (op.getDialect() != (*this)->getDialect()) return op.emitOpError("is not a graph op");
-    if (exposesHalves(op)) return op.emitOpError("cannot hold half precision; cast inside the step");
+    if (exposesHalves(op))
+      return op.emitOpError("cannot hold half precision; cast inside the step");
     bool fresh = true;
     if (auto input = llvm::dyn_cast<InputOp>(op)) fresh = inputs.insert(input.getName()).second;
     if (auto output = llvm::dyn_cast<OutputOp>(op)) fresh = outputs.insert(output.getName()).second;

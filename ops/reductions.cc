@@ -92,7 +92,8 @@ Tensor ReduceOp::gradient(Builder& b, unsigned, Tensor g) {
 ShardingRule ReduceOp::shardingRule() {
   ShardingRule rule = ShardingRule::alike(1, typeOf(getOperand()).rank(),
                                           getBlock() ? std::optional(getAxes()[0]) : std::nullopt);
-  llvm::erase_if(rule.results[0], [&](int64_t axis) { return llvm::is_contained(getAxes(), axis); });
+  llvm::erase_if(rule.results[0],
+                 [&](int64_t axis) { return llvm::is_contained(getAxes(), axis); });
   rule.reduction = reduction();
   if (reduction() == Reduction::Sum) rule.linearIn = {{0}};
   return rule;
@@ -112,7 +113,8 @@ static Tensor sumOfOneHot(const Tensor& x, int64_t axis) {
   };
   BroadcastOp index = spreadAlongAxis(test->getOperand(1));
   BroadcastOp g = spreadAlongAxis(choice->getOperand(1));
-  if (!index || !g || !places || spreadAlongAxis(places) || !places.getOperand().getDefiningOp<IotaOp>())
+  if (!index || !g || !places || spreadAlongAxis(places) ||
+      !places.getOperand().getDefiningOp<IotaOp>())
     return {};
 
   Shape shape(x.shape());

@@ -4,6 +4,7 @@
 #include "ops/attention.h"
 #include "ops/collectives.h"
 #include "ops/contractions.h"
+#include "ops/control_flow.h"
 #include "ops/custom_gradient.h"
 #include "ops/fusion.h"
 #include "ops/generators.h"
@@ -14,7 +15,6 @@
 #include "ops/precision.h"
 #include "ops/program.h"
 #include "ops/reductions.h"
-#include "ops/control_flow.h"
 #include "ops/views.h"
 
 namespace lockstep {
@@ -22,10 +22,10 @@ namespace lockstep {
 void registerGraphDialect(mlir::DialectRegistry& registry) {
   registry.insert<GraphDialect>();
   registry.addExtension(+[](mlir::MLIRContext*, GraphDialect* dialect) {
-    for (auto* add :
-         {addAssignmentOps, addAttentionOps, addControlFlowOps, addPrecisionOps, addCollectiveOps, addContractionOps,
-          addCustomGradientOps, addFusionOps, addGeneratorOps, addIndexingOps, addNormalizationOps,
-          addPaddingOps, addPointwiseOps, addProgramOps, addReductionOps, addViewOps}) {
+    for (auto* add : {addAssignmentOps, addAttentionOps, addControlFlowOps, addPrecisionOps,
+                      addCollectiveOps, addContractionOps, addCustomGradientOps, addFusionOps,
+                      addGeneratorOps, addIndexingOps, addNormalizationOps, addPaddingOps,
+                      addPointwiseOps, addProgramOps, addReductionOps, addViewOps}) {
       add(*dialect);
     }
   });

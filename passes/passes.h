@@ -1,5 +1,5 @@
-// The passes that every back end shares. pipeline.cc gives their order. Each has a file of its name,
-// which opens with what it does, and a test at the same path under tests/ir.
+// The passes that every back end shares. pipeline.cc gives their order. Each has a file of its
+// name, which opens with what it does, and a test at the same path under tests/ir.
 
 #ifndef PASSES_PASSES_H_
 #define PASSES_PASSES_H_

@@ -1,9 +1,10 @@
-# The package, and the two native files that it needs.
+# The package, and the native files that it needs.
 filegroup(
     name = "python",
     srcs = glob(["lockstep/*.py"]) + [
+        "//python/native:_runtime.abi3.so",
         "//tools:lockstep",
-        "//tools/binding:liblockstep.so",
+        "//tools:lockstep-compiler",
     ],
     visibility = ["//visibility:public"],
 )

@@ -1,14 +1,14 @@
 #include "compiler/driver/compile.h"
 
+#include "compiler/driver/dump_folder.h"
+#include "compiler/driver/fit_memory.h"
+#include "compiler/driver/load_model.h"
+#include "compiler/driver/with_compiler.h"
 #include "compiler/pipeline.h"
 #include "runtime/io/files.h"
 #include "runtime/io/output_path.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/version.h"
-#include "compiler/driver/dump_folder.h"
-#include "compiler/driver/fit_memory.h"
-#include "compiler/driver/load_model.h"
-#include "compiler/driver/with_compiler.h"
 
 namespace lockstep::driver {
 namespace {
@@ -26,7 +26,7 @@ Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
   auto applyTo = [&](Recipe& target) {
     if (!options.config.empty()) {
       target.readToml(runtime::AsText(take(runtime::MappedFile::Open(options.config))->bytes()),
-                      options.config.string());
+                      options.anonymousFiles ? "" : options.config.string());
     }
     for (const auto& [key, value] : options.settings) target.set(key, value);
   };
@@ -82,9 +82,12 @@ bool compileOrReport(const CompileOptions& options, mlir::MLIRContext& context) 
 }  // namespace
 
 absl::Status Compile(const CompileOptions& options) {
-  return withCompiler(llvm::errs(), options.model.string(), [&](mlir::MLIRContext& context) {
-    return compileOrReport(options, context);
-  });
+  const absl::Status status =
+      withCompiler(llvm::errs(), options.anonymousFiles ? "" : options.model.string(),
+                   [&](mlir::MLIRContext& context) { return compileOrReport(options, context); });
+  if (status.ok() || !options.anonymousFiles) return status;
+  llvm::errs() << status.message();
+  return {status.code(), ""};
 }
 
 }  // namespace lockstep::driver

@@ -21,6 +21,8 @@ struct CompileOptions {
   // Recipe keys and values. They override `config`, which overrides the model's own recipe.
   std::vector<std::pair<std::string, std::string>> settings;
   bool noWeights = false;
+  // The model and `config` are not the user's files, so no message names them.
+  bool anonymousFiles = false;
   std::optional<int64_t> memoryLimit;
   runtime::ForecastOptions forecast;  // at which that limit must hold
 };

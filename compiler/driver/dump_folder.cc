@@ -1,10 +1,12 @@
 #include "compiler/driver/dump_folder.h"
 
+#include "compiler/driver/load_model.h"
+#include "compiler/driver/migrate.h"
 #include "compiler/pipeline.h"
+#include "compiler/printing.h"
 #include "llvm/ADT/StringExtras.h"
 #include "runtime/base/hash.h"
 #include "runtime/io/safetensors.h"
-#include "compiler/driver/load_model.h"
 
 namespace lockstep::driver {
 namespace {
@@ -19,7 +21,7 @@ bool isDumpName(llvm::StringRef name) {
   unsigned number = 0;
   if (name.consumeInteger(10, number) || !name.consume_front("-") || !name.consume_back(".mlir"))
     return false;
-  return name == "import" ||
+  return name == "import" || isFormerPass(name) ||
          llvm::any_of(allStages(), [&](const Stage& stage) { return stage.name == name; });
 }
 
@@ -98,7 +100,7 @@ void DumpFolder::write(const Model& model, size_t number, llvm::StringRef stage)
   findProgram(*model.module).setWeights(kWeights);
   const std::string name =
       (number < 10 ? "0" : "") + std::to_string(number) + "-" + stage.str() + ".mlir";
-  const std::string text = printModule(*model.module);
+  const std::string text = printDump(*model.module);
   record(name, runtime::HashOf(runtime::AsBytes(text)));
   check(runtime::WriteFileAtomically(folder_ / name, text));
 }

@@ -1,15 +1,16 @@
 #include "compiler/driver/explain.h"
+#include "compiler/driver/load_model.h"
+#include "compiler/driver/with_compiler.h"
 #include "compiler/pipeline.h"
+#include "compiler/printing.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Compression.h"
-#include "ops/collectives.h"
+#include "ops/control_flow.h"
 #include "ops/core/location.h"
 #include "ops/program.h"
 #include "passes/stage.h"
-#include "runtime/plan/access.h"
 #include "runtime/base/messages.h"
-#include "compiler/driver/load_model.h"
-#include "compiler/driver/with_compiler.h"
+#include "runtime/plan/access.h"
 
 namespace lockstep::driver {
 namespace {
@@ -24,20 +25,33 @@ std::string describeType(mlir::Type type) {
   return llvm::StringRef(text).split('<').second.drop_back().str();
 }
 
+// A loop is drawn as the ops of its body. Its arguments stand for its operands, and its results for
+// what it yields.
+mlir::Value throughLoops(mlir::Value value) {
+  auto loop = llvm::dyn_cast<LoopOp>(producerOf(value));
+  if (!loop) return value;
+  if (auto argument = llvm::dyn_cast<mlir::BlockArgument>(value))
+    return throughLoops(loop->getOperand(argument.getArgNumber()));
+  return throughLoops(
+      loop.getBody()->back().getOperand(llvm::cast<mlir::OpResult>(value).getResultNumber()));
+}
+
 // Those that an output or a buffer is computed from.
-llvm::DenseSet<mlir::Operation*> forwardOps(ProgramOp program) {
+llvm::DenseSet<mlir::Operation*> forwardOps(llvm::ArrayRef<mlir::Operation*> ops) {
   llvm::DenseSet<mlir::Operation*> needed;
   llvm::DenseSet<mlir::Value> values;
-  for (mlir::Operation& op : llvm::reverse(*program.getBody())) {
-    auto state = llvm::isa<UpdateOp>(op) ? op.getOperand(0).getDefiningOp<StateOp>() : nullptr;
-    if (llvm::isa<OutputOp>(op) || (state && state.getKind() == "buffer")) needed.insert(&op);
-    if (!needed.contains(&op)) continue;
-    for (mlir::OpOperand& operand : op.getOpOperands()) {
+  for (mlir::Operation* op : llvm::reverse(ops)) {
+    auto state = llvm::isa<UpdateOp>(op) ? op->getOperand(0).getDefiningOp<StateOp>() : nullptr;
+    if (llvm::isa<OutputOp>(op) || (state && state.getKind() == "buffer")) needed.insert(op);
+    if (!needed.contains(op)) continue;
+    for (mlir::OpOperand& operand : op->getOpOperands()) {
       // A bucket may hold gradients beside the loss.
-      if (llvm::isa<AllReduceOp>(op) && !values.contains(op.getResult(operand.getOperandNumber())))
+      if (op->hasTrait<UpdatesOperands>() &&
+          !values.contains(op->getResult(operand.getOperandNumber())))
         continue;
-      values.insert(operand.get());
-      needed.insert(operand.get().getDefiningOp());
+      const mlir::Value value = throughLoops(operand.get());
+      values.insert(value);
+      needed.insert(value.getDefiningOp());
     }
   }
   return needed;
@@ -46,8 +60,10 @@ llvm::DenseSet<mlir::Operation*> forwardOps(ProgramOp program) {
 std::vector<runtime::Explanation::Op> describeGraph(ProgramOp program) {
   std::vector<runtime::Explanation::Op> graph;
   llvm::DenseMap<mlir::Operation*, size_t> numbers;
-  const llvm::DenseSet<mlir::Operation*> forward = forwardOps(program);
-  for (mlir::Operation& op : *program.getBody()) {
+  std::vector<mlir::Operation*> ops = opsIn(*program.getBody());
+  llvm::erase_if(ops, llvm::IsaPred<LoopOp, YieldOp>);
+  const llvm::DenseSet<mlir::Operation*> forward = forwardOps(ops);
+  for (mlir::Operation& op : llvm::make_pointee_range(ops)) {
     numbers[&op] = graph.size();
     SourceLine source = sourceOf(op.getLoc());
     llvm::StringRef label;
@@ -65,7 +81,7 @@ std::vector<runtime::Explanation::Op> describeGraph(ProgramOp program) {
         .source = source.file.empty() ? "" : source.file + ":" + std::to_string(source.line),
         .forward = forward.contains(&op)});
     for (const mlir::Value operand : op.getOperands())
-      entry.operands.push_back(numbers.lookup(operand.getDefiningOp()));
+      entry.operands.push_back(numbers.lookup(throughLoops(operand).getDefiningOp()));
     for (const mlir::Type type : op.getResultTypes()) entry.types.push_back(describeType(type));
   }
   return graph;
@@ -91,7 +107,7 @@ runtime::Explanation Explain(const runtime::Plan& plan, bool withStages) {
     recipe.readToml(runtime::TextOf(plan.program().recipe()), "recipe");
     auto observe = [&](size_t, llvm::StringRef stage) {
       if (withStages)
-        explanation.stages.push_back({stage.str(), compressed(printModule(*model->module))});
+        explanation.stages.push_back({stage.str(), compressed(printDump(*model->module))});
       if (stage == kGraphStage) {
         explanation.graph = describeGraph(findProgram(*model->module));
         hasGraph = true;
@@ -103,7 +119,7 @@ runtime::Explanation Explain(const runtime::Plan& plan, bool withStages) {
   });
   if (!status.ok())
     runtime::PrintWarning("the report lacks some of the IR, which this release cannot compile: " +
-                 diagnostics + std::string(status.message()));
+                          diagnostics + std::string(status.message()));
   return explanation;
 }
 

@@ -1,12 +1,12 @@
 #include "compiler/driver/fit_memory.h"
 
 #include <iostream>
+#include "compiler/driver/load_model.h"
 #include "compiler/pipeline.h"
 #include "llvm/ADT/StringExtras.h"
 #include "ops/core/location.h"
 #include "runtime/base/text.h"
 #include "runtime/plan/version.h"
-#include "compiler/driver/load_model.h"
 
 namespace lockstep::driver {
 namespace {
@@ -121,7 +121,8 @@ std::vector<std::string> candidatesAt(const Trial& plain, size_t depth) {
 
 }  // namespace
 
-bool fitMemory(const Model& model, Recipe& recipe, int64_t limit, const runtime::ForecastOptions& options) {
+bool fitMemory(const Model& model, Recipe& recipe, int64_t limit,
+               const runtime::ForecastOptions& options) {
   const std::optional<Trial> plain = attempt(model, recipe, {}, options);
   if (!plain) return false;
   std::optional<Trial> best = plain->need <= limit ? plain : std::nullopt;

@@ -15,7 +15,8 @@ namespace lockstep::driver {
 
 // Adds to the recipe's `recompute`. False after an error has been reported; throws a ProgramError
 // if nothing fits.
-bool fitMemory(const Model& model, Recipe& recipe, int64_t limit, const runtime::ForecastOptions& options);
+bool fitMemory(const Model& model, Recipe& recipe, int64_t limit,
+               const runtime::ForecastOptions& options);
 
 }  // namespace lockstep::driver
 

@@ -1,10 +1,9 @@
 #include "compiler/driver/load_model.h"
 
+#include "compiler/driver/migrate.h"
 #include "compiler/import/import.h"
 #include "compiler/import/nesting.h"
 #include "compiler/plan/plan_writer.h"
-#include "llvm/Support/SourceMgr.h"
-#include "mlir/Parser/Parser.h"
 #include "passes/stage.h"
 #include "runtime/io/files.h"
 #include "runtime/io/safetensors.h"
@@ -19,10 +18,8 @@ namespace fs = std::filesystem;
 std::optional<Model> parseModel(std::string_view text, const fs::path& path,
                                 mlir::MLIRContext& context) {
   expectShallow(text, path.string());
-  llvm::SourceMgr sources;
-  sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(text, path.string()), {});
-  Model model{mlir::parseSourceFile<mlir::ModuleOp>(sources, &context)};
-  if (!model.module || !findProgram(*model.module)) return std::nullopt;
+  Model model{parseAndMigrate(text, path.string(), context)};
+  if (!model.module) return std::nullopt;
   return model;
 }
 

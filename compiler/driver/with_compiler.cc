@@ -48,7 +48,8 @@ absl::Status withCompiler(llvm::raw_ostream& out, const std::string& file,
   const std::optional<int64_t> limit = runtime::ProcessMemoryLimit();
   // Under a limit the smallest allocation may fail, and LLVM cannot be unwound from there.
   const std::new_handler earlier = std::set_new_handler(limit ? runtime::ExitOutOfMemory : nullptr);
-  llvm::install_bad_alloc_error_handler([](void*, const char*, bool) { runtime::ExitOutOfMemory(); });
+  llvm::install_bad_alloc_error_handler(
+      [](void*, const char*, bool) { runtime::ExitOutOfMemory(); });
   absl::Status status;
   const auto body = [&] {
     using Threading = mlir::MLIRContext::Threading;

@@ -116,8 +116,7 @@ std::optional<Model> importArchive(const std::filesystem::path& path, mlir::MLIR
   } catch (const std::bad_alloc&) {
     problem = "there is not enough memory to read it";
   }
-  mlir::emitError(mlir::UnknownLoc::get(&context))
-      << "cannot import " << path.string() << ": " << problem;
+  mlir::emitError(mlir::UnknownLoc::get(&context), problem);
   return std::nullopt;
 }
 

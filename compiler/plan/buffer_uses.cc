@@ -1,9 +1,9 @@
 #include "compiler/plan/buffer_uses.h"
 
-#include "ops/core/addressing.h"
-#include "ops/core/location.h"
 #include "ops/control_flow.h"
+#include "ops/core/addressing.h"
 #include "ops/core/blocks.h"
+#include "ops/core/location.h"
 #include "passes/analysis/parameters.h"
 
 namespace lockstep {

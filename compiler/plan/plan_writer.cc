@@ -4,16 +4,16 @@
 #include "compiler/plan/size_table.h"
 #include "llvm/ADT/StringSwitch.h"
 #include "llvm/ADT/TypeSwitch.h"
-#include "ops/collectives.h"
-#include "ops/contraction_ops.h"
-#include "ops/core/addressing.h"
-#include "ops/core/location.h"
-#include "ops/fusion.h"
-#include "ops/control_flow.h"
-#include "passes/analysis/known_sizes.h"
 #include "ops/assignment_ops.h"
 #include "ops/attention_ops.h"
+#include "ops/collectives.h"
+#include "ops/contraction_ops.h"
+#include "ops/control_flow.h"
+#include "ops/core/addressing.h"
 #include "ops/core/blocks.h"
+#include "ops/core/location.h"
+#include "ops/fusion.h"
+#include "passes/analysis/known_sizes.h"
 
 namespace lockstep {
 namespace {
@@ -141,7 +141,8 @@ class PlanWriter {
   // The buffer for a result. If the op works in place, it starts as a copy of `initial`.
   uint32_t place(mlir::OpResult result, Value initial = nullptr) {
     auto inPlace = llvm::dyn_cast<InPlace>(current_);
-    const llvm::ArrayRef<int64_t> reuses = inPlace ? inPlace.reusedOperands() : llvm::ArrayRef<int64_t>();
+    const llvm::ArrayRef<int64_t> reuses =
+        inPlace ? inPlace.reusedOperands() : llvm::ArrayRef<int64_t>();
     const int64_t operand =
         result.getResultNumber() < reuses.size() ? reuses[result.getResultNumber()] : -1;
     if (operand >= 0 && operand < current_->getNumOperands()) {

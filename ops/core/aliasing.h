@@ -1,5 +1,5 @@
-// The question that `legalize-views` puts to an op whose result PyTorch may or may not copy, and the
-// op's answer.
+// The question that `legalize-views` puts to an op whose result PyTorch may or may not copy, and
+// the op's answer.
 
 #ifndef OPS_CORE_ALIASING_H_
 #define OPS_CORE_ALIASING_H_

@@ -1,7 +1,7 @@
 // Walking the blocks of a program.
 //
-// The body of a loop may read any value that is defined before the loop, and passes rewrite it along
-// with the rest. The body of a fusion is isolated, and counts as part of its op.
+// The body of a loop may read any value that is defined before the loop, and passes rewrite it
+// along with the rest. The body of a fusion is isolated, and counts as part of its op.
 
 #ifndef OPS_CORE_BLOCKS_H_
 #define OPS_CORE_BLOCKS_H_

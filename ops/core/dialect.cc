@@ -22,8 +22,8 @@ Shape map(llvm::ArrayRef<Size> shape, llvm::function_ref<Size(const Size&)> chan
   return llvm::map_to_vector<4>(shape, change);
 }
 
-// Names each location after its module and line, as in #attn_q_proj_L134, so that a dump can be read
-// without looking it up.
+// Names each location after its module and line, as in #attn_q_proj_L134, so that a dump can be
+// read without looking it up.
 struct LocationAliases : mlir::OpAsmDialectInterface {
   using OpAsmDialectInterface::OpAsmDialectInterface;
 

@@ -1,6 +1,6 @@
-// Shapes products and convolutions as the libraries like them. A product takes over the bias that is
-// added to it, and a ReLU after that. Where the target asks, a product's rows are padded to suit the
-// tensor cores, and a filter lies channels-last, as the images do.
+// Shapes products and convolutions as the libraries like them. A product takes over the bias that
+// is added to it, and a ReLU after that. Where the target asks, a product's rows are padded to suit
+// the tensor cores, and a filter lies channels-last, as the images do.
 
 #include "ops/contraction_ops.h"
 #include "ops/padding.h"

@@ -1,7 +1,8 @@
 // Reverse-mode differentiation, as a function from a block to a block.
 //
-// It is one walk backwards that asks each op for its operands' gradients. It knows nothing of losses
-// or parameters, and its result is made of ordinary ops, so that can be differentiated in turn.
+// It is one walk backwards that asks each op for its operands' gradients. It knows nothing of
+// losses or parameters, and its result is made of ordinary ops, so that can be differentiated in
+// turn.
 
 #ifndef PASSES_AUTODIFF_REVERSE_MODE_H_
 #define PASSES_AUTODIFF_REVERSE_MODE_H_

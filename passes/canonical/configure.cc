@@ -4,8 +4,8 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "ops/views.h"
-#include "passes/passes.h"
 #include "passes/analysis/parameters.h"
+#include "passes/passes.h"
 #include "passes/rewrite.h"
 
 namespace lockstep {

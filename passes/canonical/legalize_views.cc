@@ -1,10 +1,10 @@
 // Removes memory from the program's meaning.
 //
 // The user's program has PyTorch's semantics: views share memory, and writes show through them.
-// This pass follows each tensor's strides symbolically. An op such as a reshape, which shares memory
-// only where the strides allow, is asked through its AliasRule. A write then becomes a new value of
-// the tensor that owns the memory, from which later uses take their views afresh. A state that was
-// written gets an ls.update. Afterwards nothing aliases, and layout is ours to choose.
+// This pass follows each tensor's strides symbolically. An op such as a reshape, which shares
+// memory only where the strides allow, is asked through its AliasRule. A write then becomes a new
+// value of the tensor that owns the memory, from which later uses take their views afresh. A state
+// that was written gets an ls.update. Afterwards nothing aliases, and layout is ours to choose.
 //
 // One plan serves all sizes, but PyTorch decides at each size whether a reshape copies. A copy that
 // PyTorch might not make is therefore watched: if the program writes to one side and then reads the
@@ -81,11 +81,12 @@ class ViewLegalizer {
   Aliasing aliasingOf(mlir::Operation* op, Value result) {
     if (auto rule = llvm::dyn_cast<AliasRule>(op)) {
       const Value operand = op->getOperand(0);
-      return rule.inferAliasing(b_, {aliases_.at(operand).strides, isUnsure(operand), facts_,
-                                     [&](const Size& size) { return sample(size); },
-                                     [&] { return culprit(operand); }});
+      return rule.inferAliasing(
+          b_, {aliases_.at(operand).strides, isUnsure(operand), facts_,
+               [&](const Size& size) { return sample(size); }, [&] { return culprit(operand); }});
     }
-    if (auto view = llvm::dyn_cast<View>(op)) return {.strides = viewedStrides(view), .isView = true};
+    if (auto view = llvm::dyn_cast<View>(op))
+      return {.strides = viewedStrides(view), .isView = true};
     // PyTorch lays out an elementwise result as its operands lie.
     return {.strides = denseStrides(typeOf(result).getShape()),
             .unsure = op->hasTrait<Pointwise>() &&

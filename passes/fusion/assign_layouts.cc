@@ -10,13 +10,13 @@
 // rounding error small, and makes the result independent of the number of threads.
 
 #include "mlir/IR/IRMapping.h"
-#include "ops/core/addressing.h"
-#include "ops/reductions.h"
 #include "ops/control_flow.h"
-#include "ops/views.h"
+#include "ops/core/addressing.h"
 #include "ops/patterns/crossed_rows.h"
-#include "passes/passes.h"
+#include "ops/reductions.h"
+#include "ops/views.h"
 #include "passes/fusion/storage.h"
+#include "passes/passes.h"
 
 namespace lockstep {
 namespace {

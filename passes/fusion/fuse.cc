@@ -11,12 +11,12 @@
 
 #include "llvm/ADT/SetVector.h"
 #include "mlir/IR/IRMapping.h"
+#include "ops/control_flow.h"
 #include "ops/core/addressing.h"
 #include "ops/fusion.h"
-#include "ops/control_flow.h"
 #include "ops/size/facts.h"
-#include "passes/passes.h"
 #include "passes/fusion/storage.h"
+#include "passes/passes.h"
 
 namespace lockstep {
 namespace {

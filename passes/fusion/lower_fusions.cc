@@ -8,9 +8,9 @@
 #include "llvm/ADT/StringExtras.h"
 #include "ops/core/addressing.h"
 #include "ops/fusion.h"
+#include "passes/analysis/known_sizes.h"
 #include "passes/fusion/kernel_emitter.h"
 #include "passes/fusion/kernel_indices.h"
-#include "passes/analysis/known_sizes.h"
 #include "passes/passes.h"
 
 namespace lockstep {
@@ -223,8 +223,7 @@ class FusionLowerer {
 
 void lowerFusions(Pass& pass) {
   FusionLowerer lowerer(pass);
-  for (FusionOp fusion : opsIn<FusionOp>(pass.body()))
-    lowerer.lower(fusion);
+  for (FusionOp fusion : opsIn<FusionOp>(pass.body())) lowerer.lower(fusion);
 }
 
 }  // namespace lockstep

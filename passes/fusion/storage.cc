@@ -2,8 +2,8 @@
 
 #include "llvm/ADT/SetVector.h"
 #include "ops/collectives.h"
-#include "ops/core/addressing.h"
 #include "ops/control_flow.h"
+#include "ops/core/addressing.h"
 #include "ops/views.h"
 
 namespace lockstep {
@@ -114,8 +114,7 @@ class StorageChooser {
       operand.set(viewOn(b, transposed, copies_.at(transposed->getOperand(0))));
     }
     if (!isReadable(operand)) {
-      const bool shareable =
-          !isGenerated(value) && !isFusible(operand.getOwner());
+      const bool shareable = !isGenerated(value) && !isFusible(operand.getOwner());
       Value made = shareable ? copies_.lookup(value) : Value();
       if (!made) made = copy(b(value)).value();
       if (shareable) copies_[value] = made;
@@ -187,8 +186,7 @@ class StorageChooser {
     return llvm::any_of(value.getUsers(), [](Operation* user) {
       auto view = llvm::dyn_cast<View>(user);
       return view && !view->use_empty() &&
-             ((view.addsAxes() && view.repeatsElements()) ||
-              isBroadcast(view->getResult(0)));
+             ((view.addsAxes() && view.repeatsElements()) || isBroadcast(view->getResult(0)));
     });
   }
 

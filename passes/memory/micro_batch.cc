@@ -10,14 +10,14 @@
 
 #include "mlir/IR/IRMapping.h"
 #include "ops/collectives.h"
+#include "ops/control_flow.h"
 #include "ops/generators.h"
 #include "ops/pointwise.h"
 #include "ops/reductions.h"
-#include "ops/control_flow.h"
 #include "ops/views.h"
+#include "passes/analysis/parameters.h"
 #include "passes/passes.h"
 #include "passes/sharding/sharding_choices.h"
-#include "passes/analysis/parameters.h"
 
 namespace lockstep {
 namespace {
@@ -45,8 +45,7 @@ Standings survey(Pass& pass) {
   llvm::StringMap<Operation*> definitions;
   for (Operation& op : pass.body()) {
     auto state = llvm::dyn_cast<StateOp>(op);
-    Standing own{.heavy =
-                     (state && isParameter(state)) || op.hasTrait<DependsOnLocalRows>()};
+    Standing own{.heavy = (state && isParameter(state)) || op.hasTrait<DependsOnLocalRows>()};
     auto waitFor = [&](Operation* other) {
       const Standing& earlier = all.at(other);
       own.heavy |= earlier.heavy;
@@ -114,7 +113,8 @@ class PassWriter {
     LoopOp loop = loop_.finish();
     for (const auto& [value, number] : totals) {
       const TensorType type = typeOf(value);
-      whole_.map(value, fromLocal(cast(b_(loop.getResult(number)), type.getElement()), type).value());
+      whole_.map(value,
+                 fromLocal(cast(b_(loop.getResult(number)), type.getElement()), type).value());
     }
     return loop;
   }
@@ -161,15 +161,17 @@ class PassWriter {
 
   void repeat(Operation* op) {
     for (const Value operand : op->getOperands()) inside(operand);
-    auto rowsIn = [&](Value x) { return placementOf(x).isSplit() ? rowsOf(placementOf(x)) : Rows(); };
+    auto rowsIn = [&](Value x) {
+      return placementOf(x).isSplit() ? rowsOf(placementOf(x)) : Rows();
+    };
     // Before the op, since finding them may define sizes that it mentions.
     const auto rows = llvm::map_to_vector(op->getResults(), rowsIn);
     if (auto shard = llvm::dyn_cast<ReshardOp>(op)) {
       const Placement p = placementOf(shard);
       const Tensor all = b_(inside(shard.getOperand()));
-      inside_.map(
-          op->getResult(0),
-          takeRows(all, shard.getType(), p.rows, p.first() + rows[0].offset, rows[0].count).value());
+      inside_.map(op->getResult(0),
+                  takeRows(all, shard.getType(), p.rows, p.first() + rows[0].offset, rows[0].count)
+                      .value());
       return;
     }
     for (auto [result, own] : llvm::zip(b_.clone(*op, inside_)->getResults(), rows)) {

@@ -13,11 +13,11 @@
 // states, which its ls.yield updates.
 
 #include "ops/collectives.h"
-#include "ops/core/addressing.h"
 #include "ops/control_flow.h"
+#include "ops/core/addressing.h"
+#include "passes/analysis/failure.h"
 #include "passes/analysis/known_sizes.h"
 #include "passes/passes.h"
-#include "passes/analysis/failure.h"
 
 namespace lockstep {
 namespace {
@@ -76,7 +76,8 @@ class BufferPlanner {
       auto update = llvm::dyn_cast<UpdateOp>(op);
       if (update) stateFor_.try_emplace(baseOf(update.getValue()), update.getState());
       if (llvm::isa<YieldOp>(op)) {
-        for (auto [value, argument] : llvm::zip(op->getOperands(), op->getBlock()->getArguments())) {
+        for (auto [value, argument] :
+             llvm::zip(op->getOperands(), op->getBlock()->getArguments())) {
           stateFor_.try_emplace(baseOf(value), argument);
           kept_.insert(argument);
         }

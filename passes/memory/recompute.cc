@@ -45,7 +45,8 @@ class Recomputer {
       if (llvm::isa<OutputOp, UpdateOp>(op)) continue;
       b_.moveBefore(op);
       for (mlir::OpOperand& operand : op->getOpOperands()) {
-        if (dropped_.contains(operand.get().getDefiningOp())) operand.set(recomputed(operand.get()));
+        if (dropped_.contains(operand.get().getDefiningOp()))
+          operand.set(recomputed(operand.get()));
       }
     }
   }

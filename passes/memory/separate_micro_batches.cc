@@ -5,9 +5,9 @@
 #include "llvm/ADT/StringSet.h"
 #include "mlir/IR/IRMapping.h"
 #include "ops/collectives.h"
+#include "ops/control_flow.h"
 #include "ops/generators.h"
 #include "ops/pointwise.h"
-#include "ops/control_flow.h"
 #include "passes/passes.h"
 
 namespace lockstep {

@@ -6,9 +6,9 @@
 // - For bf16, the sum of two such tensors, as in a ResNet. In f16 that might overflow.
 // - An ls.cast_like, which the importer puts where PyTorch returns to its input's type.
 //
-// Everything else stays float32, and reads those results through a cast. So the parts of a composite
-// such as GELU are not rounded one by one, and weights, reductions and collectives keep their
-// precision. Ops that the model runs with autocast turned off are left alone.
+// Everything else stays float32, and reads those results through a cast. So the parts of a
+// composite such as GELU are not rounded one by one, and weights, reductions and collectives keep
+// their precision. Ops that the model runs with autocast turned off are left alone.
 
 #include "ops/core/addressing.h"
 #include "ops/generators.h"
@@ -56,7 +56,8 @@ class Autocaster {
         op->getOperands(), [](Value x) { return isFloat(typeOf(x).getElement()); });
     auto widened = [&](Value x) { return isWidened(x); };
     if (op->hasTrait<Addition>())
-      return half_.isBF16() && !keepsFloat32(op) && !floats.empty() && llvm::all_of(floats, widened);
+      return half_.isBF16() && !keepsFloat32(op) && !floats.empty() &&
+             llvm::all_of(floats, widened);
     return (op->hasTrait<Exact>() || op->hasTrait<MovesElements>()) &&
            llvm::any_of(floats, widened) &&
            llvm::all_of(floats, [&](Value x) { return isWidened(x) || isExactConstant(x); });
@@ -74,10 +75,11 @@ class Autocaster {
     return number && mlir::FloatAttr::get(half_, *number).getValueAsDouble() == *number;
   }
 
-  // Each use has a cast of its own, so the gradients of a float32 tensor add up in float32. The cast
-  // goes under the views, where `simplify` lets a matrix and its transpose share one.
+  // Each use has a cast of its own, so the gradients of a float32 tensor add up in float32. The
+  // cast goes under the views, where `simplify` lets a matrix and its transpose share one.
   Value narrow(Value value) {
-    if (isWidened(value)) return viewedLike(b_, value, baseOf(value).getDefiningOp()->getOperand(0));
+    if (isWidened(value))
+      return viewedLike(b_, value, baseOf(value).getDefiningOp()->getOperand(0));
     if (const std::optional<double> number = constantValue(b_(value)))
       return constant(b_, typeOf(value).with(half_), *number).value();
     auto view = value.getDefiningOp<View>();

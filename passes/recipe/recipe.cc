@@ -122,6 +122,7 @@ void Recipe::readToml(StringRef text, StringRef fileName) {
          fileName + " is in UTF-16; save it as UTF-8");
   toml::source_index line = 0;
   auto located = [&](StringRef message) {
+    if (fileName.empty()) return ProgramError(message);
     return ProgramError(fileName + ":" + llvm::Twine(line) + ": " + message);
   };
   try {

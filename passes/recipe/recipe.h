@@ -97,7 +97,9 @@ struct Recipe {
   }
   bool separatesMicroBatches() const { return microBatch > 0 && inexactMicroBatch && !eval; }
   // Whether the update itself depends on the checks, so that the host need not wait for them.
-  bool guardsUpdates() const { return describeTarget().asynchronous && ragged.empty() && !separatesMicroBatches(); }
+  bool guardsUpdates() const {
+    return describeTarget().asynchronous && ragged.empty() && !separatesMicroBatches();
+  }
 
   bool operator==(const Recipe&) const = default;
 };

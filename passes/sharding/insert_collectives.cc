@@ -8,8 +8,8 @@
 
 #include "llvm/ADT/SetVector.h"
 #include "ops/collectives.h"
-#include "passes/sharding/sharding_choices.h"
 #include "passes/passes.h"
+#include "passes/sharding/sharding_choices.h"
 
 namespace lockstep {
 namespace {
@@ -144,7 +144,9 @@ bool tryReduceScatter(Pass& pass, ReshardOp reduction) {
   Builder& b = pass.b;
   auto shard =
       reduction->hasOneUse() ? llvm::dyn_cast<ReshardOp>(*reduction->user_begin()) : nullptr;
-  if (!shard || shard->getBlock() != reduction->getBlock() || !shard.getType().getPlacement().isSplit()) return false;
+  if (!shard || shard->getBlock() != reduction->getBlock() ||
+      !shard.getType().getPlacement().isSplit())
+    return false;
   // ZeRO stage 1 leaves gradients whole, so that they share buckets.
   if (shard.getType().getPlacement().even && pass.recipe.zero < 2) return false;
   const Tensor x = b(reduction.getOperand());

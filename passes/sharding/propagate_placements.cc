@@ -8,12 +8,12 @@
 
 #include "llvm/Support/SaveAndRestore.h"
 #include "ops/collectives.h"
-#include "passes/passes.h"
-#include "passes/sharding/raggedness.h"
-#include "passes/sharding/sharding_choices.h"
 #include "ops/control_flow.h"
 #include "ops/core/addressing.h"
 #include "ops/pointwise.h"
+#include "passes/passes.h"
+#include "passes/sharding/raggedness.h"
+#include "passes/sharding/sharding_choices.h"
 
 namespace lockstep {
 namespace {

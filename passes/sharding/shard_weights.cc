@@ -2,8 +2,8 @@
 // it read the parameter. The update already works on such vectors, so there the two cancel.
 
 #include "ops/collectives.h"
-#include "passes/passes.h"
 #include "passes/analysis/parameters.h"
+#include "passes/passes.h"
 
 namespace lockstep {
 

@@ -30,7 +30,8 @@ std::optional<Choice> splitAlong(mlir::Operation* op, const ShardingRule& rule, 
 // Leaving a split operand where it is.
 std::optional<Choice> following(mlir::Operation* op, const ShardingRule& rule, unsigned operand);
 // Giving one of the results a split.
-std::optional<Choice> yielding(mlir::OpResult result, const ShardingRule& rule, const Placement& wanted);
+std::optional<Choice> yielding(mlir::OpResult result, const ShardingRule& rule,
+                               const Placement& wanted);
 // On the partial sums that the `linear` operands are.
 std::optional<Choice> keepingPartial(mlir::Operation* op, llvm::ArrayRef<unsigned> linear);
 

@@ -14,8 +14,8 @@
 #include "ops/generators.h"
 #include "ops/pointwise.h"
 #include "ops/reductions.h"
-#include "passes/passes.h"
 #include "passes/analysis/parameters.h"
+#include "passes/passes.h"
 #include "passes/training/conditional_update.h"
 
 namespace lockstep {

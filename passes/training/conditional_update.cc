@@ -14,7 +14,8 @@ void updateOnlyIf(Builder& b, UpdateOp update, mlir::Value condition) {
   auto whole = baseOf(next.value()).getDefiningOp<UnshardFlatOp>();
   const Tensor chosen =
       whole && isDense(next.value())
-          ? unshardFlat(select(b(condition), b(whole.getOperand()), shardFlat(state)), state.shape())
+          ? unshardFlat(select(b(condition), b(whole.getOperand()), shardFlat(state)),
+                        state.shape())
           : select(b(condition), next, state);
   update.getValueMutable().assign(chosen.value());
 }

@@ -3,10 +3,21 @@
 These names are the package's interface. Its modules are internal.
 """
 
-from lockstep._errors import Error, ExportError
+from lockstep._errors import DataLossError, Error, ExportError, OutOfMemoryError
 from lockstep._export import export
 from lockstep._ops import assign
 from lockstep._trainer import Trainer, compile
 from lockstep._verify import Verification, verify
 
-__all__ = ["Error", "ExportError", "Trainer", "Verification", "assign", "compile", "export", "verify"]
+__all__ = [
+    "DataLossError",
+    "Error",
+    "ExportError",
+    "OutOfMemoryError",
+    "Trainer",
+    "Verification",
+    "assign",
+    "compile",
+    "export",
+    "verify",
+]

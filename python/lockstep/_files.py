@@ -1,6 +1,8 @@
 """Where the package's native parts are: inside it once installed, and otherwise in the checkout's build."""
 
 import os
+import sys
+import sysconfig
 from pathlib import Path
 
 from lockstep._errors import Error
@@ -18,8 +20,13 @@ def _find(installed: str, built: str) -> Path:
 
 def command() -> Path:
     # Tests name a wrapper.
-    return Path(os.environ.get("LOCKSTEP_COMPILER") or _find("bin/lockstep", "tools/lockstep")).absolute()
+    return Path(
+        os.environ.get("LOCKSTEP_COMPILER") or _find("bin/lockstep-compiler", "tools/lockstep-compiler")
+    ).absolute()
 
 
-def library() -> Path:
-    return _find("lib/liblockstep.so", "tools/binding/liblockstep.so")
+def extension() -> Path:
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise Error("Lockstep does not run on a free-threaded build of Python; use the ordinary build")
+    name = f"_runtime.{'abi3' if sys.version_info >= (3, 12) else sys.implementation.cache_tag}.so"
+    return _find(f"lib/{name}", f"python/native/{name}")

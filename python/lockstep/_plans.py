@@ -56,14 +56,9 @@ def plan_for(trace: Trace, recipe: str) -> Path:
             if cached:
                 plan.unlink(missing_ok=True)  # It is damaged, and the command replaces only a plan.
             (scratch / "recipe").write_text(recipe, encoding="utf-8")
-            done = _lockstep("compile", "model.pt2", "-o", plan, "--config", "recipe", "--no-weights", cwd=scratch)
-            # Neither file is the user's.
-            said = re.sub(
-                r"^(model\.pt2: )?(error|warning): (recipe:\d+: |cannot import model\.pt2: )?",
-                "",
-                done.stderr.strip(),
-                flags=re.MULTILINE,
-            )
+            flags = "--config", "recipe", "--no-weights", "--anonymous-files"
+            done = _lockstep("compile", "model.pt2", "-o", plan, *flags, cwd=scratch)
+            said = done.stderr.strip()
             if done.returncode != 0:
                 raise Error(said or f"the compiler ended with status {done.returncode}")
             _cache.store(log, said)

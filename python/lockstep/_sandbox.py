@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lockstep._aliases import copies_of, keeping_versions
 from lockstep._batches import Arguments
-from lockstep._checkpoints import marking_checkpoints
 from lockstep._python_state import PythonState
+from lockstep._recomputation import marking_checkpoints
 from lockstep._tensor_mode import registered_tensors
 from lockstep._trace import Trace
 

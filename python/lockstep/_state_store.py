@@ -1,6 +1,7 @@
 """One set of weights on one set of devices, and the plans that use it."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
@@ -32,41 +33,41 @@ class Plan:
     path: Path
     states: list[State]
     outputs: list[str]
+    lr: float  # the recipe's
 
     def of_kind(self, *kinds: str) -> list[State]:
         return [state for state in self.states if state.kind in kinds]
 
 
-# Where a state lives: the number of a plan, and its name there.
-Home: TypeAlias = tuple[int, str]
+# The number of a plan, and the name of one of its states.
+StateRef: TypeAlias = tuple[int, str]
 
 
-class Pool:
-    def __init__(self, target: str, timeout: float, **settings: str) -> None:
-        self.target = target
-        self.workshop = _native.Workshop(_native.join(timeout))
-        self._settings = {"timeout": timeout, **settings}
+class StateStore:
+    def __init__(self, target: str, client: _native.Client) -> None:
+        self.target, self.client = target, client
         # By the identity of a model's tensor, which its watch keeps alive.
-        self._homes: dict[int, Home] = {}
+        self._states: dict[int, StateRef] = {}
         self._watches = WriteWatches()
 
-    def add(self, path: Path, tensors: Mapping[str, Tensor], loans: Mapping[str, Home]) -> Plan:
-        """Those of the model's `tensors` that an earlier plan holds are borrowed, and so are the `loans`."""
-        loans = {name: self._homes[id(x)] for name, x in tensors.items() if id(x) in self._homes} | dict(loans)
-        request = {"call": "add", "together": "load a plan", "loans": loans}
-        fields, _ = self.workshop.call({"path": _native.path_tensor(path)}, **request, **self._settings)
-        plan = Plan(fields["plan"], path, [State(**state) for state in fields["states"]], fields["outputs"])
-        own = [state for state in plan.states if loans.keys().isdisjoint(state.names)]
+    def add(self, path: Path, tensors: Mapping[str, Tensor], aliases: Mapping[str, StateRef]) -> Plan:
+        """The plan shares the memory of its `aliases`, and of the model's `tensors` that an earlier plan holds."""
+        aliases = {name: self._states[id(x)] for name, x in tensors.items() if self.has(x)} | dict(aliases)
+        with self.client.calling("load a plan") as (native, call):
+            info = native.add_plan(call, path, aliases)
+        states = [State(state.names, state.kind.name, state.sharded) for state in info.states]
+        plan = Plan(info.id, path, states, info.outputs, info.lr)
+        own = [state for state in plan.states if aliases.keys().isdisjoint(state.names)]
         weights = [state.names[0] for state in own if state.is_weight]
         self.write(plan, weights, {name: tensors[name] for name in weights})
         for name in (name for state in own for name in state.names if name in tensors):
             if not self.has(tensors[name]):
                 self._watches.add(tensors[name])
-            self._homes[id(tensors[name])] = plan.number, name
+            self._states[id(tensors[name])] = plan.number, name
         return plan
 
     def has(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._homes
+        return id(tensor) in self._states
 
     def written_tensor(self) -> str | None:
         """The plans work on copies, so a write to the model's tensors is in order only if it made them equal those.
@@ -75,15 +76,17 @@ class Pool:
         """
         stray = None
         for watch in self._watches.written():
-            plan, name = self._homes[id(watch.tensor)]
-            if (
-                not watch.tensor.is_meta
-                and self.workshop.call({name: watch.tensor}, call="holds", plan=plan)[0]["holds"]
-            ):
+            plan, name = self._states[id(watch.tensor)]
+            if not watch.tensor.is_meta and self._holds(plan, name, watch.tensor):
                 watch.accept()
             else:
                 stray = stray or name
         return stray
+
+    def step(self, plan: Plan, batch: Mapping[str, Tensor], own_rows: bool, action: str) -> list[Tensor]:
+        together = f"{action} with plan {plan.number}{' on their own batches' * own_rows}"
+        with self.client.calling(together) as (native, call):
+            return native.step(call, plan.number, _native.capsules(batch), own_rows)
 
     def set_seed(self, plan: Plan, seed: int) -> None:
         """In a job, the first process's counts."""
@@ -92,19 +95,29 @@ class Pool:
             self.write(plan, state.names, {state.names[0]: value}, "seed the random numbers")
 
     def read(self, plan: Plan, states: list[State]) -> list[Tensor]:
-        together = (
-            {"together": f"read the states of plan {plan.number}"} if any(state.sharded for state in states) else {}
-        )
-        return self.workshop.call(
-            {}, call="read", plan=plan.number, names=[state.names[0] for state in states], **together
-        )[1]
+        together = f"read the states of plan {plan.number}" if any(state.sharded for state in states) else None
+        with self.client.calling(together) as (native, call):
+            return native.read(call, plan.number, [state.names[0] for state in states])
 
     def write(self, plan: Plan, names: list[str], tensors: Mapping[str, Tensor], what: str = "set the weights") -> None:
         """In a job, the first process's values count."""
-        self.workshop.call(
-            tensors, call="write", plan=plan.number, names=names, together=f"{what} of plan {plan.number}"
-        )
+        with self.client.calling(f"{what} of plan {plan.number}") as (native, call):
+            native.write(call, plan.number, names, _native.capsules(tensors))
 
     def set_number(self, plan: Plan, name: str, value: float) -> None:
         tensor = torch.tensor(value, dtype=torch.float64, device="cpu")
-        self.workshop.call({name: tensor}, call="write", plan=plan.number, names=[name])
+        with self.client.calling() as (native, call):
+            native.write(call, plan.number, [name], _native.capsules({name: tensor}))
+
+    def save(self, plan: Plan, path: str | os.PathLike[str]) -> None:
+        with self.client.calling("save") as (native, call):
+            native.save(call, plan.number, os.path.abspath(path))
+
+    def load(self, plan: Plan, path: str | os.PathLike[str]) -> list[str]:
+        """Returns warnings."""
+        with self.client.calling("load") as (native, call):
+            return native.load(call, plan.number, os.path.abspath(path))
+
+    def _holds(self, plan: int, name: str, tensor: Tensor) -> bool:
+        with self.client.calling() as (native, call):
+            return native.holds(call, plan, name, _native.capsule(name, tensor))

@@ -16,7 +16,6 @@ from torch.utils import _pytree as pytree
 from lockstep._aliases import layout_of
 from lockstep._batches import Arguments, Batch, Forward, Place, by_place, name_of
 from lockstep._carried_state import REMEDY, Assignments, keep_assignments
-from lockstep._checkpoints import marking_checkpoints
 from lockstep._containers import Array
 from lockstep._errors import Error, ExportError
 from lockstep._failures import explained
@@ -24,6 +23,7 @@ from lockstep._free_sizes import leaving_sizes_free
 from lockstep._functions import carrying_backwards
 from lockstep._interface import Interface, interface_of
 from lockstep._python_state import PythonState
+from lockstep._recomputation import marking_checkpoints
 from lockstep._refusals import FROZEN_DRAW, refuse_hooks, refusing_lost_calls
 from lockstep._size_guards import GuardRecorder, SizeRules, source_of
 from lockstep._tensor_mode import ModelTensors, inference_mode_as_no_grad, registered_tensors, weight_names

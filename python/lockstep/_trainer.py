@@ -17,15 +17,14 @@ from lockstep._assumptions import Assumptions
 from lockstep._batches import Batch, Forward, Place
 from lockstep._capture import expect_evaluable
 from lockstep._compiler import Compiler
-from lockstep._errors import Error, UnknownAttributeError
+from lockstep._errors import Error, FixedAxisError, UnknownAttributeError
 from lockstep._interface import Interface
-from lockstep._native import path_tensor
-from lockstep._pool import Home, Plan, Pool
+from lockstep._native import Client
 from lockstep._recipe import Recipe
 from lockstep._size_guards import Guard, SizeRules
+from lockstep._state_store import Plan, StateRef, StateStore
 from lockstep._trace import Dynamic, Trace
 
-_DEFAULT_LR = 1e-3
 # The most plans for the other sides of branches on sizes, in training and in evaluation each.
 _MOST_SIDES = 32
 # The states of the update, which all the plans that train have in common.
@@ -58,10 +57,10 @@ class Trainer:
     """
 
     def __init__(
-        self, compiler: Compiler, traced: Trace, example: Batch, pool: Pool, seed: int | None, own_batches: bool
+        self, compiler: Compiler, traced: Trace, example: Batch, store: StateStore, seed: int | None, own_batches: bool
     ) -> None:
         self.metrics: dict[str, float] = {}
-        self._compiler, self._pool, self._own_batches = compiler, pool, own_batches
+        self._compiler, self._store, self._own_batches = compiler, store, own_batches
         self._follows_torch, self._seed = seed is None, torch.initial_seed() if seed is None else seed
         self._forward = Forward(traced.model)
         self._example = pytree.tree_map_only(Tensor, Tensor.detach, example)
@@ -70,7 +69,7 @@ class Trainer:
         self._plan = self._main.plan
         self._sides: list[_Graph] = []
         self._evaluations: list[_Graph] = []
-        self._rates = {"optimizer.lr": float(compiler.recipe.keys.get("lr", _DEFAULT_LR))}
+        self._rates = {"optimizer.lr": self._plan.lr}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not (name in ("lr", "metrics") or (name.startswith("_") and name not in vars(Trainer))):
@@ -127,7 +126,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the weights, as `model.load_state_dict` takes it."""
         weights = [state for state in self._plan.states if state.is_weight]
-        values = self._pool.read(self._plan, weights)
+        values = self._store.read(self._plan, weights)
         return {name: value for state, value in zip(weights, values, strict=True) for name in state.names}
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
@@ -136,29 +135,26 @@ class Trainer:
         if unknown := state_dict.keys() - {name for names in weights for name in names}:
             known = ", ".join(names[0] for names in weights[:2])
             raise Error(f"the model has no {', '.join(sorted(unknown)[:5])}; its names are such as {known}")
-        self._pool.written_tensor()  # Whatever the model was given from the old weights stays in order.
-        self._pool.write(self._plan, [names[0] for names in weights], state_dict)
+        self._store.written_tensor()  # Whatever the model was given from the old weights stays in order.
+        self._store.write(self._plan, [names[0] for names in weights], state_dict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes or replaces a checkpoint: a folder with the weights, the optimiser's state and the step."""
-        self._pool.workshop.call({"path": path_tensor(path)}, call="save", plan=self._plan.number, together="save")
+        self._store.save(self._plan, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Goes on from a checkpoint, which any devices may have written. Rates that were set by hand come back."""
-        self._pool.written_tensor()
-        fields, _ = self._pool.workshop.call(
-            {"path": path_tensor(path)}, call="load", plan=self._plan.number, together="load"
-        )
-        for warning in fields["warnings"]:
+        self._store.written_tensor()
+        for warning in self._store.load(self._plan, path):
             warnings.warn(f"{path}: {warning}", stacklevel=2)
         rates = [state for state in self._plan.of_kind("Hyperparameter") if state.names[0].endswith(".lr")]
-        for state, value in zip(rates, self._pool.read(self._plan, rates), strict=True):
+        for state, value in zip(rates, self._store.read(self._plan, rates), strict=True):
             self._rates[state.names[0]] = float(value)
 
     @property
     def steps(self) -> int:
         """How many steps have been taken, those before a checkpoint included."""
-        return int(self._pool.read(self._plan, self._plan.of_kind("Step"))[0])
+        return int(self._store.read(self._plan, self._plan.of_kind("Step"))[0])
 
     @property
     def plan(self) -> Path:
@@ -168,11 +164,11 @@ class Trainer:
     @property
     def process(self) -> int:
         """This process's number under `mpirun`, from 0."""
-        return self._pool.workshop.job.process
+        return self._store.client.job.process
 
     @property
     def processes(self) -> int:
-        return self._pool.workshop.job.processes
+        return self._store.client.job.processes
 
     def _leaves(self, batch: Batch) -> dict[Place, Any]:
         return self._forward.leaves(self._forward.arguments(batch))
@@ -189,7 +185,7 @@ class Trainer:
         self._expect_unwritten()
 
     def _expect_unwritten(self) -> None:
-        if name := self._pool.written_tensor():
+        if name := self._store.written_tensor():
             raise Error(
                 f"the model's '{name}' was written to after compiling, and differs from the trainer's copy; call "
                 "trainer.load_state_dict(model.state_dict()) to go on from the model's weights, or the reverse to keep "
@@ -201,24 +197,17 @@ class Trainer:
         if self._follows_torch and torch.initial_seed() != self._seed:
             self._seed = torch.initial_seed()
             for seeded in self._main, *self._evaluations:
-                self._pool.set_seed(seeded.plan, self._seed)
-        together = f"{action} with plan {plan.number}{' on their own batches' * self._own_batches}"
+                self._store.set_seed(seeded.plan, self._seed)
         try:
-            return self._pool.workshop.call(
-                tensors, call="step", plan=plan.number, own_batches=self._own_batches, together=together
-            )[1]
-        except Error as error:
-            # The runtime's remedy is for those who export by hand.
-            cause, fixed, _ = str(error).partition("was fixed at export")
-            if not fixed:
-                raise
-            raise Error(f"{cause}{fixed}; to free it, list it in lockstep.compile's `dynamic`") from None
+            return self._store.step(plan, tensors, self._own_batches, action)
+        except FixedAxisError as error:
+            raise FixedAxisError(f"{error}; to free it, list it in lockstep.compile's `dynamic`") from None
 
-    def _load(self, compiler: Compiler, traced: Trace, loans: Mapping[str, Home], general: bool) -> _Graph:
+    def _load(self, compiler: Compiler, traced: Trace, aliases: Mapping[str, StateRef], general: bool) -> _Graph:
         named = {name: tensor for name, tensor in traced.tensors.items() if name not in traced.private}
-        plan = self._pool.add(compiler.plan_for(traced), named, loans)
-        if not any(name in loans for state in plan.of_kind("Seed") for name in state.names):
-            self._pool.set_seed(plan, self._seed)
+        plan = self._store.add(compiler.plan_for(traced), named, aliases)
+        if not any(name in aliases for state in plan.of_kind("Seed") for name in state.names):
+            self._store.set_seed(plan, self._seed)
         return _Graph(plan, traced.interface, traced.sizes, Assumptions(traced), general)
 
     def _trace_side(self, compiler: Compiler, batch: Batch, branch: Guard, earlier: list[_Graph]) -> Trace:
@@ -254,7 +243,7 @@ class Trainer:
             traced = self._trace_side(compiler, example, branch, self._evaluations)
         expect_evaluable(self._lost, traced)
         for name in sorted(traced.program.state_dict.keys()):
-            if not self._pool.has(traced.tensors[name]):
+            if not self._store.has(traced.tensors[name]):
                 raise Error(f"the model has changed since it was compiled: '{name}' is a tensor that it did not have")
         self._evaluations.append(self._load(compiler, traced, {}, general=branch is None))
         return self._evaluations[-1]
@@ -267,7 +256,7 @@ class Trainer:
         if not names:
             raise Error(otherwise)
         for name in names:
-            self._pool.set_number(self._plan, name, value)
+            self._store.set_number(self._plan, name, value)
             self._rates[name] = value
 
 
@@ -275,30 +264,30 @@ def _joined(items: str | Sequence[object] | None) -> str:
     return items if isinstance(items, str) else ",".join(map(str, items or ()))
 
 
-def open_pool(
+def open_store(
     keys: Recipe,
     devices: str | Sequence[str | torch.device] | None = None,
     split: str | Sequence[int] | None = None,
     share: Trainer | None = None,
     seed: int | None = None,
     memory_limit: int | str | None = None,
-    timeout: float = 600,
-) -> Pool:
+    timeout: float | None = None,
+) -> StateStore:
     """Checks `compile`'s options, and gives the recipe its target."""
     if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**63):
         raise Error(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
-    if not 0 < timeout < 1e9:
+    if timeout is not None and not 0 < timeout < 1e9:
         raise Error(f"timeout must be a positive number of seconds, not {timeout!r}")
     if share is None:
         target = keys.keys.get("target", "cuda" if "cuda" in _joined(devices) else "cpu")
         limit = "" if memory_limit is None else str(memory_limit)
-        pool = Pool(target, timeout, devices=_joined(devices), split=_joined(split), memory_limit=limit)
+        store = StateStore(target, Client(_joined(devices), _joined(split), limit, timeout))
     elif (devices, split, memory_limit) != (None, None, None):
         raise Error("with `share`, the devices, the split and the memory limit are those of the other trainer")
     else:
-        pool = share._pool
-    keys.keys.setdefault("target", pool.target)
-    return pool
+        store = share._store
+    keys.keys.setdefault("target", store.target)
+    return store
 
 
 def compile(
@@ -312,7 +301,7 @@ def compile(
     seed: int | None = None,
     own_batches: bool = False,
     memory_limit: int | str | None = None,
-    timeout: float = 600,
+    timeout: float | None = None,
     self_check: bool = True,
     **recipe: Any,
 ) -> Trainer:
@@ -328,11 +317,11 @@ def compile(
         seed: of dropout and the model's other random numbers. By default it follows `torch.manual_seed`.
         own_batches: under `mpirun`, each process brings its own rows, rather than the whole batch.
         memory_limit: for tensors on each device, in bytes or such as "40GB".
-        timeout: the seconds that one process or GPU waits for another.
+        timeout: the seconds that one process or GPU waits for another. By default, as for `lockstep run`.
         self_check: whether to run copies of the model and of its graph side by side, and refuse a difference.
         **recipe: any keys of a recipe, such as optimizer="adamw", lr=3e-4, zero=2.
     """
     keys = Recipe(recipe)
-    pool = open_pool(keys, devices, split, share, seed, memory_limit, timeout)
+    store = open_store(keys, devices, split, share, seed, memory_limit, timeout)
     compiler = Compiler(model, dynamic or {}, keys, self_check)
-    return Trainer(compiler, compiler.check(compiler.trace(example)), example, pool, seed, own_batches)
+    return Trainer(compiler, compiler.check(compiler.trace(example)), example, store, seed, own_batches)

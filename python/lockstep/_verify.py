@@ -22,7 +22,7 @@ from lockstep._recipe import Recipe
 from lockstep._sandbox import Sandbox, sandbox
 from lockstep._self_check import Mismatch
 from lockstep._trace import TRACING, Trace
-from lockstep._trainer import Trainer, open_pool
+from lockstep._trainer import Trainer, open_store
 
 # With so little momentum, SGD's buffer is the last gradient.
 _MOMENTUM = 1e-30
@@ -97,7 +97,7 @@ def _read(trainer: Trainer, prefix: str, *kinds: str) -> dict[str, Tensor]:
     names = {state.names[0]: state.names for state in plan.states}
     return {
         name: value
-        for state, value in zip(states, trainer._pool.read(plan, states), strict=True)
+        for state, value in zip(states, trainer._store.read(plan, states), strict=True)
         for name in names[state.names[0].removeprefix(prefix)]
     }
 
@@ -178,7 +178,7 @@ def verify(model: nn.Module, batches: Iterable[Batch], *, tolerance: float = 1e-
         raise Error("verify needs at least one batch")
 
     options = {key.replace("-", "_"): value for key, value in options.items()}
-    placing = {key: options.pop(key) for key in inspect.signature(open_pool).parameters.keys() & options.keys()}
+    placing = {key: options.pop(key) for key in inspect.signature(open_store).parameters.keys() & options.keys()}
     dynamic, self_check = options.pop("dynamic", None) or {}, options.pop("self_check", True)
     globs = options.pop("recompute", [])
     keys = {key: value for key, value in options.items() if key not in {*_UPDATE_KEYS, "own_batches"}}
@@ -198,10 +198,10 @@ def verify(model: nn.Module, batches: Iterable[Batch], *, tolerance: float = 1e-
         recipe = Recipe(
             keys | {"recompute": recompute, "momentum": _MOMENTUM, "group": ["taps:lr=0"] * bool(probed.taps)}
         )
-        pool, compiler = open_pool(recipe, **placing), _Unchecked(probed, dynamic, recipe, self_check=False)
+        store, compiler = open_store(recipe, **placing), _Unchecked(probed, dynamic, recipe, self_check=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*no gradient reaches")
-            trainer = _ProbedTrainer(compiler, compiler.trace(first), first, pool, placing.get("seed"), False)
+            trainer = _ProbedTrainer(compiler, compiler.trace(first), first, store, placing.get("seed"), False)
         steps = undo.enter_context(
             contextlib.closing(_compare(traced, trainer, probed, itertools.chain([first], remaining)))
         )

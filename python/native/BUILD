@@ -1,17 +1,15 @@
-# What the Python package loads. Its interface is internal: the two are always built together.
-cc_binary(
-    name = "liblockstep.so",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
-    additional_linker_inputs = ["exports.lds"],
-    linkopts = [
-        "-Wl,--version-script=$(location exports.lds)",
-        "-Wl,--no-undefined",
+load("//third_party:python.bzl", "PYTHONS")
+
+cc_library(
+    name = "client",
+    srcs = [
+        "client.cc",
+        "interrupt.cc",
     ],
-    linkshared = True,
-    visibility = ["//visibility:public"],
+    hdrs = [
+        "client.h",
+        "interrupt.h",
+    ],
     deps = [
         "//runtime/base:hash",
         "//runtime/base:status",
@@ -19,8 +17,29 @@ cc_binary(
         "//runtime/checkpoint",
         "//runtime/distributed/job",
         "//runtime/session",
-        "//third_party:json",
-        "//tools/cli:launch",
-        "@environments//:dlpack",
+        "//runtime/train:checkpointer",
+        "//runtime/train:step_driver",
+        "//third_party:toml",
     ],
 )
+
+# The extension module, for each Python. Only a wheel needs those for the older ones.
+[cc_binary(
+    name = "_runtime.%s.so" % abi,
+    srcs = [
+        "module.cc",
+        "tensors.cc",
+        "tensors.h",
+    ],
+    additional_linker_inputs = ["exports.lds"],
+    copts = ["-Os"],
+    linkopts = ["-Wl,--version-script=$(location exports.lds)"],
+    linkshared = True,
+    tags = [] if abi == "abi3" else ["manual"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":client",
+        "//runtime/distributed/job:join",
+        "@%s//:nanobind" % environment,
+    ],
+) for abi, environment in PYTHONS.items()]

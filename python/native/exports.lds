@@ -1,1 +1,1 @@
-{ global: lockstep_*; local: *; };
+{ global: PyInit__runtime; local: *; };

@@ -1,7 +1,7 @@
 #include "python/native/interrupt.h"
 #include <csignal>
 
-namespace lockstep::binding {
+namespace lockstep::python {
 namespace {
 
 // A handler has no other way to reach anything.
@@ -32,4 +32,4 @@ InterruptWatch::~InterruptWatch() { sigaction(SIGINT, &earlier, nullptr); }
 
 const std::atomic<bool>& InterruptWatch::flag() { return interrupted; }
 
-}  // namespace lockstep::binding
+}  // namespace lockstep::python

@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-namespace lockstep::binding {
+namespace lockstep::python {
 
 // While it lives, SIGINT sets the flag and then goes to the handler that was there. Only for the
 // main thread, and only if there is such a handler.
@@ -19,6 +19,6 @@ class InterruptWatch {
   [[nodiscard]] static const std::atomic<bool>& flag();
 };
 
-}  // namespace lockstep::binding
+}  // namespace lockstep::python
 
 #endif  // PYTHON_NATIVE_INTERRUPT_H_

@@ -1,42 +1,93 @@
-// The C functions that python/lockstep/_native.py calls.
+// The extension module lockstep._runtime. python/lockstep/_runtime.pyi has its types.
 
-#include <memory>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
 
+#include "nanobind/nanobind.h"
+#include "nanobind/stl/filesystem.h"
+#include "nanobind/stl/map.h"
+#include "nanobind/stl/optional.h"
+#include "nanobind/stl/pair.h"
+#include "nanobind/stl/string.h"
+#include "nanobind/stl/vector.h"
+#include "python/native/client.h"
+#include "python/native/interrupt.h"
+#include "python/native/tensors.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "python/native/tensors.h"
-#include "python/native/interrupt.h"
-#include "python/native/client.h"
+#include "runtime/distributed/job/facts.h"
 #include "runtime/distributed/job/join.h"
+#include "runtime/executor/batch.h"
 
-namespace lockstep::binding {
+namespace lockstep::python {
 namespace {
 
+namespace nb = nanobind;
 using runtime::Job;
+using runtime::PlanId;
+using runtime::Seconds;
+using Arrays = std::map<std::string, ArrayArgument>;
+using Names = std::vector<std::string>;
+using Path = std::filesystem::path;
 
-// A reply as C sees it: its fields as JSON, and its tensors, which the caller takes over.
-struct Answer {
-  const char* fields;
-  DLManagedTensor* const* tensors;
-  int64_t count;
-};
+// Names and paths may hold any bytes.
+nb::object Decoded(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+}
 
-struct OwnedAnswer : Answer {
-  std::string text;
-  std::vector<DLManagedTensor*> list;
-};
+// Raises the class of lockstep._errors that stands for the status.
+void Check(const absl::Status& status) {
+  if (status.ok()) return;
+  const char* name = runtime::IsFixedAxisError(status)   ? "FixedAxisError"
+                     : absl::IsResourceExhausted(status) ? "OutOfMemoryError"
+                     : absl::IsDataLoss(status)          ? "DataLossError"
+                                                         : "Error";
+  const nb::object type = nb::module_::import_("lockstep._errors").attr(name);
+  PyErr_SetObject(type.ptr(), Decoded(status.message()).ptr());
+  throw nb::python_error();
+}
 
+template <typename T>
+T Check(absl::StatusOr<T> value) {
+  Check(value.status());
+  return *std::move(value);
+}
+
+// Does `work`, which gives a Status or a StatusOr, while other Python threads run.
 template <typename Work>
-Answer* Answering(const Work& work) {
-  auto answer = std::make_unique<OwnedAnswer>();
-  absl::StatusOr<Reply> reply = runtime::CatchExceptions(work);
-  if (!reply.ok()) reply = Reply{{{"error", reply.status().message()}}};
-  answer->text = reply->fields.dump(-1, ' ', true, Json::error_handler_t::replace);
-  for (runtime::Tensor& tensor : reply->tensors)
-    answer->list.push_back(HandOver(std::move(tensor)));
-  static_cast<Answer&>(*answer) = {answer->text.c_str(), answer->list.data(),
-                                   std::ssize(answer->list)};
-  return answer.release();
+auto WithoutGil(const Work& work) {
+  return Check([&] {
+    const nb::gil_scoped_release released;
+    return runtime::CatchExceptions(work);
+  }());
+}
+
+runtime::TensorView ViewNamed(const std::string& name, const ArrayArgument& array) {
+  absl::StatusOr<runtime::TensorView> view = ViewOf(array);
+  if (!view.ok()) Check(runtime::WithContext(runtime::Quoted(name), view.status()));
+  return *std::move(view);
+}
+
+runtime::TensorMap ViewsOf(const Arrays& arrays) {
+  runtime::TensorMap views;
+  for (const auto& [name, array] : arrays) views[name] = ViewNamed(name, array);
+  return views;
+}
+
+std::vector<ArrayResult> HandOverAll(std::vector<runtime::Tensor> tensors) {
+  std::vector<ArrayResult> arrays;
+  arrays.reserve(tensors.size());
+  for (runtime::Tensor& tensor : tensors) arrays.push_back(HandOver(std::move(tensor)));
+  return arrays;
+}
+
+// ------------------------------------------------------------------------------------------- jobs
+
+absl::Status RequireSameCall(Job& job, const std::string& call) {
+  if (job.processes() == 1) return absl::OkStatus();
+  return runtime::RequireSame(job, {{"what they do next", call}});
 }
 
 // The others must not be left waiting. Returns the cause, if this process only followed another.
@@ -49,58 +100,139 @@ absl::Status Leave(Job& job, absl::Status status) {
   return status;
 }
 
-absl::StatusOr<Reply> Serve(Workshop& workshop, const char* fields,
-                            const DLManagedTensor* const* tensors) {
-  Request request{Json::parse(fields)};
-  for (const std::string name : request.fields.at("tensors")) {
-    const auto view = ViewOf((*tensors++)->dl_tensor);
-    if (!view.ok()) return runtime::WithContext(runtime::Quoted(name), view.status());
-    request.tensors[name] = *view;
+// How a method of a Client is called.
+struct Call {
+  // If all the job's processes must make the call, a description that they compare first. A failure
+  // then ends the job.
+  std::optional<std::string> together;
+  bool interruptible;  // by Ctrl-C
+
+  [[nodiscard]] const std::atomic<bool>* interrupt() const {
+    return interruptible ? &InterruptWatch::flag() : nullptr;
   }
-  if (request.fields.at("interruptible")) request.interrupt = &InterruptWatch::flag();
-  std::optional<InterruptWatch> watch;
-  if (request.interrupt != nullptr) watch.emplace();
-  workshop.job().InterruptWith([flag = request.interrupt] {
-    return flag != nullptr && *flag ? absl::CancelledError("stopped by Ctrl-C") : absl::OkStatus();
-  });
-  absl::StatusOr<Reply> reply = runtime::CatchExceptions([&] { return workshop.Serve(request); });
-  if (reply.ok() || !request.fields.contains("together")) return reply;
-  return Leave(workshop.job(), reply.status());
+
+  template <typename Work>
+  auto Make(Client& client, const Work& work) const {
+    return WithoutGil([&]() -> decltype(work()) {
+      std::optional<InterruptWatch> watch;
+      if (interruptible) watch.emplace();
+      Job& job = client.job();
+      job.InterruptWith([flag = interrupt()] {
+        return flag != nullptr && *flag ? absl::CancelledError("stopped by Ctrl-C")
+                                        : absl::OkStatus();
+      });
+      if (!together) return work();
+      auto result = runtime::CatchExceptions([&]() -> decltype(work()) {
+        LOCKSTEP_RETURN_IF_ERROR(RequireSameCall(job, *together));
+        return work();
+      });
+      if constexpr (std::is_same_v<decltype(result), absl::Status>) {
+        return result.ok() ? result : Leave(job, result);
+      } else {
+        return result.ok() ? std::move(result) : Leave(job, result.status());
+      }
+    });
+  }
+};
+
+void BindJob(nb::module_& module) {
+  module.attr("DEFAULT_TIMEOUT") = Seconds(runtime::kDefaultTimeout).count();
+  nb::class_<Job>(module, "Job")
+      .def_prop_ro("process", &Job::process)
+      .def_prop_ro("processes", &Job::processes)
+      .def(
+          "leave",
+          [](Job& job, double timeout, const std::optional<std::string>& failure) {
+            WithoutGil([&] {
+              job.InterruptWith(nullptr);
+              const absl::Status status =
+                  failure ? absl::UnknownError(*failure) : RequireSameCall(job, "exit");
+              return status.ok() ? runtime::CloseJob(job, Seconds(timeout)) : Leave(job, status);
+            });
+          },
+          nb::arg("timeout"), nb::arg("failure").none());
+  // The job is never freed.
+  module.def(
+      "join",
+      [](double timeout) {
+        return WithoutGil([&] { return runtime::JoinJob(Seconds(timeout)); }).release();
+      },
+      nb::rv_policy::reference);
+}
+
+void BindPlans(nb::module_& module) {
+  nb::enum_<plan::StateKind> kinds(module, "StateKind");
+  for (const plan::StateKind kind : plan::EnumValuesStateKind())
+    kinds.value(plan::EnumNameStateKind(kind), kind);
+  nb::class_<StateInfo>(module, "StateInfo")
+      .def_ro("names", &StateInfo::names)
+      .def_ro("kind", &StateInfo::kind)
+      .def_ro("sharded", &StateInfo::sharded);
+  nb::class_<PlanInfo>(module, "PlanInfo")
+      .def_ro("id", &PlanInfo::id)
+      .def_ro("states", &PlanInfo::states)
+      .def_ro("outputs", &PlanInfo::outputs)
+      .def_ro("lr", &PlanInfo::lr);
+}
+
+void BindClient(nb::module_& module) {
+  nb::class_<Call>(module, "Call")
+      .def(nb::init<std::optional<std::string>, bool>(), nb::arg("together").none(),
+           nb::arg("interruptible"));
+  nb::class_<Client>(module, "Client")
+      .def("__init__",
+           [](Client* client, Job& job, std::string devices, std::string split,
+              std::string memory_limit, double timeout) {
+             new (client) Client(job, {std::move(devices), std::move(split),
+                                       std::move(memory_limit), Seconds(timeout)});
+           })
+      .def("add_plan",
+           [](Client& client, const Call& call, const Path& path,
+              const std::map<std::string, StateRef>& aliases) {
+             return call.Make(client, [&] { return client.AddPlan(path, aliases); });
+           })
+      .def("step",
+           [](Client& client, const Call& call, PlanId id, const Arrays& arrays, bool own_rows) {
+             const runtime::TensorMap batch = ViewsOf(arrays);
+             return HandOverAll(call.Make(
+                 client, [&] { return client.Step(id, batch, own_rows, call.interrupt()); }));
+           })
+      .def("read",
+           [](Client& client, const Call& call, PlanId id, const Names& names) {
+             return HandOverAll(call.Make(client, [&] { return client.Read(id, names); }));
+           })
+      .def("holds",
+           [](Client& client, const Call& call, PlanId id, const std::string& name,
+              const ArrayArgument& array) {
+             const runtime::TensorView tensor = ViewNamed(name, array);
+             return call.Make(client, [&] { return client.Holds(id, name, tensor); });
+           })
+      .def("write",
+           [](Client& client, const Call& call, PlanId id, const Names& names,
+              const Arrays& arrays) {
+             const runtime::TensorMap tensors = ViewsOf(arrays);
+             call.Make(client,
+                       [&] { return client.Write(id, names, tensors, call.together.has_value()); });
+           })
+      .def("save",
+           [](Client& client, const Call& call, PlanId id, const Path& path) {
+             call.Make(client, [&] { return client.Save(id, path); });
+           })
+      .def("load", [](Client& client, const Call& call, PlanId id, const Path& path) {
+        nb::list warnings;
+        for (const std::string& warning : call.Make(client, [&] { return client.Load(id, path); }))
+          warnings.append(Decoded(warning));
+        return warnings;
+      });
 }
 
 }  // namespace
+}  // namespace lockstep::python
 
-// Once in a process's life. The job is never freed.
-extern "C" Answer* lockstep_join(double timeout, Job** job) {
-  return Answering([&]() -> absl::StatusOr<Reply> {
-    LOCKSTEP_ASSIGN_OR_RETURN(std::unique_ptr<Job> joined, cli::JoinJob(runtime::Seconds(timeout)));
-    *job = joined.release();
-    return Reply{{{"process", (*job)->process()}, {"processes", (*job)->processes()}}};
-  });
+NB_MODULE(_runtime, module) {
+  // A job, and a client that a forked or exiting process gives up, are left alive on purpose.
+  nanobind::set_leak_warnings(false);
+  lockstep::python::BindJob(module);
+  lockstep::python::BindPlans(module);
+  lockstep::python::BindClient(module);
 }
-
-// With a `failure`, the other processes fail too.
-extern "C" Answer* lockstep_leave(Job* job, double timeout, const char* failure) {
-  return Answering([&]() -> absl::StatusOr<Reply> {
-    job->InterruptWith(nullptr);
-    const absl::Status status =
-        failure != nullptr ? absl::UnknownError(failure) : RequireSameCall(*job, "exit");
-    if (!status.ok()) return Leave(*job, status);
-    LOCKSTEP_RETURN_IF_ERROR(cli::CloseJob(*job, runtime::Seconds(timeout)));
-    return Reply();
-  });
-}
-
-extern "C" void lockstep_forget(Answer* answer) { delete static_cast<OwnedAnswer*>(answer); }
-
-extern "C" Workshop* lockstep_open(Job* job) { return new (std::nothrow) Workshop(*job); }
-
-extern "C" void lockstep_close(Workshop* workshop) { delete workshop; }
-
-// `fields` lists the names of the tensors.
-extern "C" Answer* lockstep_call(Workshop* workshop, const char* fields,
-                                 const DLManagedTensor* const* tensors) {
-  return Answering([&] { return Serve(*workshop, fields, tensors); });
-}
-
-}  // namespace lockstep::binding

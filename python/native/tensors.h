@@ -1,20 +1,23 @@
-// The runtime's tensors to and from DLPack, with no copy.
+// The runtime's tensors to and from Python's, through DLPack and with no copy.
 
 #ifndef PYTHON_NATIVE_TENSORS_H_
 #define PYTHON_NATIVE_TENSORS_H_
 
 #include "absl/status/statusor.h"
-#include "dlpack/dlpack.h"
+#include "nanobind/ndarray.h"
 #include "runtime/io/tensor.h"
 
-namespace lockstep::binding {
+namespace lockstep::python {
+
+using ArrayArgument = nanobind::ndarray<nanobind::ro>;
+using ArrayResult = nanobind::ndarray<nanobind::pytorch>;
 
 // It must be dense, row-major and in the host's memory.
-absl::StatusOr<runtime::TensorView> ViewOf(const DLTensor& tensor);
+absl::StatusOr<runtime::TensorView> ViewOf(const ArrayArgument& array);
 
-// The result's deleter frees the tensor.
-DLManagedTensor* HandOver(runtime::Tensor tensor);
+// The result owns the tensor. The caller must hold the GIL.
+ArrayResult HandOver(runtime::Tensor tensor);
 
-}  // namespace lockstep::binding
+}  // namespace lockstep::python
 
 #endif  // PYTHON_NATIVE_TENSORS_H_

@@ -11,7 +11,10 @@ cc_library(
     name = "text",
     srcs = ["text.cc"],
     hdrs = ["text.h"],
-    deps = ["//third_party:abseil", "//third_party:utf8"],
+    deps = [
+        "//third_party:abseil",
+        "//third_party:utf8",
+    ],
 )
 
 cc_library(
@@ -32,8 +35,24 @@ cc_library(
     hdrs = ["rounding.h"],
 )
 
-cc_library(name = "json", hdrs = ["json.h"], deps = ["//third_party:json"])
+cc_library(
+    name = "json",
+    hdrs = ["json.h"],
+    deps = ["//third_party:json"],
+)
 
-cc_library(name = "messages", srcs = ["messages.cc"], hdrs = ["messages.h"], deps = [":text", "//third_party:abseil"])
+cc_library(
+    name = "messages",
+    srcs = ["messages.cc"],
+    hdrs = ["messages.h"],
+    deps = [
+        ":text",
+        "//third_party:abseil",
+    ],
+)
 
-cc_library(name = "out_of_memory", srcs = ["out_of_memory.cc"], hdrs = ["out_of_memory.h"])
+cc_library(
+    name = "out_of_memory",
+    srcs = ["out_of_memory.cc"],
+    hdrs = ["out_of_memory.h"],
+)

@@ -10,7 +10,8 @@ namespace lockstep::runtime {
 absl::Status WithContext(std::string_view context, const absl::Status& status) {
   if (status.ok()) return status;
   absl::Status result(status.code(), absl::StrCat(context, ": ", status.message()));
-  status.ForEachPayload([&](std::string_view type, const absl::Cord& payload) { result.SetPayload(type, payload); });
+  status.ForEachPayload(
+      [&](std::string_view type, const absl::Cord& payload) { result.SetPayload(type, payload); });
   return result;
 }
 

@@ -15,7 +15,8 @@ namespace lockstep::runtime {
 
 std::string Printable(std::string_view text) {
   std::u32string characters = utf8::utf8to32(utf8::replace_invalid(text));
-  std::erase_if(characters, [](char32_t code) { return code < 0x20 || (code >= 0x7f && code < 0xa0); });
+  std::erase_if(characters,
+                [](char32_t code) { return code < 0x20 || (code >= 0x7f && code < 0xa0); });
   return utf8::utf32to8(characters);
 }
 

@@ -203,8 +203,8 @@ absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder
   }
   for (int rank = 0; rank < session.assignment().ranks(); ++rank) {
     LOCKSTEP_RETURN_IF_ERROR(
-        WritePart(folder, session.assignment().PlaceOf(rank).rank, CountParts(session, id), manifest,
-                  [&](size_t state, int64_t offset, std::span<std::byte> bytes) {
+        WritePart(folder, session.assignment().PlaceOf(rank).rank, CountParts(session, id),
+                  manifest, [&](size_t state, int64_t offset, std::span<std::byte> bytes) {
                     return session.ReadState(*states[state], offset, bytes);
                   }));
   }

@@ -34,7 +34,6 @@ class CheckpointStore {
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
   [[nodiscard]] std::filesystem::path PathOf(int64_t step) const;
 
-
   // The checkpoints' steps, newest first. Anything else under such a name is an error.
   [[nodiscard]] absl::StatusOr<std::vector<int64_t>> Steps() const;
 

@@ -136,7 +136,8 @@ absl::Status BoundBatch::CheckShape(const plan::Input& input, const TensorView& 
     }
     const std::vector<uint32_t> symbols = SymbolsIn(program_, size);
     if (symbols.empty()) {
-      absl::Status status = Misshapen(input, tensor, ": the size of axis ", axis, " was fixed at export");
+      absl::Status status =
+          Misshapen(input, tensor, ": the size of axis ", axis, " was fixed at export");
       status.SetPayload(kFixedAxis, {});
       return status;
     }
@@ -151,6 +152,8 @@ absl::Status BoundBatch::CheckShape(const plan::Input& input, const TensorView& 
   return absl::OkStatus();
 }
 
-bool IsFixedAxisError(const absl::Status& status) { return status.GetPayload(kFixedAxis).has_value(); }
+bool IsFixedAxisError(const absl::Status& status) {
+  return status.GetPayload(kFixedAxis).has_value();
+}
 
 }  // namespace lockstep::runtime

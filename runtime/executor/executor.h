@@ -21,8 +21,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "runtime/distributed/collectives/communicator.h"
 #include "runtime/backends/common/device.h"
+#include "runtime/distributed/collectives/communicator.h"
 #include "runtime/executor/batch.h"
 #include "runtime/executor/faults.h"
 #include "runtime/executor/input_stage.h"
@@ -36,8 +36,8 @@ namespace lockstep::runtime {
 class Executor {
  public:
   // Loads the kernels and allocates the states, for the caller to fill. All arguments must outlive
-  // the executor, and so must the memory that `aliases` gives some of its buffers. Only one executor
-  // of a device `stages` its inputs.
+  // the executor, and so must the memory that `aliases` gives some of its buffers. Only one
+  // executor of a device `stages` its inputs.
   static absl::StatusOr<std::unique_ptr<Executor>> Create(
       const plan::Program& program, Device& device, BinAllocator& allocator,
       Communicator& communicator, RankPlace place, const std::map<uint32_t, Allocation>& aliases,
@@ -138,7 +138,7 @@ class Executor {
   Allocation device_faults_;
   bool committed_ = false;
   std::optional<Profile> profile_;
-  uint32_t next_ = 0;          // the instruction after the one that is running
+  uint32_t next_ = 0;  // the instruction after the one that is running
   struct OpenLoop {
     uint32_t repeat;  // its first command
     int64_t rows_done;

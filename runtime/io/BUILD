@@ -52,11 +52,11 @@ cc_library(
     deps = [
         ":files",
         ":tensor",
+        "//runtime/base:json",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/plan:dtype",
         "//third_party:abseil",
-        "//runtime/base:json",
         "//third_party:zip",
     ],
 )
@@ -68,10 +68,10 @@ cc_library(
     deps = [
         ":safetensors",
         "//runtime/base:hash",
+        "//runtime/base:json",
         "//runtime/base:status",
         "//runtime/base:text",
         "//third_party:abseil",
-        "//runtime/base:json",
     ],
 )
 

@@ -3,12 +3,12 @@
 #include <cmath>
 #include <ctime>
 
+#include "runtime/base/json.h"
 #include "runtime/base/text.h"
 #include "runtime/io/convert.h"
 #include "runtime/io/files.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/testing/helpers.h"
-#include "runtime/base/json.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -33,7 +33,8 @@ TEST(AtomicFile, AppearsWholeOrNotAtAll) {
 
 TEST(Text, StaysText) {
   EXPECT_EQ(Printable("a\x1b[2J\né\xc2\x9b\xff"), "a[2Jé\ufffd");
-  EXPECT_EQ(JsonText("\"\\\né\xff"), R"("\"\\\né)" "\ufffd\"");
+  EXPECT_EQ(JsonText("\"\\\né\xff"), R"("\"\\\né)"
+                                     "\ufffd\"");
   EXPECT_EQ(JsonText(JsonNumber(0.1)), "0.1");
   EXPECT_EQ(JsonText(JsonNumber(NAN)), R"("NaN")");
   EXPECT_EQ(FormatCount(-123456), "-123,456");

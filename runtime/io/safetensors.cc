@@ -8,12 +8,12 @@
 
 #include "absl/strings/str_join.h"
 #include "nlohmann/json.hpp"
+#include "runtime/base/json.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/io/convert.h"
 #include "runtime/io/npz.h"
 #include "runtime/plan/dtype.h"
-#include "runtime/base/json.h"
 
 // The format: the header's length as a uint64, the header as JSON, then the tensors' bytes. The
 // header maps each name to {"dtype", "shape", "data_offsets": [begin, end]}.
@@ -161,7 +161,9 @@ absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(const std::filesyste
                      bytes ? " would appear twice" : " has an impossible shape");
     }
     // The name is known to be new, so no search for it is needed.
-    fields.emplace_back(entry.name, OrderedJson{{"dtype", CodeOf(entry.dtype)}, {"shape", entry.shape}, {"data_offsets", {offset, offset + *bytes}}});
+    fields.emplace_back(entry.name, OrderedJson{{"dtype", CodeOf(entry.dtype)},
+                                                {"shape", entry.shape},
+                                                {"data_offsets", {offset, offset + *bytes}}});
     offset += *bytes;
   }
   std::string header = JsonText(std::move(fields));

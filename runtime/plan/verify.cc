@@ -224,7 +224,8 @@ class Verifier {
       case plan::Action::Repeat:
         return Verify(*command.action_as_Repeat());
       case plan::Action::EndRepeat:
-        Expect(!before_repeats_.empty() && before_repeats_.back() == buffers_, "it ends no Repeat that frees what it allocates");
+        Expect(!before_repeats_.empty() && before_repeats_.back() == buffers_,
+               "it ends no Repeat that frees what it allocates");
         if (!before_repeats_.empty()) before_repeats_.pop_back();
         return;
       case plan::Action::NONE:

@@ -34,12 +34,13 @@ cc_library(
         "explanation.h",
         "forecast.h",
         "inspect.h",
-"report.h",
+        "report.h",
     ],
     textual_hdrs = [name + ".inc" for name in PAGE],
     deps = [
         ":profile_report",
         ":table",
+        "//runtime/base:json",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/executor",
@@ -49,7 +50,6 @@ cc_library(
         "//runtime/plan:plan_file",
         "//runtime/plan:schema",
         "//runtime/session:device_assignment",
-        "//runtime/base:json",
     ],
 )
 
@@ -66,10 +66,10 @@ cc_library(
     hdrs = ["profile_report.h"],
     deps = [
         ":table",
+        "//runtime/base:json",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/io:files",
         "//runtime/session",
-        "//runtime/base:json",
     ],
 )

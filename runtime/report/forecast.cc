@@ -11,7 +11,6 @@
 namespace lockstep::runtime {
 namespace {
 
-
 // More than this are refused by the assignment anyway.
 constexpr int64_t kMostRanks = 2048;
 
@@ -57,8 +56,7 @@ absl::StatusOr<Given> ReadSizes(const plan::Program& program, const ForecastOpti
       return Invalid("--size needs NAME=N with a whole number, not ", Quoted(assignment));
     }
     if (std::ranges::count(names, name) == 0) {
-      return Invalid("the plan has no size ", Quoted(name), "; it has ",
-                     QuotedList(names));
+      return Invalid("the plan has no size ", Quoted(name), "; it has ", QuotedList(names));
     }
     for (uint32_t i = 0; i < symbols.size(); ++i) {
       if (TextOf(symbols.Get(i)->name()) != name) continue;
@@ -82,8 +80,8 @@ absl::StatusOr<int64_t> CheckedRows(const plan::Program& program, std::span<cons
     const int64_t own = sizes[input->shape()->Get(input->batch_axis())->size()];
     if (rows.value_or(own) != own) {
       return Invalid("input ", Quoted(TextOf(input->name())), " has shape ",
-                     FormatExtents(*input->shape()), ", so ", CountOf(own, "row"),
-                     " and not ", *rows);
+                     FormatExtents(*input->shape()), ", so ", CountOf(own, "row"), " and not ",
+                     *rows);
     }
     rows = own;
   }
@@ -96,7 +94,7 @@ absl::StatusOr<int64_t> CheckedRows(const plan::Program& program, std::span<cons
 }
 
 absl::StatusOr<DeviceAssignment> ChooseLayout(plan::Backend backend,
-                                             const ForecastOptions& options) {
+                                              const ForecastOptions& options) {
   std::string devices = options.devices;
   for (int64_t rank = 0; rank < std::min(options.ranks.value_or(0), kMostRanks); ++rank) {
     absl::StrAppend(&devices, rank > 0 ? "," : "",
@@ -123,8 +121,8 @@ absl::StatusOr<Forecast> ForecastMemory(const plan::Program& program,
   for (uint32_t i = 0; i < given.size(); ++i) {
     forecast.symbols.push_back(given[i].value_or(kAtBound));
     if (given[i])
-      values.push_back(absl::StrCat(Printable(TextOf(program.symbols()->Get(i)->name())),
-                                    " = ", *given[i]));
+      values.push_back(
+          absl::StrCat(Printable(TextOf(program.symbols()->Get(i)->name())), " = ", *given[i]));
   }
   forecast.given = absl::StrJoin(values, ", ");
   LOCKSTEP_ASSIGN_OR_RETURN(const int64_t rows,
@@ -134,9 +132,9 @@ absl::StatusOr<Forecast> ForecastMemory(const plan::Program& program,
   for (int rank = 0; rank < forecast.assignment.ranks(); ++rank) {
     LOCKSTEP_ASSIGN_OR_RETURN(
         forecast.ranks.emplace_back(),
-        PredictMemory(
-            program, {forecast.symbols, forecast.rows[rank], forecast.assignment.PlaceOf(rank)},
-            *device));
+        PredictMemory(program,
+                      {forecast.symbols, forecast.rows[rank], forecast.assignment.PlaceOf(rank)},
+                      *device));
   }
   return forecast;
 }
@@ -160,8 +158,8 @@ absl::StatusOr<Sizes> FirstSizes(const plan::Program& program, const Forecast& f
       LOCKSTEP_RETURN_IF_ERROR(sizes.EnterRepeat(*repeat, 0).status());
     if (const plan::ReadSize* read = command->action_as_ReadSize()) {
       const int64_t given = forecast.symbols[read->symbol()];
-      LOCKSTEP_RETURN_IF_ERROR(sizes.SetDataSymbol(
-          read->symbol(), given == kAtBound ? sizes[read->bound()] : given));
+      LOCKSTEP_RETURN_IF_ERROR(
+          sizes.SetDataSymbol(read->symbol(), given == kAtBound ? sizes[read->bound()] : given));
     }
   }
   return sizes;

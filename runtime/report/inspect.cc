@@ -16,7 +16,6 @@
 namespace lockstep::runtime {
 namespace {
 
-
 std::string DescribeTarget(const plan::Program& program) {
   const plan::Target& target = *program.target();
   std::string text = absl::StrCat(program.training() ? "Training" : "Evaluation", " plan for ",
@@ -140,11 +139,12 @@ std::string DescribeMemory(const plan::Program& program, const Forecast& forecas
   Table kinds({"device", ">weights", ">gradients", ">optimiser", ">activations", ">workspace"});
   for (int rank = 0; rank < assignment.ranks(); ++rank) {
     const MemoryStats& memory = forecast.ranks[rank].stats;
-    totals.Add({assignment.DeviceName(rank),
-                assignment.backend() == plan::Backend::Cpu ? absl::StrCat(assignment.ThreadsARank()) : "",
-                FormatCount(forecast.rows[rank].count), FormatBytes(memory.peak_in_use),
-                FormatCount(memory.peak_in_use), FormatBytes(memory.peak_reserved),
-                FormatCount(memory.peak_reserved)});
+    totals.Add(
+        {assignment.DeviceName(rank),
+         assignment.backend() == plan::Backend::Cpu ? absl::StrCat(assignment.ThreadsARank()) : "",
+         FormatCount(forecast.rows[rank].count), FormatBytes(memory.peak_in_use),
+         FormatCount(memory.peak_in_use), FormatBytes(memory.peak_reserved),
+         FormatCount(memory.peak_reserved)});
     std::vector<std::string> row = {assignment.DeviceName(rank)};
     for (const int64_t bytes : forecast.ranks[rank].by_kind) row.push_back(FormatCount(bytes));
     kinds.Add(std::move(row));

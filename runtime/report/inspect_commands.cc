@@ -215,8 +215,7 @@ std::vector<Collective> CollectivesOf(const plan::Program& program) {
   return collectives;
 }
 
-std::string DescribeCollectives(const plan::Program& program,
-                                const std::optional<Sizes>& sizes) {
+std::string DescribeCollectives(const plan::Program& program, const std::optional<Sizes>& sizes) {
   Table table({"kind", ">tensors", ">size", "source", "module"});
   bool gathers = false;
   int64_t total = 0;

@@ -36,8 +36,7 @@ std::string DescribeKernels(const plan::Program& program);
 std::string DescribeLibraryCalls(const plan::Program& program);
 
 // With `sizes` the costs are numbers, and otherwise expressions.
-std::string DescribeCollectives(const plan::Program& program,
-                                const std::optional<Sizes>& sizes);
+std::string DescribeCollectives(const plan::Program& program, const std::optional<Sizes>& sizes);
 
 }  // namespace lockstep::runtime
 

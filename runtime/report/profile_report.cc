@@ -6,11 +6,11 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "nlohmann/json.hpp"
+#include "runtime/base/json.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/io/files.h"
 #include "runtime/report/table.h"
-#include "runtime/base/json.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -85,9 +85,8 @@ std::string ProfileTables(const Session& session) {
       Grouped(program, profile, {"kind"},
               [](const plan::Command& command) { return Cells{KindOf(command)}; }),
       "\nBy module\n",
-      Grouped(
-          program, profile, {"module"},
-          [](const plan::Command& command) { return Cells{ModuleOf(command.source())}; }),
+      Grouped(program, profile, {"module"},
+              [](const plan::Command& command) { return Cells{ModuleOf(command.source())}; }),
       "\nBy kernel\n",
       Grouped(program, profile, {"line", "module", "kernel"}, [&](const plan::Command& command) {
         return Cells{std::filesystem::path(FormatLine(command.source())).filename(),
@@ -99,21 +98,34 @@ std::string ProfileTrace(const Session& session) {
   const plan::Program& program = session.program();
   OrderedJson events = OrderedJson::array();
   for (int rank = 0; rank < session.assignment().ranks(); ++rank) {
-    events.push_back({{"ph", "M"}, {"pid", 0}, {"tid", rank}, {"name", "thread_name"},
+    events.push_back({{"ph", "M"},
+                      {"pid", 0},
+                      {"tid", rank},
+                      {"name", "thread_name"},
                       {"args", {{"name", session.assignment().DeviceName(rank)}}}});
     for (const std::vector<Profile::Event>& step : session.profile(rank).recent) {
       for (const auto& [index, start, cost] : step) {
         const plan::Command& command = *program.commands()->Get(index);
         events.push_back(
-            {{"ph", "X"}, {"pid", 0}, {"tid", rank},
+            {{"ph", "X"},
+             {"pid", 0},
+             {"tid", rank},
              {"ts", std::chrono::duration<double, std::micro>(start.time_since_epoch()).count()},
-             {"dur", 1e6 * cost.seconds}, {"name", NameOf(program, command)}, {"cat", KindOf(command)},
-             {"args", {{"command", index}, {"module", ModuleOf(command.source())}, {"line", FormatLine(command.source())},
-               {"operations", std::llround(cost.operations)}, {"bytes", std::llround(cost.bytes)}}}});
+             {"dur", 1e6 * cost.seconds},
+             {"name", NameOf(program, command)},
+             {"cat", KindOf(command)},
+             {"args",
+              {{"command", index},
+               {"module", ModuleOf(command.source())},
+               {"line", FormatLine(command.source())},
+               {"operations", std::llround(cost.operations)},
+               {"bytes", std::llround(cost.bytes)}}}});
       }
     }
   }
-  return JsonText({{"otherData", {{"steps", session.profile(0).recent.size()}}}, {"traceEvents", std::move(events)}}) + "\n";
+  return JsonText({{"otherData", {{"steps", session.profile(0).recent.size()}}},
+                   {"traceEvents", std::move(events)}}) +
+         "\n";
 }
 
 absl::StatusOr<std::vector<ProfileRow>> ReadTrace(const plan::Program& program,
@@ -139,7 +151,7 @@ absl::StatusOr<std::vector<ProfileRow>> ReadTrace(const plan::Program& program,
     }
   } catch (const nlohmann::json::exception& error) {
     return Invalid(path.string(),
-                            " is not a trace.json of `lockstep run --profile`: ", error.what());
+                   " is not a trace.json of `lockstep run --profile`: ", error.what());
   }
   const auto values = std::views::values(rows);
   return std::vector(values.begin(), values.end());

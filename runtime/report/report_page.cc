@@ -15,8 +15,8 @@ constexpr std::string_view kStyle =
 #include "runtime/report/style.inc"
     ;
 constexpr std::string_view kScript =
-#include "runtime/report/script.inc"
 #include "runtime/base/json.h"
+#include "runtime/report/script.inc"
     ;
 
 // Users' names reach the page only in these blocks, which no text in them can end.
@@ -31,11 +31,10 @@ std::string ReportPage(const ReportSources& sources, std::string_view title) {
   OrderedJson stages = OrderedJson::array();
   for (const auto& [name, text] : sources.explanation.stages)
     stages.push_back({{"name", name}, {"text", absl::Base64Escape(text)}});
-  return absl::StrCat(kSkeleton, "<style>\n", kStyle, "</style>\n",
-                      DataBlock("title-data", JsonText(title)),
-                      DataBlock("report-data", ReportJson(sources)),
-                      DataBlock("stage-data", JsonText(stages)), "<script>\n", kScript,
-                      "</script>\n");
+  return absl::StrCat(
+      kSkeleton, "<style>\n", kStyle, "</style>\n", DataBlock("title-data", JsonText(title)),
+      DataBlock("report-data", ReportJson(sources)), DataBlock("stage-data", JsonText(stages)),
+      "<script>\n", kScript, "</script>\n");
 }
 
 bool IsReportPage(std::string_view contents) {

@@ -6,12 +6,12 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "runtime/base/status.h"
-#include "runtime/base/text.h"
-#include "runtime/distributed/collectives/shared_memory.h"
 #include "runtime/backends/cpu/cpu_device.h"
 #include "runtime/backends/cuda/backend.h"
 #include "runtime/backends/cuda/workspace.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "runtime/distributed/collectives/shared_memory.h"
 #include "runtime/session/cores.h"
 
 namespace lockstep::runtime {
@@ -132,14 +132,16 @@ std::vector<RowRange> Divide(RowRange rows, std::span<const int32_t> shares) {
 
 }  // namespace
 
-absl::StatusOr<DeviceAssignment> DeviceAssignment::Parse(std::string_view devices, std::string_view split,
-                                     plan::Backend backend) {
+absl::StatusOr<DeviceAssignment> DeviceAssignment::Parse(std::string_view devices,
+                                                         std::string_view split,
+                                                         plan::Backend backend) {
   Job alone;
   return Join(alone, devices, split, backend);
 }
 
-absl::StatusOr<DeviceAssignment> DeviceAssignment::Join(Job& job, std::string_view devices, std::string_view split,
-                                    plan::Backend backend) {
+absl::StatusOr<DeviceAssignment> DeviceAssignment::Join(Job& job, std::string_view devices,
+                                                        std::string_view split,
+                                                        plan::Backend backend) {
   DeviceAssignment assignment;
   assignment.backend_ = backend;
   LOCKSTEP_ASSIGN_OR_RETURN(assignment.devices_,
@@ -174,9 +176,8 @@ absl::StatusOr<std::unique_ptr<DeviceModel>> DeviceAssignment::OpenModel(int ran
   return OpenDevice(rank);
 }
 
-absl::StatusOr<std::unique_ptr<CommunicatorGroup>> DeviceAssignment::Connect(std::span<Device* const> devices,
-                                                                   Job* job,
-                                                                   Seconds timeout) const {
+absl::StatusOr<std::unique_ptr<CommunicatorGroup>> DeviceAssignment::Connect(
+    std::span<Device* const> devices, Job* job, Seconds timeout) const {
   auto hosts = std::make_unique<SharedMemoryGroup>(
       ranks(), ranks_have_own_cores(),
       job != nullptr && job->processes() > 1

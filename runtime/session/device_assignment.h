@@ -15,10 +15,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "runtime/distributed/collectives/communicator.h"
 #include "runtime/backends/common/device.h"
-#include "runtime/executor/sizes.h"
+#include "runtime/distributed/collectives/communicator.h"
 #include "runtime/distributed/job/job.h"
+#include "runtime/executor/sizes.h"
 
 namespace lockstep::runtime {
 
@@ -27,11 +27,12 @@ class DeviceAssignment {
   // `devices` is such as "cpu:0,cpu:1", and must suit the plan's `backend`; if it is empty, one
   // device is chosen. `split` is such as "1,3", or empty for equal shares. No device is opened yet.
   static absl::StatusOr<DeviceAssignment> Parse(std::string_view devices, std::string_view split,
-                                      plan::Backend backend = plan::Backend::Cpu);
+                                                plan::Backend backend = plan::Backend::Cpu);
 
   // The same for every process of a job, each with its own devices and all with the same split.
-  static absl::StatusOr<DeviceAssignment> Join(Job& job, std::string_view devices, std::string_view split,
-                                     plan::Backend backend = plan::Backend::Cpu);
+  static absl::StatusOr<DeviceAssignment> Join(Job& job, std::string_view devices,
+                                               std::string_view split,
+                                               plan::Backend backend = plan::Backend::Cpu);
 
   [[nodiscard]] plan::Backend backend() const { return backend_; }
   [[nodiscard]] int ranks() const { return static_cast<int>(devices_.size()); }

@@ -7,8 +7,8 @@
 #include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "runtime/io/files.h"
 #include "runtime/distributed/job/differences.h"
+#include "runtime/io/files.h"
 #include "runtime/plan/access.h"
 
 namespace lockstep::runtime {

@@ -11,9 +11,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "runtime/distributed/job/job.h"
 #include "runtime/executor/batch.h"
 #include "runtime/io/tensor.h"
-#include "runtime/distributed/job/job.h"
 #include "runtime/plan/plan_generated.h"
 
 namespace lockstep::runtime {

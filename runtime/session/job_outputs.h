@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "runtime/io/tensor.h"
 #include "runtime/distributed/job/job.h"
+#include "runtime/io/tensor.h"
 #include "runtime/plan/plan_generated.h"
 
 namespace lockstep::runtime {

@@ -27,14 +27,16 @@ TEST(Cores, AreSharedByTheRanksThatMayRunOnThem) {
 TEST(DeviceAssignment, SpansAJob) {
   OnProcesses(2, [](Job& job) {
     const std::string_view devices = job.process() == 0 ? "cpu:0" : "cpu:0,cpu:1";
-    EXPECT_ERROR(DeviceAssignment::Join(job, devices, "1,1"), "2 shares for 3 devices in 2 processes");
+    EXPECT_ERROR(DeviceAssignment::Join(job, devices, "1,1"),
+                 "2 shares for 3 devices in 2 processes");
     const DeviceAssignment assignment = DeviceAssignment::Join(job, devices, "0,1,3").value();
     if (job.process() == 0) {
       EXPECT_THAT(assignment.Split(8), ElementsAre(FieldsAre(0, 0)));
       EXPECT_ERROR(assignment.SplitOwn({0, 4}), "no share");
     } else {
       EXPECT_THAT(assignment.Split(8), ElementsAre(FieldsAre(0, 2), FieldsAre(2, 6)));
-      EXPECT_THAT(assignment.SplitOwn({5, 4}).value(), ElementsAre(FieldsAre(5, 1), FieldsAre(6, 3)));
+      EXPECT_THAT(assignment.SplitOwn({5, 4}).value(),
+                  ElementsAre(FieldsAre(5, 1), FieldsAre(6, 3)));
     }
   });
 }
@@ -44,7 +46,8 @@ TEST(JobSession, TreatsOwnRowsAsPartsOfOneBatch) {
   const plan::Program& program = plan.program();
   OnProcesses(3, [&](Job& job) {
     const auto session =
-        Session::Create(plan, {.assignment = *DeviceAssignment::Join(job, "cpu:0,cpu:1", ""), .job = &job})
+        Session::Create(
+            plan, {.assignment = *DeviceAssignment::Join(job, "cpu:0,cpu:1", ""), .job = &job})
             .value();
     const Tensor counts = job.process() == 0 ? Longs({3}, {1, 1, 2}) : Longs({1}, {3});
     const TensorMap own = {{"counts", counts.view()}};

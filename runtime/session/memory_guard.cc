@@ -18,8 +18,9 @@ absl::StatusOr<std::pair<int64_t, int>> Need(const plan::Program& program, const
   for (uint32_t i = 0; i < symbols.size() && !part; ++i) {
     if (CountsRows(program, *program.symbols()->Get(i))) symbols[i] = rows;
   }
-  LOCKSTEP_ASSIGN_OR_RETURN(const std::vector<RowRange> ranges,
-                            part ? assignment.SplitOwn({part->own.first, rows}) : assignment.Split(rows));
+  LOCKSTEP_ASSIGN_OR_RETURN(
+      const std::vector<RowRange> ranges,
+      part ? assignment.SplitOwn({part->own.first, rows}) : assignment.Split(rows));
   std::pair<int64_t, int> most;
   for (int rank = 0; rank < assignment.ranks(); ++rank) {
     const MemoryGuard::Rank& own = ranks[rank];
@@ -36,8 +37,8 @@ absl::StatusOr<std::pair<int64_t, int>> Need(const plan::Program& program, const
 }  // namespace
 
 absl::Status MemoryGuard::Check(const plan::Program& program, const BoundBatch& batch,
-                                const std::optional<BatchPart>& part, const DeviceAssignment& assignment,
-                                std::span<const Rank> ranks) {
+                                const std::optional<BatchPart>& part,
+                                const DeviceAssignment& assignment, std::span<const Rank> ranks) {
   const int64_t rows = part ? part->own.count : batch.rows();
   std::vector<int64_t> key = batch.symbols();
   key.insert(key.end(), {reinterpret_cast<intptr_t>(&program), rows, batch.first_row()});

@@ -101,7 +101,8 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Plan& plan, Sessi
 Session::Session(const SessionOptions& options)
     : assignment_(options.assignment),
       ranks_(assignment_.ranks()),
-      threads_(std::make_unique<RankThreads>(assignment_.ranks(), assignment_.ranks_have_own_cores())) {
+      threads_(
+          std::make_unique<RankThreads>(assignment_.ranks(), assignment_.ranks_have_own_cores())) {
   if (options.memory_limit) guard_.emplace(*options.memory_limit);
 }
 
@@ -164,7 +165,8 @@ const Allocation& Session::BufferOf(int rank, const plan::State& state) const {
   return ranks_[rank].executor(owners_.at(&state)).buffer(state.buffer());
 }
 
-absl::Status Session::SetInitialValues(const Plan& plan, const StateAliases& aliases, int64_t seed) {
+absl::Status Session::SetInitialValues(const Plan& plan, const StateAliases& aliases,
+                                       int64_t seed) {
   std::vector<const plan::State*> states(plan.program().states()->begin(),
                                          plan.program().states()->end());
   std::erase_if(states, [&](const plan::State* state) { return aliases.contains(state); });

@@ -24,10 +24,10 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "runtime/distributed/job/job.h"
 #include "runtime/executor/batch.h"
 #include "runtime/executor/profile.h"
 #include "runtime/io/tensor.h"
-#include "runtime/distributed/job/job.h"
 #include "runtime/memory/bin_allocator.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/plan_file.h"
@@ -43,7 +43,7 @@ struct SessionOptions {
   int64_t seed = 0;
   std::optional<int64_t> memory_limit;  // bytes on each device
   Job* job = nullptr;                   // the one that made the assignment, if any
-  Seconds timeout = kDefaultTimeout;                 // for a collective among GPUs
+  Seconds timeout = kDefaultTimeout;    // for a collective among GPUs
 
   bool profile = false;  // of the main plan
 };

@@ -45,7 +45,8 @@ class SessionTest : public testing::Test {
                     std::string_view split = "", std::optional<int64_t> limit = std::nullopt) {
     session_ = nullptr;
     plan_ = std::make_unique<Plan>(test.WriteAndLoad(TestPath("model.plan")).value());
-    auto session = Session::Create(*plan_, {*DeviceAssignment::Parse(devices, split), /*seed=*/42, limit});
+    auto session =
+        Session::Create(*plan_, {*DeviceAssignment::Parse(devices, split), /*seed=*/42, limit});
     if (session.ok()) session_.swap(*session);
     return session.status();
   }
@@ -183,9 +184,9 @@ TEST_F(SessionTest, PredictsItsPeakAndThenAsksForNoMoreMemory) {
 
   const DeviceAssignment& assignment = session_->assignment();
   for (int rank = 0; rank < 3; ++rank) {
-    const auto predicted =
-        PredictMemory(plan_->program(), {{{100, 0}}, assignment.Split(100)[rank], assignment.PlaceOf(rank)},
-                      **assignment.OpenDevice(rank));
+    const auto predicted = PredictMemory(
+        plan_->program(), {{{100, 0}}, assignment.Split(100)[rank], assignment.PlaceOf(rank)},
+        **assignment.OpenDevice(rank));
     ASSERT_OK(predicted);
     EXPECT_EQ(predicted->stats.peak_in_use, session_->memory(rank).peak_in_use);
     EXPECT_EQ(predicted->stats.peak_reserved, session_->memory(rank).peak_reserved);

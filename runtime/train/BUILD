@@ -1,10 +1,29 @@
 package(default_visibility = ["//runtime:users"])
 
-cc_library(name = "step_driver", srcs = ["step_driver.cc"], hdrs = ["step_driver.h"],
-  deps = ["//runtime/base:status", "//runtime/data:dataset", "//runtime/distributed/job", "//runtime/session"])
+cc_library(
+    name = "step_driver",
+    srcs = ["step_driver.cc"],
+    hdrs = ["step_driver.h"],
+    deps = [
+        "//runtime/base:status",
+        "//runtime/data:dataset",
+        "//runtime/distributed/job",
+        "//runtime/session",
+    ],
+)
 
-cc_library(name = "checkpointer", srcs = ["checkpointer.cc"], hdrs = ["checkpointer.h"],
-  deps = ["//runtime/base:status", "//runtime/checkpoint", "//runtime/distributed/job", "//runtime/io:files", "//runtime/session"])
+cc_library(
+    name = "checkpointer",
+    srcs = ["checkpointer.cc"],
+    hdrs = ["checkpointer.h"],
+    deps = [
+        "//runtime/base:status",
+        "//runtime/checkpoint",
+        "//runtime/distributed/job",
+        "//runtime/io:files",
+        "//runtime/session",
+    ],
+)
 
 # The loop of `lockstep run`, and the files that it leaves.
 cc_library(
@@ -40,11 +59,11 @@ cc_library(
         "run.h",
     ],
     deps = [
-        "//runtime/base:messages",
-        "//runtime/distributed/job:join",
-        "//runtime/report:profile_report",
-        "//runtime/report:table", ":checkpointer", ":step_driver", "//runtime/base:json",
+        ":checkpointer",
+        ":step_driver",
         "//runtime/base:hash",
+        "//runtime/base:json",
+        "//runtime/base:messages",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/checkpoint",
@@ -52,16 +71,19 @@ cc_library(
         "//runtime/data:dataset",
         "//runtime/data:fingerprint",
         "//runtime/data:output_collector",
+        "//runtime/distributed/job",
+        "//runtime/distributed/job:join",
+        "//runtime/distributed/job:mpi",
         "//runtime/io:files",
         "//runtime/io:tensor",
         "//runtime/io:weight_files",
-        "//runtime/distributed/job",
-        "//runtime/distributed/job:mpi",
         "//runtime/plan:access",
         "//runtime/plan:dtype",
         "//runtime/plan:plan_file",
         "//runtime/plan:schema",
         "//runtime/plan:version",
+        "//runtime/report:profile_report",
+        "//runtime/report:table",
         "//runtime/session",
         "//third_party:crc32c",
     ],

@@ -14,14 +14,21 @@ namespace lockstep::runtime {
 
 namespace fs = std::filesystem;
 
-absl::StatusOr<CheckpointManager> CheckpointManager::Create(Job& job, Session& session, const fs::path& out, ResultsFolder* folder) {
+absl::StatusOr<CheckpointManager> CheckpointManager::Create(Job& job, Session& session,
+                                                            const fs::path& out,
+                                                            ResultsFolder* folder) {
   LOCKSTEP_ASSIGN_OR_RETURN(Checkpointer checkpointer, Checkpointer::Create(job, session));
   return CheckpointManager(job, session, out, folder, std::move(checkpointer));
 }
 
-CheckpointManager::CheckpointManager(Job& job, Session& session, const fs::path& out, ResultsFolder* folder, Checkpointer checkpointer)
-    : job_(job), session_(session), folder_(folder), checkpointer_(std::move(checkpointer)),
-      store_(out / ResultsFolder::kCheckpoints), had_store_(FileStamp::Of(store_.folder()).has_value()) {}
+CheckpointManager::CheckpointManager(Job& job, Session& session, const fs::path& out,
+                                     ResultsFolder* folder, Checkpointer checkpointer)
+    : job_(job),
+      session_(session),
+      folder_(folder),
+      checkpointer_(std::move(checkpointer)),
+      store_(out / ResultsFolder::kCheckpoints),
+      had_store_(FileStamp::Of(store_.folder()).has_value()) {}
 
 absl::Status CheckpointManager::Resume(Feed& feed, bool new_data) {
   std::vector<int64_t> steps;
@@ -79,9 +86,10 @@ absl::Status CheckpointManager::Rewind(int64_t last_step) {
   return absl::OkStatus();
 }
 
-
 SaveRequest CheckpointManager::RequestFor(int64_t step, const DataPosition& data) const {
-  return {.step = step, .data = data, .path = store_.PathOf(step),
+  return {.step = step,
+          .data = data,
+          .path = store_.PathOf(step),
           // So a rescue folder can be the --out of a run that resumes.
           .rescue_name = CheckpointStore(ResultsFolder::kCheckpoints).PathOf(step),
           .check_path = [this] { return folder_->CheckHeld(); },
@@ -98,7 +106,8 @@ absl::Status CheckpointManager::Record(int64_t step, absl::StatusOr<SavedCheckpo
   if (folder_ == nullptr) return absl::OkStatus();
   CheckpointStore(newest_.path.parent_path()).RemoveOld();
   if (newest_.rescue_folder)
-    PrintWarning(absl::StrCat(context, ": ", newest_.failure.message(), "; it is in ", newest_.path.string(), " instead"));
+    PrintWarning(absl::StrCat(context, ": ", newest_.failure.message(), "; it is in ",
+                              newest_.path.string(), " instead"));
   return absl::OkStatus();
 }
 
@@ -108,10 +117,13 @@ absl::Status CheckpointManager::Save(int64_t step, const DataPosition& data) {
   return Record(step, checkpointer_.Save(RequestFor(step, data)));
 }
 
-absl::Status CheckpointManager::SaveAfterLeaving(int64_t step, const DataPosition& data, bool recorded, absl::FunctionRef<bool()> await_others) {
+absl::Status CheckpointManager::SaveAfterLeaving(int64_t step, const DataPosition& data,
+                                                 bool recorded,
+                                                 absl::FunctionRef<bool()> await_others) {
   if (step == saved_ && !data.mendable) return absl::OkStatus();
   SaveRequest request = RequestFor(step, data);
-  if (!recorded) request.check_path = [] { return absl::DataLossError("the metrics lack that step"); };
+  if (!recorded)
+    request.check_path = [] { return absl::DataLossError("the metrics lack that step"); };
   return Record(step, checkpointer_.SaveAfterLeaving(request, await_others));
 }
 

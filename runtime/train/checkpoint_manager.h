@@ -23,8 +23,8 @@ class CheckpointManager {
  public:
   // Only the first process has a `folder`.
   static absl::StatusOr<CheckpointManager> Create(Job& job, Session& session,
-                                             const std::filesystem::path& out,
-                                             ResultsFolder* folder);
+                                                  const std::filesystem::path& out,
+                                                  ResultsFolder* folder);
 
   // Loads the newest sound checkpoint, if there is one. It changes no file.
   absl::Status Resume(Feed& feed, bool new_data);
@@ -41,7 +41,9 @@ class CheckpointManager {
                                 absl::FunctionRef<bool()> await_others);
 
   [[nodiscard]] bool needs_all_processes() const { return checkpointer_.needs_all_processes(); }
-  [[nodiscard]] std::span<const std::filesystem::path> rescue_folders() const { return checkpointer_.rescue_folders(); }
+  [[nodiscard]] std::span<const std::filesystem::path> rescue_folders() const {
+    return checkpointer_.rescue_folders();
+  }
 
   // The newest step that this run has saved or resumed from; 0 for none.
   [[nodiscard]] int64_t saved() const { return saved_; }
@@ -49,7 +51,8 @@ class CheckpointManager {
   [[nodiscard]] const SavedCheckpoint& newest() const { return newest_; }
 
  private:
-  CheckpointManager(Job& job, Session& session, const std::filesystem::path& out, ResultsFolder* folder, Checkpointer checkpointer);
+  CheckpointManager(Job& job, Session& session, const std::filesystem::path& out,
+                    ResultsFolder* folder, Checkpointer checkpointer);
 
   [[nodiscard]] SaveRequest RequestFor(int64_t step, const DataPosition& data) const;
   absl::Status Record(int64_t step, absl::StatusOr<SavedCheckpoint> saved);

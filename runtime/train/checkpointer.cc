@@ -63,9 +63,11 @@ class Checkpointer::Attempt {
   absl::Status WriteParts() {
     return TryPlaces([&]() -> absl::Status {
       LOCKSTEP_ASSIGN_OR_RETURN(const fs::path draft, MakeDraft());
-      absl::Status status = WriteOwnParts(owner_.session_, draft, {owner_.run_, request_.step, request_.data}, owner_.id_);
+      absl::Status status = WriteOwnParts(owner_.session_, draft,
+                                          {owner_.run_, request_.step, request_.data}, owner_.id_);
       // The next place may be on the same disk.
-      if (std::error_code ignored; !status.ok() && !owner_.needs_all_processes()) fs::remove_all(draft, ignored);
+      if (std::error_code ignored; !status.ok() && !owner_.needs_all_processes())
+        fs::remove_all(draft, ignored);
       return status;
     });
   }
@@ -96,12 +98,15 @@ class Checkpointer::Attempt {
  private:
   [[nodiscard]] bool first() const { return owner_.job_.process() == 0; }
   [[nodiscard]] size_t places() const { return 1 + owner_.rescue_folders_.size(); }
-  [[nodiscard]] const fs::path& RescueFolderAt(size_t place) const { return owner_.rescue_folders_[place - 1]; }
+  [[nodiscard]] const fs::path& RescueFolderAt(size_t place) const {
+    return owner_.rescue_folders_[place - 1];
+  }
   [[nodiscard]] fs::path PathAt(size_t place) const {
     return place == 0 ? request_.path : RescueFolderAt(place) / request_.rescue_name;
   }
   [[nodiscard]] fs::path DraftAt(size_t place) const {
-    return PathAt(place).parent_path() / TemporaryName(absl::StrCat(owner_.run_, "-", request_.step));
+    return PathAt(place).parent_path() /
+           TemporaryName(absl::StrCat(owner_.run_, "-", request_.step));
   }
 
   // Stays at the place where `action` worked.
@@ -123,7 +128,8 @@ class Checkpointer::Attempt {
     fs::path draft = DraftAt(place_);
     std::error_code error;
     fs::create_directories(draft, error);
-    if (error) return Invalid("cannot write in ", draft.parent_path().string(), ": ", error.message());
+    if (error)
+      return Invalid("cannot write in ", draft.parent_path().string(), ": ", error.message());
     return draft;
   }
 
@@ -142,12 +148,14 @@ class Checkpointer::Attempt {
       if (std::error_code ignored; fs::exists(path, ignored)) continue;
       const std::optional<fs::path> elsewhere = FindPart(part);
       if (!elsewhere) {
-        return absl::DataLossError(absl::StrCat("the part of device ", part, " did not reach ", draft.parent_path().string(),
-                                                "; it must be on a file system that all the processes share"));
+        return absl::DataLossError(absl::StrCat(
+            "the part of device ", part, " did not reach ", draft.parent_path().string(),
+            "; it must be on a file system that all the processes share"));
       }
       LOCKSTEP_RETURN_IF_ERROR(CopyDurably(*elsewhere, path));
     }
-    if (place_ == 0 && request_.before_publishing) LOCKSTEP_RETURN_IF_ERROR(request_.before_publishing());
+    if (place_ == 0 && request_.before_publishing)
+      LOCKSTEP_RETURN_IF_ERROR(request_.before_publishing());
     SyncFolder(draft.parent_path() / "..");
     return PublishDraft(draft, PathAt(place_));
   }
@@ -177,7 +185,11 @@ absl::StatusOr<Checkpointer> Checkpointer::Create(Job& job, Session& session, Pl
 }
 
 Checkpointer::Checkpointer(Job& job, Session& session, PlanId id, std::string run)
-    : job_(job), session_(session), id_(id), run_(std::move(run)), rescue_folders_(RescueFolders(run_)) {}
+    : job_(job),
+      session_(session),
+      id_(id),
+      run_(std::move(run)),
+      rescue_folders_(RescueFolders(run_)) {}
 
 bool Checkpointer::needs_all_processes() const {
   return job_.processes() > 1 && NeedsAllProcesses(session_.program(id_));
@@ -195,12 +207,14 @@ absl::StatusOr<SavedCheckpoint> Checkpointer::Save(const SaveRequest& request) {
   return saved;
 }
 
-absl::StatusOr<SavedCheckpoint> Checkpointer::SaveAfterLeaving(const SaveRequest& request, absl::FunctionRef<bool()> await_others) {
+absl::StatusOr<SavedCheckpoint> Checkpointer::SaveAfterLeaving(
+    const SaveRequest& request, absl::FunctionRef<bool()> await_others) {
   Attempt attempt(*this, request);
   const Clock::time_point began = Clock::now();
   const absl::Status written = attempt.WriteParts();
   const Seconds took = Clock::now() - began;
-  if (job_.process() == 0 && needs_all_processes() && !await_others()) attempt.AwaitParts(kLeastWait + kSlowestWriter * took);
+  if (job_.process() == 0 && needs_all_processes() && !await_others())
+    attempt.AwaitParts(kLeastWait + kSlowestWriter * took);
   return attempt.Publish(written);
 }
 
@@ -211,16 +225,19 @@ absl::Status SaveCheckpoint(Session& session, PlanId id, Job& job, const fs::pat
   fs::path target = fs::weakly_canonical(fs::absolute(path), error);
   if (error) target = path;  // The write will fail, and say why.
   if (!target.has_filename()) target = target.parent_path();
-  LOCKSTEP_RETURN_IF_ERROR(WithContext(context, Agree(job, job.process() == 0 ? CheckReplaceable(target) : absl::OkStatus())));
+  LOCKSTEP_RETURN_IF_ERROR(WithContext(
+      context, Agree(job, job.process() == 0 ? CheckReplaceable(target) : absl::OkStatus())));
 
   LOCKSTEP_ASSIGN_OR_RETURN(const int64_t step, session.CountSteps(id));
   LOCKSTEP_ASSIGN_OR_RETURN(Checkpointer checkpointer, Checkpointer::Create(job, session, id));
   const Job::Patience patience(job);
-  const absl::StatusOr<SavedCheckpoint> saved =
-      checkpointer.Save({.step = step, .data = {.sources = {{}}}, .path = target, .rescue_name = "checkpoint"});
+  const absl::StatusOr<SavedCheckpoint> saved = checkpointer.Save(
+      {.step = step, .data = {.sources = {{}}}, .path = target, .rescue_name = "checkpoint"});
   absl::Status status = saved.status();
   if (saved.ok() && saved->rescue_folder) {
-    status = {saved->failure.code(), absl::StrCat(saved->failure.message(), "\nnote: the checkpoint is in ", saved->path.string(), " instead")};
+    status = {saved->failure.code(),
+              absl::StrCat(saved->failure.message(), "\nnote: the checkpoint is in ",
+                           saved->path.string(), " instead")};
   }
   return WithContext(context, Agree(job, status));
 }

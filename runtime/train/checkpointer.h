@@ -3,8 +3,9 @@
 //
 // Each process writes its parts into a hidden draft, in the first place that takes them: where the
 // checkpoint belongs, and then the rescue folders. The first process then brings them together in
-// the first place that takes all, and renames the draft. So a write that fails needs no word between
-// the processes, which may have left the job, and a checkpoint that has its name is complete.
+// the first place that takes all, and renames the draft. So a write that fails needs no word
+// between the processes, which may have left the job, and a checkpoint that has its name is
+// complete.
 
 #ifndef RUNTIME_TRAIN_CHECKPOINTER_H_
 #define RUNTIME_TRAIN_CHECKPOINTER_H_
@@ -31,7 +32,8 @@ struct SaveRequest {
   std::filesystem::path path;
   // What it is called within a rescue folder.
   std::filesystem::path rescue_name;
-  // The first process calls these, if they are set. An error sends the checkpoint to a rescue folder.
+  // The first process calls these, if they are set. An error sends the checkpoint to a rescue
+  // folder.
   std::function<absl::Status()> check_path;
   std::function<absl::Status()> before_publishing;
 };
@@ -53,10 +55,13 @@ class Checkpointer {
 
   // The same in a job that this process has left. `await_others` returns once the other processes
   // have written their parts, or false if it cannot tell.
-  absl::StatusOr<SavedCheckpoint> SaveAfterLeaving(const SaveRequest& request, absl::FunctionRef<bool()> await_others);
+  absl::StatusOr<SavedCheckpoint> SaveAfterLeaving(const SaveRequest& request,
+                                                   absl::FunctionRef<bool()> await_others);
 
   [[nodiscard]] bool needs_all_processes() const;
-  [[nodiscard]] std::span<const std::filesystem::path> rescue_folders() const { return rescue_folders_; }
+  [[nodiscard]] std::span<const std::filesystem::path> rescue_folders() const {
+    return rescue_folders_;
+  }
 
  private:
   class Attempt;
@@ -72,7 +77,8 @@ class Checkpointer {
 
 // Saves at a path that the user chose, for a caller that keeps its own place in the data. Every
 // process learns the outcome. If a rescue folder took the checkpoint, the error says which.
-absl::Status SaveCheckpoint(Session& session, PlanId id, Job& job, const std::filesystem::path& path);
+absl::Status SaveCheckpoint(Session& session, PlanId id, Job& job,
+                            const std::filesystem::path& path);
 
 }  // namespace lockstep::runtime
 

@@ -22,8 +22,8 @@ constexpr char kEnd = '\0';
     char byte = 0;
     return recv(parent.number(), &byte, 1, MSG_PEEK) == 1;
   };
-  const absl::Status status = CatchExceptions(
-      [&] { return parent.Write(AsBytes(work(await) + kEnd), "the parent"); });
+  const absl::Status status =
+      CatchExceptions([&] { return parent.Write(AsBytes(work(await) + kEnd), "the parent"); });
   std::_Exit(status.ok() ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 

@@ -4,16 +4,15 @@
 
 #include <utility>
 #include "absl/strings/str_replace.h"
+#include "runtime/base/messages.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/distributed/job/facts.h"
-#include "runtime/train/step_driver.h"
-#include "runtime/base/messages.h"
 #include "runtime/executor/batch.h"
+#include "runtime/train/step_driver.h"
 
 namespace lockstep::runtime {
 namespace {
-
 
 constexpr std::string_view kRank = "{rank}";
 
@@ -28,8 +27,7 @@ std::string OwnPath(std::string_view path, const Job& job) {
 absl::StatusOr<std::unique_ptr<Feed>> Feed::Open(Job& job, const plan::Program& program,
                                                  std::string_view path,
                                                  const DataOptions& options) {
-  LOCKSTEP_ASSIGN_OR_RETURN(auto dataset,
-                            Dataset::Open(OwnPath(path, job), program, options));
+  LOCKSTEP_ASSIGN_OR_RETURN(auto dataset, Dataset::Open(OwnPath(path, job), program, options));
   const std::vector<std::string> unread = dataset->UnreadNames();
   if (!unread.empty() && (job.process() == 0 || IsOwnData(path))) {
     PrintWarning(absl::StrCat(OwnPath(path, job), ": these are not read, since they are hidden or ",
@@ -65,7 +63,7 @@ absl::Status Feed::CheckSameData(const DataPosition& saved) {
   if (cursor_.position().sources.size() == 1 && now.ok() && *now == earlier.fingerprint)
     return absl::OkStatus();
   return Invalid("the ", earlier.files ? "files" : "rows",
-                          " that the run had taken hold other values");
+                 " that the run had taken hold other values");
 }
 
 absl::Status Feed::Resume(DataPosition saved, bool new_data) {
@@ -74,7 +72,7 @@ absl::Status Feed::Resume(DataPosition saved, bool new_data) {
   LOCKSTEP_RETURN_IF_ERROR(cursor_.MoveTo(saved));
   if (same.ok() || new_data) return absl::OkStatus();
   return Invalid("--data is not the data of its run: ", same.message(),
-                          "\nnote: give the same data, or add --new-data to train on with this");
+                 "\nnote: give the same data, or add --new-data to train on with this");
 }
 
 DataPosition Feed::MendablePosition() {
@@ -109,7 +107,8 @@ absl::Status Feed::Step(Session& session, PlanId id, std::string_view name,
   const absl::StatusOr<Batch> batch = has_data ? Take() : Batch{};
   if (!batch.ok()) return WithContext(name, batch.status());
 
-  StepRequest request{.plan = id, .own_rows = own_data_, .interrupt = interrupt, .name = std::string(name)};
+  StepRequest request{
+      .plan = id, .own_rows = own_data_, .interrupt = interrupt, .name = std::string(name)};
   if (has_data) {
     request.batch = &batch->contents.tensors;
     request.origin = batch->origin;
@@ -122,7 +121,9 @@ absl::Status Feed::Step(Session& session, PlanId id, std::string_view name,
 
   absl::Status status = TakeStep(session, job_, request);
   if (IsFixedAxisError(status)) {
-    return Invalid(status.message(), "; to free it, mark it torch.export.Dim.DYNAMIC in dynamic_shapes and export ", "with an example in which it is at least 2");
+    return Invalid(status.message(),
+                   "; to free it, mark it torch.export.Dim.DYNAMIC in dynamic_shapes and export ",
+                   "with an example in which it is at least 2");
   }
   LOCKSTEP_RETURN_IF_ERROR(status);
   cursor_.Advance();

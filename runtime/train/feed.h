@@ -48,8 +48,8 @@ class Feed {
                     const std::atomic<bool>* interrupt);
 
  private:
-  Feed(Job& job, std::unique_ptr<Dataset> dataset,
-       std::unique_ptr<DataFingerprint> fingerprint, bool own_data, Cursor cursor)
+  Feed(Job& job, std::unique_ptr<Dataset> dataset, std::unique_ptr<DataFingerprint> fingerprint,
+       bool own_data, Cursor cursor)
       : job_(job),
         dataset_(std::move(dataset)),
         fingerprint_(std::move(fingerprint)),

@@ -3,12 +3,11 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "runtime/base/json.h"
 #include "runtime/base/text.h"
 #include "runtime/plan/access.h"
-#include "runtime/base/json.h"
 
 namespace lockstep::runtime {
-
 
 Metrics::Metrics(const plan::Program& program) {
   std::set<std::string> taken = {"step", "seconds", "epoch", "rows"};

@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "absl/strings/match.h"
-#include "runtime/plan/dtype.h"
 #include "nlohmann/json.hpp"
+#include "runtime/plan/dtype.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -22,7 +22,8 @@ std::optional<int64_t> StepOf(Log log, std::string_view line) {
   if (!line.starts_with(kLineStart)) return std::nullopt;
   const nlohmann::json record = Parse(line);
   const bool timed = record.contains("seconds") && record.contains("epoch");
-  if (!record.contains("rows") || (log == Log::kMetrics && !timed) || !record["step"].is_number_integer())
+  if (!record.contains("rows") || (log == Log::kMetrics && !timed) ||
+      !record["step"].is_number_integer())
     return std::nullopt;
   return record["step"].get<int64_t>();
 }
@@ -54,7 +55,8 @@ bool IsWeightsFile(std::string_view contents, const Manifest& manifest) {
   if (contents.size() < sizeof(length)) return false;
   std::memcpy(&length, contents.data(), sizeof(length));
   const nlohmann::json header = Parse(contents.substr(sizeof(length), length));
-  if (!header.is_object() || header.value("__metadata__", nlohmann::json()) != nlohmann::json{{"format", "pt"}})
+  if (!header.is_object() ||
+      header.value("__metadata__", nlohmann::json()) != nlohmann::json{{"format", "pt"}})
     return false;
 
   std::vector<SavedState> weights = manifest.states;
@@ -62,16 +64,16 @@ bool IsWeightsFile(std::string_view contents, const Manifest& manifest) {
     return state.kind != plan::StateKind::Parameter && state.kind != plan::StateKind::Buffer;
   });
   // Other writers order tensors by name.
-  std::ranges::stable_sort(weights, std::greater(), [](const SavedState& state) {
-    return ByteWidth(state.dtype);
-  });
+  std::ranges::stable_sort(weights, std::greater(),
+                           [](const SavedState& state) { return ByteWidth(state.dtype); });
   const nlohmann::json::json_pointer start("/data_offsets/0");
   nlohmann::json earlier = 0;
   size_t names = 0;
   for (const SavedState& weight : weights) {
     for (const std::string& name : weight.names) {
       const auto entry = header.find(name);
-      if (entry == header.end() || !entry->contains(start) || entry->at(start) < earlier) return false;
+      if (entry == header.end() || !entry->contains(start) || entry->at(start) < earlier)
+        return false;
       earlier = entry->at(start);
       ++names;
     }

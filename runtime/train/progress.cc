@@ -44,10 +44,9 @@ void Progress::Update(int64_t rows, double seconds, std::optional<double> loss) 
   std::string line = absl::StrCat("step ", earlier_ + step_, "/", earlier_ + steps_);
   if (loss) absl::StrAppendFormat(&line, "  loss %.5g", *loss);
   const double rate = static_cast<double>(timed_rows_) / std::max(timed_seconds_, 1e-9);
-  absl::StrAppend(
-      &line, "  ",
-      rate < 100 ? absl::StrFormat("%.3g", rate) : FormatCount(std::llround(rate)),
-      " rows/s");
+  absl::StrAppend(&line, "  ",
+                  rate < 100 ? absl::StrFormat("%.3g", rate) : FormatCount(std::llround(rate)),
+                  " rows/s");
   if (step_ < steps_) {
     const double a_step = timed_seconds_ / static_cast<double>(std::max<int64_t>(1, step_ - 1));
     absl::StrAppend(&line, "  ", FormatDuration(a_step * static_cast<double>(steps_ - step_)),

@@ -77,8 +77,7 @@ absl::StatusOr<std::unique_ptr<ResultsFolder>> ResultsFolder::Claim(const fs::pa
                                                                     bool resume, bool profile) {
   std::error_code error;
   const bool created = fs::create_directories(path, error);
-  if (error)
-    return Invalid("cannot make the folder ", path.string(), ": ", error.message());
+  if (error) return Invalid("cannot make the folder ", path.string(), ": ", error.message());
   LOCKSTEP_RETURN_IF_ERROR(CheckNoResults(path, resume));
   LOCKSTEP_RETURN_IF_ERROR(CheckLogs(path));
   if (profile) {
@@ -87,8 +86,8 @@ absl::StatusOr<std::unique_ptr<ResultsFolder>> ResultsFolder::Claim(const fs::pa
   }
   Stamps found;
   if (const auto stamp = FileStamp::Of(path / kMetrics)) found[kMetrics] = *stamp;
-  LOCKSTEP_ASSIGN_OR_RETURN(auto metrics, resume ? LineFile::Open(path / kMetrics)
-                                                 : LineFile::Create(path / kMetrics));
+  LOCKSTEP_ASSIGN_OR_RETURN(
+      auto metrics, resume ? LineFile::Open(path / kMetrics) : LineFile::Create(path / kMetrics));
   // Until the lock was had, a run that was ending may have written these.
   for (const std::string_view name : {kModel, kStopped, kEvaluations, kProfile, kTrace}) {
     if (const auto stamp = FileStamp::Of(path / name)) found[name] = *stamp;
@@ -128,8 +127,7 @@ absl::Status ResultsFolder::CheckWritable(std::string_view name) const {
                                                ": something else was put there during the run"));
 }
 
-absl::Status ResultsFolder::CheckResumable(const Manifest* checkpoint,
-                                           int64_t last_step) const {
+absl::Status ResultsFolder::CheckResumable(const Manifest* checkpoint, int64_t last_step) const {
   for (const std::string_view name : {kModel, kStopped}) {
     const fs::path path = PathOf(name);
     if (!IsThere(path)) continue;

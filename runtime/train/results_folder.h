@@ -51,8 +51,7 @@ class ResultsFolder {
 
   // Fails if to go on from that checkpoint, or from the start if there is none, and to end at
   // `last_step`, would replace weights that could not be had again.
-  [[nodiscard]] absl::Status CheckResumable(const Manifest* checkpoint,
-                                            int64_t last_step) const;
+  [[nodiscard]] absl::Status CheckResumable(const Manifest* checkpoint, int64_t last_step) const;
 
   // Each line begins with its step.
   absl::Status AppendMetrics(std::string line) { return metrics_.Append(std::move(line)); }

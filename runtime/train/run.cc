@@ -3,19 +3,18 @@
 #include <csignal>
 #include <iostream>
 #include "absl/strings/str_format.h"
+#include "runtime/base/messages.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "runtime/io/weight_files.h"
 #include "runtime/distributed/job/facts.h"
+#include "runtime/distributed/job/join.h"
+#include "runtime/io/weight_files.h"
 #include "runtime/plan/version.h"
 #include "runtime/session/weights.h"
-#include "runtime/base/messages.h"
-#include "runtime/distributed/job/join.h"
 #include "runtime/train/runner.h"
 
 namespace lockstep::runtime {
 namespace {
-
 
 // The files that a run reads as it starts.
 struct Sources {
@@ -67,10 +66,9 @@ absl::Status RequireSameRun(Job& job, const RunOptions& options, const Sources& 
     return IsOwnData(path) ? "with {rank}" : "without {rank}";
   };
   const DataOptions& data = options.data_options;
-  LOCKSTEP_RETURN_IF_ERROR(
-      RequireSame(job, {{"the release of Lockstep", std::string(kVersion)},
-                                 {"--data", ownership(options.data)},
-                                 {"--eval-data", ownership(options.eval_data)}}));
+  LOCKSTEP_RETURN_IF_ERROR(RequireSame(job, {{"the release of Lockstep", std::string(kVersion)},
+                                             {"--data", ownership(options.data)},
+                                             {"--eval-data", ownership(options.eval_data)}}));
   return RequireSame(
       job, {{"the plan", checksum(sources.plan.checksum())},
             {"--eval-plan", sources.evaluation ? checksum(sources.evaluation->checksum()) : "none"},
@@ -106,8 +104,8 @@ absl::Status AddEvaluation(Session& session, const Plan& plan, int64_t seed) {
   return session.Add(plan, aliases, seed).status();
 }
 
-absl::Status LoadGivenWeights(Session& session, const std::string& path,
-                              const WeightFiles& file, bool warn) {
+absl::Status LoadGivenWeights(Session& session, const std::string& path, const WeightFiles& file,
+                              bool warn) {
   const auto unknown = LoadWeights(session, file.tensors());
   LOCKSTEP_RETURN_IF_ERROR(file.CheckUnchanged());
   if (!unknown.ok()) return WithContext(path, unknown.status());
@@ -127,8 +125,9 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
   LOCKSTEP_ASSIGN_OR_RETURN(Sources sources, OpenSources(options));
   const plan::Program& program = sources.plan.program();
   LOCKSTEP_RETURN_IF_ERROR(RequireSameRun(job, options, sources));
-  LOCKSTEP_ASSIGN_OR_RETURN(auto assignment, DeviceAssignment::Join(job, options.devices, options.split,
-                                                               program.target()->backend()));
+  LOCKSTEP_ASSIGN_OR_RETURN(
+      auto assignment,
+      DeviceAssignment::Join(job, options.devices, options.split, program.target()->backend()));
   LOCKSTEP_ASSIGN_OR_RETURN(const auto feed,
                             Feed::Open(job, program, options.data, options.data_options));
   LOCKSTEP_ASSIGN_OR_RETURN(const auto held_out, OpenHeldOut(job, options, sources));
@@ -140,16 +139,16 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
   LOCKSTEP_ASSIGN_OR_RETURN(
       const auto session,
       Session::Create(sources.plan, {.assignment = std::move(assignment),
-                                              .seed = options.data_options.seed,
-                                              .memory_limit = options.memory_limit,
-                                              .job = &job,
-                                              .timeout = Seconds(options.timeout_seconds),
+                                     .seed = options.data_options.seed,
+                                     .memory_limit = options.memory_limit,
+                                     .job = &job,
+                                     .timeout = Seconds(options.timeout_seconds),
 
-                                              .profile = options.profile}));
+                                     .profile = options.profile}));
   if (sources.evaluation)
-    LOCKSTEP_RETURN_IF_ERROR(WithContext(
-        "the evaluation plan",
-        AddEvaluation(*session, *sources.evaluation, options.data_options.seed)));
+    LOCKSTEP_RETURN_IF_ERROR(
+        WithContext("the evaluation plan",
+                    AddEvaluation(*session, *sources.evaluation, options.data_options.seed)));
   if (sources.weights) {
     LOCKSTEP_RETURN_IF_ERROR(
         LoadGivenWeights(*session, options.weights[0], *sources.weights, first));
@@ -195,8 +194,7 @@ absl::Status Run(const RunOptions& options) {
   const Seconds timeout(options.timeout_seconds);
   LOCKSTEP_ASSIGN_OR_RETURN(const std::unique_ptr<Job> job, JoinJob(timeout));
   Aftermath aftermath;
-  const absl::Status status =
-      CatchExceptions([&] { return RunInJob(*job, options, aftermath); });
+  const absl::Status status = CatchExceptions([&] { return RunInJob(*job, options, aftermath); });
   if (status.ok()) return CloseJob(*job, timeout);
   job->Leave(status);
   job->Report([&](const absl::Status& cause) {

@@ -8,14 +8,14 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "runtime/base/messages.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/io/convert.h"
+#include "runtime/report/profile_report.h"
 #include "runtime/session/job_outputs.h"
 #include "runtime/session/weights.h"
 #include "runtime/train/detach.h"
-#include "runtime/base/messages.h"
-#include "runtime/report/profile_report.h"
 #include "runtime/train/weights_file.h"
 
 namespace lockstep::runtime {
@@ -64,8 +64,8 @@ absl::Status Runner::TakeSteps() {
   LOCKSTEP_ASSIGN_OR_RETURN(const int64_t steps,
                             CountSteps(options_, program_, feed_.cursor(), earlier_));
   if (!program_.training() && folder_ != nullptr) {
-    LOCKSTEP_ASSIGN_OR_RETURN(outputs_, OutputCollector::Create(
-                                            program_, folder_->PathOf(ResultsFolder::kOutputs)));
+    LOCKSTEP_ASSIGN_OR_RETURN(
+        outputs_, OutputCollector::Create(program_, folder_->PathOf(ResultsFolder::kOutputs)));
   }
   feed_.Start(steps);
   Progress progress(std::cerr, StandardErrorIsTerminal(), steps, earlier_);
@@ -167,11 +167,9 @@ absl::StatusOr<std::vector<double>> Runner::ReadOutputs(PlanId id) {
     if (scalar) scalars.push_back(FirstElement(value.view()));
     if (program_.training()) continue;
     LOCKSTEP_ASSIGN_OR_RETURN(
-        const auto parts,
-        GatherOutput(job_, program, output, std::move(value), feed_.own_data()));
+        const auto parts, GatherOutput(job_, program, output, std::move(value), feed_.own_data()));
     if (!outputs_) continue;
-    for (const Tensor& part : parts)
-      LOCKSTEP_RETURN_IF_ERROR(outputs_->Add(index, part.view()));
+    for (const Tensor& part : parts) LOCKSTEP_RETURN_IF_ERROR(outputs_->Add(index, part.view()));
   }
   return scalars;
 }
@@ -285,9 +283,8 @@ absl::Status Runner::Finish() {
   const auto result = folder_->PathOf(training ? ResultsFolder::kModel : ResultsFolder::kOutputs);
   std::cerr << absl::StrFormat("%s %s (%s) in %s\n%sWrote %s\n", training ? "Trained" : "Evaluated",
                                CountOf(finished_ - earlier_, training ? "step" : "batch"),
-                               CountOf(metrics_.rows(), "row"),
-                               FormatDuration(metrics_.seconds()), absl::StrJoin(devices, ""),
-                               Printable(result.string()));
+                               CountOf(metrics_.rows(), "row"), FormatDuration(metrics_.seconds()),
+                               absl::StrJoin(devices, ""), Printable(result.string()));
   if (!training) std::cout << metrics_.Means() << std::flush;
   return absl::OkStatus();
 }

@@ -26,9 +26,8 @@ class Runner {
   static constexpr PlanId kHeldOutPlan = 1;
 
   // `held_out` feeds that plan of the session, if it has one.
-  Runner(const RunOptions& options, Job& job, Session& session, Feed& feed,
-         Feed* held_out, ResultsFolder* folder, CheckpointManager& checkpoints,
-         const StopSignals& signals)
+  Runner(const RunOptions& options, Job& job, Session& session, Feed& feed, Feed* held_out,
+         ResultsFolder* folder, CheckpointManager& checkpoints, const StopSignals& signals)
       : options_(options),
         job_(job),
         session_(session),

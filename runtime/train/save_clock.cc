@@ -9,7 +9,6 @@
 namespace lockstep::runtime {
 namespace {
 
-
 constexpr Seconds kShortestDefault{60};
 constexpr double kTrainingPerSaving = 100;
 constexpr Seconds kBetweenQuestions{1};

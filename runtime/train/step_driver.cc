@@ -24,15 +24,18 @@ absl::Status TakeStep(Session& session, Job& job, const StepRequest& request) {
     LOCKSTEP_RETURN_IF_ERROR(in_batch(ConvertInputs(program, batch)));
   }
 
-  StepOptions options{.plan = request.plan, .interrupt = request.interrupt, .check_copy = request.check_copy};
+  StepOptions options{
+      .plan = request.plan, .interrupt = request.interrupt, .check_copy = request.check_copy};
   if (request.own_rows && job.processes() > 1) {
-    const absl::StatusOr<OwnBatch> own = JoinBatches(job, program, request.batch != nullptr ? &batch.tensors : nullptr);
+    const absl::StatusOr<OwnBatch> own =
+        JoinBatches(job, program, request.batch != nullptr ? &batch.tensors : nullptr);
     if (!own.ok()) return in_step(own.status());
     options.part = own->part;
     return in_batch(session.Step(own->contents.tensors, options));
   }
   LOCKSTEP_RETURN_IF_ERROR(in_step(RequireSameBatch(job, program, batch.tensors)));
-  if (request.next_batch && session.assignment().backend() == plan::Backend::Cuda) options.next = request.next_batch();
+  if (request.next_batch && session.assignment().backend() == plan::Backend::Cuda)
+    options.next = request.next_batch();
   return in_batch(session.Step(batch.tensors, options));
 }
 

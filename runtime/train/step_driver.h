@@ -29,13 +29,14 @@ struct StepRequest {
   const std::atomic<bool>* interrupt = nullptr;
   std::function<absl::Status()> check_copy;
 
-  // If there is a name, an error starts with it, and adds the origin where the batch may be at fault.
+  // If there is a name, an error starts with it, and adds the origin where the batch may be at
+  // fault.
   std::string name;
   std::string origin;
 };
 
-// Every process of the job makes the same call. It checks the batch, settles it among the processes,
-// and runs the plan.
+// Every process of the job makes the same call. It checks the batch, settles it among the
+// processes, and runs the plan.
 absl::Status TakeStep(Session& session, Job& job, const StepRequest& request);
 
 }  // namespace lockstep::runtime

@@ -72,8 +72,8 @@ absl::Status EventFile::Add(int64_t step, std::span<const Scalar> scalars) const
 absl::Status EventFile::Write(int64_t step, std::string_view content) const {
   const std::string event = absl::StrCat(Field(kWallTime, Wire::kFixed64, Fixed(Now())),
                                          Field(kStep, Wire::kVarint, Varint(step)), content);
-  return file_.Write(
-      AsBytes(WithChecksum(Fixed<uint64_t>(event.size())) + WithChecksum(event)), path_);
+  return file_.Write(AsBytes(WithChecksum(Fixed<uint64_t>(event.size())) + WithChecksum(event)),
+                     path_);
 }
 
 }  // namespace lockstep::runtime

@@ -24,8 +24,7 @@ WrittenWeights WriteWeightsFile(Session& session, const CheckpointManager& check
   const auto write = [&](const fs::path& path) {
     return CatchExceptions([&]() -> absl::Status {
       if (HoldsAllWeights(session)) return SaveWeights(session, path);
-      LOCKSTEP_ASSIGN_OR_RETURN(const auto checkpoint,
-                                Checkpoint::Open(checkpoints.newest().path));
+      LOCKSTEP_ASSIGN_OR_RETURN(const auto checkpoint, Checkpoint::Open(checkpoints.newest().path));
       return ExportWeights(session.program(), checkpoint, path);
     });
   };

@@ -19,8 +19,8 @@ Values FloatsOf(const Tensor& tensor) {
 DeviceAssignment LayoutUnderTest() {
   const char* given = std::getenv("LOCKSTEP_DEVICES");
   const std::string_view devices = given != nullptr ? given : "cpu:0";
-  return DeviceAssignment::Parse(devices, "",
-                       devices.starts_with("cuda") ? plan::Backend::Cuda : plan::Backend::Cpu)
+  return DeviceAssignment::Parse(
+             devices, "", devices.starts_with("cuda") ? plan::Backend::Cuda : plan::Backend::Cpu)
       .value();
 }
 

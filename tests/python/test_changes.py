@@ -1,5 +1,6 @@
 """What happens to the model, the trainer and PyTorch's seed after compiling must not be ignored."""
 
+import contextlib
 import os
 import signal
 import types
@@ -101,16 +102,18 @@ def test_dropout_follows_manual_seed():
 
 def test_saving_in_a_signal_handler(tmp_path, monkeypatch):
     """The handler runs when the native call has returned, and before the trainer has let go of its lock."""
-    trainer, read = lockstep.compile(Net(), batches()[0]), lockstep._native._read
+    trainer, calling = lockstep.compile(Net(), batches()[0]), lockstep._native.Client.calling
 
-    def signalled(answer):
+    @contextlib.contextmanager
+    def signalled(*arguments):
         monkeypatch.undo()
-        os.kill(os.getpid(), signal.SIGUSR1)
-        return read(answer)
+        with calling(*arguments) as call:
+            yield call
+            os.kill(os.getpid(), signal.SIGUSR1)
 
     before = signal.signal(signal.SIGUSR1, lambda *_: trainer.save(tmp_path / "saved"))
     try:
-        monkeypatch.setattr(lockstep._native, "_read", signalled)
+        monkeypatch.setattr(lockstep._native.Client, "calling", signalled)
         trainer.step(batches()[0])
     finally:
         signal.signal(signal.SIGUSR1, before)

@@ -46,7 +46,9 @@ class Browser:
 
     def boxes(self, selector):
         """Where each element is drawn, in pixels."""
-        script = "return [...document.querySelectorAll(arguments[0])].map(node => node.getBoundingClientRect().toJSON())"
+        script = (
+            "return [...document.querySelectorAll(arguments[0])].map(node => node.getBoundingClientRect().toJSON())"
+        )
         return self.run(script, selector)
 
 

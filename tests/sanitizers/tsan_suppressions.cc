@@ -1,6 +1,4 @@
 // Reports that come only from libraries whose atomics ThreadSanitizer cannot see.
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier)
-extern "C" const char* __tsan_default_suppressions() {
-  return "";
-}
+extern "C" const char* __tsan_default_suppressions() { return ""; }

@@ -1,21 +1,35 @@
 package(default_visibility = ["//tools:__subpackages__"])
 
 # The sources of //tools:lockstep and //tools:lockstep-compiler.
-exports_files(["lockstep.cc", "lockstep_compiler.cc"])
+exports_files([
+    "lockstep.cc",
+    "lockstep_compiler.cc",
+])
 
 cc_library(
     name = "commands",
-    srcs = ["commands.cc", "devices.cc", "devices.h", "inspector.cc"],
-    hdrs = ["commands.h", "inspector.h"],
+    srcs = [
+        "commands.cc",
+        "devices.cc",
+        "devices.h",
+        "inspector.cc",
+    ],
+    hdrs = [
+        "commands.h",
+        "inspector.h",
+    ],
     deps = [
+        "//runtime/backends/cuda:backend",
         "//runtime/base:messages",
-        "//runtime/report", "//runtime/report:table", "//runtime/backends/cuda:backend", "//runtime/distributed/job:join",
         "//runtime/base:out_of_memory",
-        "//runtime/train:run",
         "//runtime/base:status",
         "//runtime/base:text",
+        "//runtime/distributed/job:join",
         "//runtime/plan:plan_file",
         "//runtime/plan:version",
+        "//runtime/report",
+        "//runtime/report:table",
+        "//runtime/train:run",
         "//third_party:abseil",
         "//third_party:cli11",
     ],
@@ -34,9 +48,9 @@ cc_test(
     srcs = ["lockstep_run_test.cc"],
     data = [":lockstep-run"],
     deps = [
-        "//runtime/train:run",
         "//runtime/io:safetensors",
         "//runtime/testing:helpers",
         "//runtime/testing:programs",
+        "//runtime/train:run",
     ],
 )

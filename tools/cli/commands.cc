@@ -10,14 +10,14 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/numbers.h"
-#include "runtime/base/status.h"
-#include "runtime/base/text.h"
-#include "runtime/plan/version.h"
-#include "tools/cli/devices.h"
 #include "runtime/base/messages.h"
 #include "runtime/base/out_of_memory.h"
-#include "runtime/train/run.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
 #include "runtime/distributed/job/join.h"
+#include "runtime/plan/version.h"
+#include "runtime/train/run.h"
+#include "tools/cli/devices.h"
 
 namespace lockstep::cli {
 namespace {
@@ -170,7 +170,8 @@ Command AddRunCommand(CLI::App& app) {
       ->group("");
   AddNumber(
       run, "--timeout", options->timeout_seconds, 1,
-      absl::StrCat("How long a GPU or an MPI process waits for another before it stops the run ", "(default: ", options->timeout_seconds, ")"))
+      absl::StrCat("How long a GPU or an MPI process waits for another before it stops the run ",
+                   "(default: ", options->timeout_seconds, ")"))
       ->type_name("SECONDS");
   AddMemoryLimit(run, options->memory_limit,
                  "The most memory for tensors on each device; a batch that cannot fit is refused");

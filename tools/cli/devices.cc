@@ -1,16 +1,17 @@
 #include "tools/cli/devices.h"
 
 #include "absl/strings/str_cat.h"
-#include "runtime/base/text.h"
 #include "runtime/backends/cuda/backend.h"
-#include "runtime/session/device_assignment.h"
+#include "runtime/base/text.h"
 #include "runtime/report/table.h"
+#include "runtime/session/device_assignment.h"
 
 namespace lockstep::cli {
 
 std::string DescribeMachine() {
   runtime::Table devices({"name", "kind", ">memory", "notes"});
-  if (const auto cpu = runtime::DeviceAssignment::Parse("cpu:0", ""); cpu.ok() && cpu->OpenDevice(0).ok()) {
+  if (const auto cpu = runtime::DeviceAssignment::Parse("cpu:0", "");
+      cpu.ok() && cpu->OpenDevice(0).ok()) {
     devices.Add({"cpu:N", runtime::CountOf(cpu->ThreadsARank(), "core"), "",
                  "any number of them share the cores"});
   }

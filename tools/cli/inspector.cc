@@ -1,8 +1,8 @@
 #include "tools/cli/inspector.h"
+#include "runtime/base/messages.h"
 #include "runtime/base/status.h"
 #include "runtime/io/files.h"
 #include "runtime/io/output_path.h"
-#include "runtime/base/messages.h"
 #include "runtime/report/inspect.h"
 #include "runtime/report/report.h"
 
@@ -19,7 +19,8 @@ absl::StatusOr<fs::path> ResolveReport(const InspectOptions& options) {
                       : runtime::ResolveOutput(path, "a report in HTML", runtime::IsReportPage);
 }
 
-absl::StatusOr<std::vector<runtime::ProfileRow>> ReadProfile(const plan::Program& program, fs::path path) {
+absl::StatusOr<std::vector<runtime::ProfileRow>> ReadProfile(const plan::Program& program,
+                                                             fs::path path) {
   if (path.empty()) return std::vector<runtime::ProfileRow>();
   if (std::error_code ignored; fs::is_directory(path, ignored)) path /= "trace.json";
   return runtime::ReadTrace(program, path);
@@ -34,7 +35,8 @@ absl::Status RunInspect(const InspectOptions& options, const Inspector& inspecto
   LOCKSTEP_ASSIGN_OR_RETURN(const fs::path path, ResolveReport(options));
   LOCKSTEP_ASSIGN_OR_RETURN(const runtime::Plan plan, inspector.load(options.file));
   const plan::Program& program = plan.program();
-  LOCKSTEP_ASSIGN_OR_RETURN(const runtime::Forecast forecast, runtime::ForecastMemory(program, options.forecast));
+  LOCKSTEP_ASSIGN_OR_RETURN(const runtime::Forecast forecast,
+                            runtime::ForecastMemory(program, options.forecast));
   std::optional<runtime::Sizes> sizes;
   if (forecast.missing.empty()) {
     LOCKSTEP_ASSIGN_OR_RETURN(runtime::Sizes first, runtime::FirstSizes(program, forecast));
@@ -45,9 +47,9 @@ absl::Status RunInspect(const InspectOptions& options, const Inspector& inspecto
   LOCKSTEP_ASSIGN_OR_RETURN(const auto profile, ReadProfile(program, options.profile));
   const runtime::Explanation explanation = inspector.explain(plan, options.html.has_value());
   const runtime::ReportSources sources{program, forecast, sizes, explanation, profile};
-  const std::string text = options.json
-                               ? runtime::ReportJson(sources)
-                               : runtime::ReportPage(sources, fs::path(options.file).filename().string());
+  const std::string text =
+      options.json ? runtime::ReportJson(sources)
+                   : runtime::ReportPage(sources, fs::path(options.file).filename().string());
   return path.empty() ? runtime::Print(text) : runtime::WriteFileAtomically(path, text);
 }
 

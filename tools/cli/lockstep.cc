@@ -13,13 +13,16 @@
 
 int main(int argc, char** argv) {
   if (argc > 1 && std::string_view(argv[1]) == "run") {
-    return lockstep::cli::Main(argc, argv, [](CLI::App& app) { return std::vector{lockstep::cli::AddRunCommand(app)}; });
+    return lockstep::cli::Main(
+        argc, argv, [](CLI::App& app) { return std::vector{lockstep::cli::AddRunCommand(app)}; });
   }
 
   std::error_code ignored;
-  const std::filesystem::path compiler = std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename("lockstep-compiler");
+  const std::filesystem::path compiler = std::filesystem::read_symlink("/proc/self/exe", ignored)
+                                             .replace_filename("lockstep-compiler");
   execv(compiler.c_str(), argv);
   const std::string cause = std::strerror(errno);
-  lockstep::runtime::PrintError("cannot start " + compiler.string() + ": " + cause + "; it must stay in one folder with `lockstep`");
+  lockstep::runtime::PrintError("cannot start " + compiler.string() + ": " + cause +
+                                "; it must stay in one folder with `lockstep`");
   return 1;
 }

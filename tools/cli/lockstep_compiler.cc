@@ -6,12 +6,12 @@
 #include <memory>
 
 #include "CLI/CLI.hpp"
-#include "passes/recipe/recipe.h"
-#include "runtime/io/files.h"
-#include "tools/cli/commands.h"
-#include "runtime/base/out_of_memory.h"
 #include "compiler/driver/compile.h"
 #include "compiler/driver/explain.h"
+#include "passes/recipe/recipe.h"
+#include "runtime/base/out_of_memory.h"
+#include "runtime/io/files.h"
+#include "tools/cli/commands.h"
 
 namespace lockstep::cli {
 namespace {
@@ -67,8 +67,8 @@ Command AddCompileCommand(CLI::App& app) {
 }
 
 // The constructors of LLVM and MLIR allocate too, and this runs before them.
-[[gnu::used,
-  gnu::section(".preinit_array")]] void (*const kBeforeLibraries)() = runtime::ReportCrashesForWantOfMemory;
+[[gnu::used, gnu::section(".preinit_array")]] void (*const kBeforeLibraries)() =
+    runtime::ReportCrashesForWantOfMemory;
 
 // A dump is compiled the rest of the way first.
 absl::StatusOr<runtime::Plan> LoadPlanOrDump(const std::filesystem::path& path) {
@@ -76,7 +76,7 @@ absl::StatusOr<runtime::Plan> LoadPlanOrDump(const std::filesystem::path& path) 
   std::string folder = std::filesystem::temp_directory_path() / "lockstep-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) return runtime::FileError("make", folder);
   const driver::CompileOptions options{.model = path,
-                               .output = std::filesystem::path(folder) / "dump.plan"};
+                                       .output = std::filesystem::path(folder) / "dump.plan"};
   const absl::Status status = driver::Compile(options);
   absl::StatusOr<runtime::Plan> plan = status.ok() ? runtime::Plan::Load(options.output) : status;
   std::filesystem::remove_all(folder);
@@ -90,6 +90,7 @@ int main(int argc, char** argv) {
   using namespace lockstep::cli;  // NOLINT(google-build-using-namespace)
   return Main(argc, argv, [](CLI::App& app) {
     return std::vector{AddCompileCommand(app), AddRunCommand(app),
-                       AddInspectCommand(app, {LoadPlanOrDump, lockstep::driver::Explain}), AddDevicesCommand(app)};
+                       AddInspectCommand(app, {LoadPlanOrDump, lockstep::driver::Explain}),
+                       AddDevicesCommand(app)};
   });
 }

@@ -19,7 +19,7 @@ EXTERNAL = Path("bazel-out").resolve().parents[2] / "external"
 CUDA = EXTERNAL / "cuda/include"
 FLAGS = ["-std=c++20", "-DNDEBUG", "-I.", "-isystem", "bazel-bin", "-isystem", str(CUDA)]
 FLAGS += ["-DNV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING", "-DCUDNN_FRONTEND_SKIP_JSON_LIB"]
-FLAGS += ["-isystem", str(EXTERNAL / "environments/include")]
+FLAGS += ["-isystem", str(EXTERNAL / "python/include"), "-isystem", str(EXTERNAL / "python/nanobind/include")]
 NEED_CUDA = ("runtime/backends/cuda/", "tests/cuda/doubles/")
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 

@@ -24,8 +24,8 @@ mlir_library(
     srcs = ["compiler_readers.cc"],
     deps = [
         ":scratch",
-        "//third_party:zip",
         "//compiler/driver",
+        "//third_party:zip",
     ],
     alwayslink = True,
 )

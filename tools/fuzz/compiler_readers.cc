@@ -1,10 +1,10 @@
 // The readers of `lockstep compile`: archives, the JSON inside them, dumps and recipes.
 
 #include <zip.h>
+#include "compiler/driver/load_model.h"
 #include "compiler/pipeline.h"
 #include "passes/recipe/recipe.h"
 #include "tools/fuzz/scratch.h"
-#include "compiler/driver/load_model.h"
 
 namespace lockstep::fuzz {
 namespace {

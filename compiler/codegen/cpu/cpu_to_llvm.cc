@@ -1,9 +1,9 @@
 // Converts the kernels to the LLVM dialect. The common float32 functions become polynomials, which
 // stay in vector registers. The rest call libm for each lane, and are as exact as it is.
 
+#include "compiler/codegen/common/llvm_code.h"
 #include "compiler/codegen/cpu/approximations.h"
 #include "compiler/codegen/cpu/stages.h"
-#include "compiler/codegen/common/llvm_code.h"
 #include "llvm/ADT/StringSet.h"
 #include "mlir/Conversion/LLVMCommon/ConversionTarget.h"
 #include "mlir/Conversion/LLVMCommon/TypeConverter.h"

@@ -6,14 +6,14 @@
 // item is a stretch of that axis and each lane reduces its own column. No item depends on another,
 // so results are the same on any number of threads.
 
+#include "compiler/codegen/common/loop_nest.h"
 #include "compiler/codegen/cpu/memory_access.h"
 #include "compiler/codegen/cpu/stages.h"
 #include "compiler/codegen/cpu/target.h"
-#include "compiler/codegen/common/loop_nest.h"
 
+#include "compiler/codegen/common/body_emitter.h"
 #include "compiler/codegen/cpu/comparisons.h"
 #include "compiler/codegen/cpu/half_floats.h"
-#include "compiler/codegen/common/body_emitter.h"
 #include "llvm/Support/SaveAndRestore.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"

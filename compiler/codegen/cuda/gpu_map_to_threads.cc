@@ -6,9 +6,9 @@
 // launched.
 
 #include <bit>
+#include "compiler/codegen/common/body_emitter.h"
 #include "compiler/codegen/cuda/stages.h"
 #include "compiler/codegen/cuda/thread_emitter.h"
-#include "compiler/codegen/common/body_emitter.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"

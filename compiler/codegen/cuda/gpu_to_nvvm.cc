@@ -1,7 +1,7 @@
 // Converts the kernels to the LLVM and NVVM dialects. Math functions become calls to libdevice.
 
-#include "compiler/codegen/cuda/stages.h"
 #include "compiler/codegen/common/llvm_code.h"
+#include "compiler/codegen/cuda/stages.h"
 #include "mlir/Conversion/GPUToNVVM/GPUToNVVMPass.h"
 #include "mlir/Conversion/LLVMCommon/ConversionTarget.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"

@@ -1,8 +1,8 @@
 // From the NVVM dialect to PTX, through LLVM in this process.
 
+#include "compiler/codegen/common/llvm_code.h"
 #include "compiler/codegen/cuda/libdevice.h"
 #include "compiler/codegen/cuda/stages.h"
-#include "compiler/codegen/common/llvm_code.h"
 #include "llvm/Bitcode/BitcodeReader.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/Linker/Linker.h"

@@ -38,11 +38,11 @@ cc_library(
     linkopts = ["-ldl"],
     deps = [
         ":parallel",
+        "//runtime/backends/common:device",
+        "//runtime/backends/cpu/dense",
         "//runtime/base:rounding",
         "//runtime/base:status",
         "//runtime/base:text",
-        "//runtime/backends/cpu/dense",
-        "//runtime/backends/common:device",
         "//runtime/io:files",
         "//runtime/memory:host_regions",
         "//runtime/memory:region_source",

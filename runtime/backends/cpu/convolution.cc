@@ -4,8 +4,8 @@
 #include <array>
 #include <optional>
 
-#include "runtime/base/status.h"
 #include "runtime/backends/cpu/parallel.h"
+#include "runtime/base/status.h"
 
 namespace lockstep::runtime {
 namespace {

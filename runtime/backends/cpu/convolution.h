@@ -9,8 +9,8 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "runtime/backends/cpu/onednn.h"
 #include "runtime/backends/common/device.h"
+#include "runtime/backends/cpu/onednn.h"
 
 namespace lockstep::runtime {
 

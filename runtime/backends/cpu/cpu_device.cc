@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "runtime/base/status.h"
+#include "runtime/backends/common/call_cache.h"
 #include "runtime/backends/cpu/convolution.h"
 #include "runtime/backends/cpu/dense/calls.h"
 #include "runtime/backends/cpu/kernel_library.h"
@@ -11,7 +11,7 @@
 #include "runtime/backends/cpu/onednn.h"
 #include "runtime/backends/cpu/parallel.h"
 #include "runtime/backends/cpu/widen.h"
-#include "runtime/backends/common/call_cache.h"
+#include "runtime/base/status.h"
 #include "runtime/memory/host_regions.h"
 
 namespace lockstep::runtime {

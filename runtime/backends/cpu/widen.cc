@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "runtime/base/status.h"
 #include "runtime/backends/cpu/parallel.h"
+#include "runtime/base/status.h"
 #include "runtime/plan/dtype.h"
 #include "runtime/plan/elements.h"
 

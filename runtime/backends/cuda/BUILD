@@ -10,9 +10,9 @@ cc_library(
     ],
     hdrs = ["workspace.h"],
     deps = [
+        "//runtime/backends/common:device",
         "//runtime/base:rounding",
         "//runtime/distributed/collectives:communicator",
-        "//runtime/backends/common:device",
         "//runtime/plan:dtype",
     ],
 )
@@ -44,11 +44,11 @@ cc_library(
     ],
     deps = [
         ":workspace",
+        "//runtime/backends/common:device",
         "//runtime/base:rounding",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/distributed/collectives:communicator",
-        "//runtime/backends/common:device",
         "//runtime/plan:access",
         "//runtime/plan:dtype",
     ],

@@ -15,8 +15,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "runtime/distributed/collectives/communicator.h"
 #include "runtime/backends/common/device.h"
+#include "runtime/distributed/collectives/communicator.h"
 
 namespace lockstep::runtime {
 

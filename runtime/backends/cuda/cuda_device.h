@@ -5,11 +5,11 @@
 
 #include <functional>
 #include <optional>
+#include "runtime/backends/common/call_cache.h"
 #include "runtime/backends/cuda/device_regions.h"
 #include "runtime/backends/cuda/matmul.h"
 #include "runtime/backends/cuda/neural_calls.h"
 #include "runtime/backends/cuda/transfers.h"
-#include "runtime/backends/common/call_cache.h"
 
 namespace lockstep::runtime::cuda {
 

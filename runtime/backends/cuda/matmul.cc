@@ -7,8 +7,8 @@
 #include <array>
 #include <bit>
 #include <map>
-#include "runtime/base/text.h"
 #include "runtime/backends/cuda/workspace.h"
+#include "runtime/base/text.h"
 #include "runtime/plan/dtype.h"
 
 namespace lockstep::runtime::cuda {

@@ -6,8 +6,8 @@
 #include <bit>
 #include <mutex>
 #include <numeric>
-#include "runtime/base/text.h"
 #include "runtime/backends/cuda/workspace.h"
+#include "runtime/base/text.h"
 
 // The front end looks up cuDNN's functions here.
 void* cudnn_frontend::cudnn_dlhandle = nullptr;

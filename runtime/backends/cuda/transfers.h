@@ -5,8 +5,8 @@
 #define RUNTIME_BACKENDS_CUDA_TRANSFERS_H_
 
 #include <array>
-#include "runtime/backends/cuda/gpu.h"
 #include "runtime/backends/common/device.h"
+#include "runtime/backends/cuda/gpu.h"
 
 namespace lockstep::runtime::cuda {
 

@@ -13,8 +13,8 @@
 #include <span>
 #include <vector>
 #include "absl/container/flat_hash_map.h"
-#include "runtime/backends/cuda/gpu.h"
 #include "runtime/backends/common/device.h"
+#include "runtime/backends/cuda/gpu.h"
 
 namespace lockstep::runtime::cuda {
 

@@ -1,8 +1,8 @@
 #include "runtime/backends/cuda/workspace.h"
 
 #include <algorithm>
-#include "runtime/base/rounding.h"
 #include "runtime/backends/cuda/backend.h"
+#include "runtime/base/rounding.h"
 #include "runtime/plan/dtype.h"
 
 namespace lockstep::runtime {

@@ -57,4 +57,13 @@ cc_test(
     ],
 )
 
-cc_library(name = "join", srcs = ["join.cc"], hdrs = ["join.h"], deps = [":job", ":mpi", "//runtime/base:messages"])
+cc_library(
+    name = "join",
+    srcs = ["join.cc"],
+    hdrs = ["join.h"],
+    deps = [
+        ":job",
+        ":mpi",
+        "//runtime/base:messages",
+    ],
+)

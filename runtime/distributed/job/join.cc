@@ -7,12 +7,11 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "runtime/distributed/job/mpi_transport.h"
 #include "runtime/base/messages.h"
+#include "runtime/distributed/job/mpi_transport.h"
 
 namespace lockstep::runtime {
 namespace {
-
 
 // A longer wait would overflow the clock.
 constexpr Seconds kLongestWait = std::chrono::years(10);

@@ -38,10 +38,10 @@ mlir_library(
         ":simulated_module",
         "//compiler",
         "//compiler/codegen/cpu",
+        "//compiler/driver",
         "//runtime/io:files",
         "//runtime/plan:access",
         "//runtime/plan:plan_file",
-        "//compiler/driver",
     ],
     alwayslink = True,
 )

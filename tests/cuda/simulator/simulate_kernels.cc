@@ -5,6 +5,7 @@
 
 #include "compiler/codegen/cpu/machine_code.h"
 #include "compiler/diagnostics.h"
+#include "compiler/driver/load_model.h"
 #include "compiler/pipeline.h"
 #include "llvm/Support/thread.h"
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
@@ -13,7 +14,6 @@
 #include "runtime/plan/plan_file.h"
 #include "tests/cuda/simulator/host_kernels.h"
 #include "tests/cuda/simulator/simulated_module.h"
-#include "compiler/driver/load_model.h"
 
 namespace lockstep::simulator {
 namespace {

@@ -74,9 +74,9 @@ cc_library(
         ":avx512",
         ":portable",
         ":vector_routines",
-        "//runtime/base:rounding",
-        "//runtime/backends/cpu:parallel",
         "//runtime/backends/common:device",
+        "//runtime/backends/cpu:parallel",
+        "//runtime/base:rounding",
     ],
 )
 

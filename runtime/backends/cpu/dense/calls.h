@@ -4,8 +4,8 @@
 #define RUNTIME_BACKENDS_CPU_DENSE_CALLS_H_
 
 #include <memory>
-#include "runtime/backends/cpu/dense/routines.h"
 #include "runtime/backends/common/device.h"
+#include "runtime/backends/cpu/dense/routines.h"
 
 namespace lockstep::runtime::dense {
 

@@ -8,8 +8,8 @@
 
 #include <algorithm>
 #include <array>
-#include "runtime/base/rounding.h"
 #include "runtime/backends/cpu/dense/routines.h"
+#include "runtime/base/rounding.h"
 
 namespace lockstep::runtime::dense {
 

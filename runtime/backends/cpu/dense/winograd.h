@@ -11,8 +11,8 @@
 #define RUNTIME_BACKENDS_CPU_DENSE_WINOGRAD_H_
 
 #include <array>
-#include "runtime/base/rounding.h"
 #include "runtime/backends/cpu/dense/calls.h"
+#include "runtime/base/rounding.h"
 
 namespace lockstep::runtime::dense::winograd {
 
