@@ -21,6 +21,7 @@ mlir_library(
         "//compiler:model",
         "//compiler:modes",
         "//ops",
+        "//ops/composites",
         "//third_party:zip",
     ],
 )

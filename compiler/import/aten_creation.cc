@@ -3,10 +3,10 @@
 #include <cmath>
 #include <numbers>
 
-#include "compiler/import/arithmetic.h"
-#include "compiler/import/axes.h"
 #include "compiler/import/expression.h"
 #include "compiler/import/op_table.h"
+#include "ops/composites/arithmetic.h"
+#include "ops/composites/axes.h"
 #include "ops/generators.h"
 #include "ops/indexing.h"
 #include "ops/reductions.h"

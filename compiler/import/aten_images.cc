@@ -6,11 +6,12 @@
 
 #include <cmath>
 
-#include "compiler/import/arithmetic.h"
-#include "compiler/import/axes.h"
 #include "compiler/import/expression.h"
 #include "compiler/import/op_table.h"
 #include "llvm/ADT/StringExtras.h"
+#include "ops/composites/arithmetic.h"
+#include "ops/composites/axes.h"
+#include "ops/composites/images.h"
 #include "ops/contractions.h"
 #include "ops/generators.h"
 #include "ops/indexing.h"
@@ -263,88 +264,21 @@ void addResize(OpTable& table, StringRef names, Tensor (*method)(const Resize&))
 enum : uint8_t { kLinear, kNearest };
 enum : uint8_t { kZeros, kBorder };
 
-Tensor sampleGrid(Call& c) {
+Tensor sampleGridRule(Call& c) {
   const int64_t mode = c.integer("interpolation_mode");
   const int64_t padding = c.integer("padding_mode");
   supportOnly(mode == kLinear || mode == kNearest, "in bicubic mode");
   supportOnly(padding == kZeros || padding == kBorder, "with reflection padding");
-  const Tensor x = moveAxis(c.self(), 1, -1);
-  const int64_t places = x.rank() - 2;
-  expect(places == 2 || places == 3, "the input must have two or three spatial axes");
-
-  // Each axis splits every tap so far in two. A tap outside the input has index -1, and reads 0.
-  struct Tap {
-    Tensor index, weight;
-  };
-  Builder& b = c.builder();
-  std::vector<Tap> taps = {{scalar(b, b.getI64Type(), 0), scalar(b, c.element(), 1)}};
-  for (int64_t i = 0; i < places; ++i) {
-    const Tensor given = pick(c.tensor("grid"), -1, places - 1 - i) + 1;
-    const Tensor n = sizeLike(given, x.dim(i + 1));
-    Tensor source = c.flag("align_corners") ? given * ((n - 1) / 2) : given * (n / 2) - 0.5;
-    if (padding == kBorder) {
-      source = select(lessEqual(source, 0), 0, select(lessEqual(n - 1, source), n - 1, source));
-    }
-    const Tensor left = detach(mode == kNearest ? round(source) : floor(source));
-    std::vector<Tap> split;
-    auto add = [&](const Tap& tap, const Tensor& place, const Tensor& weight) {
-      const Tensor inside = lessEqual(0, tap.index) & lessEqual(0, place) & less(place, n);
-      const Tensor index =
-          tap.index * sizeLike(tap.index, x.dim(i + 1)) + cast(place, b.getI64Type());
-      split.push_back({select(inside, index, -1), tap.weight * weight});
-    };
-    for (const Tap& tap : taps) {
-      add(tap, left, mode == kNearest ? fullLike(left, 1) : 1 - (source - left));
-      if (mode == kLinear) add(tap, left + 1, source - left);
-    }
-    taps = split;
-  }
-  Tensor total;
-  for (const Tap& tap : taps) {
-    const Tensor term = gather(flatten(x, 1, places), tap.index, 1, 1) * unsqueeze(tap.weight, -1);
-    total = total ? total + term : term;
-  }
-  if (mode == kNearest) total = withZeroGradient(total, c.tensor("grid"));
-  return moveAxis(total, -1, 1);
+  return sampleGrid(c.self(), c.tensor("grid"),
+                    {.nearest = mode == kNearest,
+                     .clamps = padding == kBorder,
+                     .corners = c.flag("align_corners")});
 }
 
-Tensor affineGrid(Call& c) {
+Tensor affineGridRule(Call& c) {
   const Shape size = c.sizes("size");
   expect(size.size() > 2, "the size must have spatial axes");
-  const Shape extents(llvm::ArrayRef(size).drop_front(2));
-  Tensors coordinates;
-  for (int64_t axis = std::ssize(extents) - 1; axis >= 0; --axis) {
-    const Tensor i = flat(cast(iota(c.builder(), extents, axis), c.element()));
-    const Size& n = extents[axis];
-    const Size span = c.flag("align_corners") ? max(n - 1, 1) : n;
-    coordinates.push_back((i * 2 - sizeLike(i, n - 1)) / sizeLike(i, span));
-  }
-  coordinates.push_back(fullLike(coordinates[0], 1));
-  return unflatten(matmul(stack(coordinates, 1), swapAxes(c.self(), 1, 2)), 1, extents);
-}
-
-// ------------------------------------------------------------------------------------ shuffling
-
-Tensor pixelShuffle(Call& c) {
-  const int64_t k = c.integer("upscale_factor");
-  const Tensor x = c.self();
-  // [..., channels, k, k, height, width] to [..., channels, height, k, width, k]
-  const Tensor parts = unflatten(x, -3, {floorDiv(x.dim(-3), k * k), k, k});
-  return flatten(flatten(moveAxis(moveAxis(parts, -3, -1), -4, -3), -2, -1), -3, -2);
-}
-
-Tensor pixelUnshuffle(Call& c) {
-  const int64_t k = c.integer("downscale_factor");
-  const Tensor x = c.self();
-  const Tensor parts =
-      unflatten(unflatten(x, -2, {floorDiv(x.dim(-2), k), k}), -1, {floorDiv(x.dim(-1), k), k});
-  return flatten(moveAxis(moveAxis(parts, -3, -4), -1, -3), -5, -3);
-}
-
-Tensor channelShuffle(Call& c) {
-  const int64_t groups = c.integer("groups");
-  return flatten(
-      swapAxes(unflatten(c.self(), 1, {groups, floorDiv(c.self().dim(1), groups)}), 1, 2), 1, 2);
+  return affineGrid(c.self(), llvm::ArrayRef(size).drop_front(2), c.flag("align_corners"));
 }
 
 }  // namespace
@@ -364,12 +298,16 @@ void addImageRules(OpTable& table) {
   addResize(table, "_upsample_bilinear2d_aa", smoothLinear);
   addResize(table, "_upsample_bicubic2d_aa", smoothCubic);
 
-  table.add("grid_sampler grid_sampler_2d grid_sampler_3d", sampleGrid);
-  table.add("affine_grid_generator", affineGrid);
+  table.add("grid_sampler grid_sampler_2d grid_sampler_3d", sampleGridRule);
+  table.add("affine_grid_generator", affineGridRule);
 
-  table.add("pixel_shuffle", pixelShuffle);
-  table.add("pixel_unshuffle", pixelUnshuffle);
-  table.add("channel_shuffle", [](Call& c) { return c.withUnsureLayout(channelShuffle(c)); });
+  table.add("pixel_shuffle",
+            [](Call& c) { return pixelShuffle(c.self(), c.integer("upscale_factor")); });
+  table.add("pixel_unshuffle",
+            [](Call& c) { return pixelUnshuffle(c.self(), c.integer("downscale_factor")); });
+  table.add("channel_shuffle", [](Call& c) {
+    return c.withUnsureLayout(channelShuffle(c.self(), c.integer("groups")));
+  });
 }
 
 }  // namespace lockstep::pt2

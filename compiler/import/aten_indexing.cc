@@ -1,8 +1,9 @@
 // Picking and placing elements by index tensors and by masks.
 
-#include "compiler/import/arithmetic.h"
-#include "compiler/import/axes.h"
 #include "compiler/import/op_table.h"
+#include "compiler/import/requirements.h"
+#include "ops/composites/arithmetic.h"
+#include "ops/composites/axes.h"
 #include "ops/generators.h"
 #include "ops/indexing.h"
 #include "ops/padding.h"

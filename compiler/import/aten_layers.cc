@@ -1,14 +1,17 @@
 // Normalisation, attention and recurrent layers.
 
-#include "compiler/import/arithmetic.h"
-#include "compiler/import/axes.h"
 #include "compiler/import/op_table.h"
 #include "ops/attention.h"
+#include "ops/composites/activations.h"
+#include "ops/composites/arithmetic.h"
+#include "ops/composites/axes.h"
+#include "ops/composites/norms.h"
+#include "ops/composites/products.h"
+#include "ops/composites/recurrent.h"
 #include "ops/contractions.h"
 #include "ops/generators.h"
-#include "ops/normalization.h"
 #include "ops/padding.h"
-#include "ops/program.h"
+#include "ops/precision.h"
 #include "ops/reductions.h"
 #include "ops/views.h"
 
@@ -18,17 +21,6 @@ namespace {
 using llvm::StringRef;
 
 // -------------------------------------------------------------------------------- normalisation
-
-// The weight and the bias apply to the last axes.
-Tensor affine(Call& c, Tensor x) {
-  if (c.has("weight")) x = x * c.operand("weight");
-  return c.has("bias") ? x + c.operand("bias") : x;
-}
-
-Tensor byRunningStatistics(Call& c, const Tensor& channelsLast) {
-  return (channelsLast - detach(c.operand("running_mean"))) *
-         rsqrt(detach(c.operand("running_var")) + c.real("eps"));
-}
 
 // torch.nn.functional rejects statistics of one value, here counted over the whole batch. The ops
 // under it accept them, and an example of one value shows that the model calls those.
@@ -45,21 +37,17 @@ void requireSeveralValues(Call& c, const Tensor& x, llvm::ArrayRef<int64_t> axes
   }
 }
 
-// The running mean and variance after this step. The variance of a single element counts as 0.
-Tensors movedStatistics(Call& c, const Tensor& mean, const Tensor& variance, const Size& count) {
-  const Tensor momentum = c.operand("momentum");
-  auto move = [&](StringRef name, const Tensor& seen) {
-    const Tensor old = c.operand(name);
-    return ifTraining(detach(old * (1 - momentum) + seen * momentum), old);
-  };
-  const Tensor unbiased =
-      variance * sizeLike(variance, count) / sizeLike(variance, max(count - 1, 1));
-  return {move("running_mean", mean), move("running_var", unbiased)};
+Affine affineOf(Call& c) { return {c.optionalOperand("weight"), c.optionalOperand("bias")}; }
+
+Statistics runningOf(Call& c) { return {c.operand("running_mean"), c.operand("running_var")}; }
+
+std::optional<Statistics> optionalRunningOf(Call& c) {
+  return c.has("running_mean") ? std::optional(runningOf(c)) : std::nullopt;
 }
 
-void storeStatistics(Call& c, const Tensors& moved) {
-  c.context().write(c.tensor("running_mean"), moved[0]);
-  c.context().write(c.tensor("running_var"), moved[1]);
+void storeStatistics(Call& c, const Statistics& moved) {
+  c.context().write(c.tensor("running_mean"), moved.mean);
+  c.context().write(c.tensor("running_var"), moved.variance);
 }
 
 // The result, the batch's mean and inverse deviation, and for the `functional` form the new running
@@ -69,86 +57,83 @@ Tensors batchNorm(Call& c, bool functional) {
     return {withZeroGradient(c.self(), {c.optionalTensor("weight"), c.optionalTensor("bias")})};
   }
   const Tensor x = moveAxis(c.self(), 1, -1);
-  const bool tracked = c.has("running_mean");
-  auto finish = [&](const Tensor& y) { return c.withUnsureLayout(moveAxis(affine(c, y), -1, 1)); };
+  const double epsilon = c.real("eps");
+  auto finish = [&](const Tensor& y) {
+    return c.withUnsureLayout(moveAxis(castLike(y, x), -1, 1));
+  };
   if (!c.flag("training")) {
     const Tensor none = constant(c.builder(), c.resultType(Size(0)), 0);
-    return {finish(byRunningStatistics(c, x)), none, none, c.tensor("running_mean"),
-            c.tensor("running_var")};
+    return {finish(normWith(x, runningOf(c), affineOf(c), epsilon)), none, none,
+            c.tensor("running_mean"), c.tensor("running_var")};
   }
+
   const Axes axes = axisRange(0, x.rank() - 1);
   requireSeveralValues(c, x, axes,
                        "batch norm needs more than one value for each channel in training; use a "
                        "larger batch, or drop a last batch of one row");
-  const Normalized batch = normalize(x, axes, c.real("eps"));
-  const Tensor y = tracked ? ifTraining(batch.value, byRunningStatistics(c, x)) : batch.value;
-  Tensors results = {finish(y), batch.mean, rsqrt(batch.variance + c.real("eps"))};
-  if (tracked) {
-    const Tensors moved = movedStatistics(c, batch.mean, batch.variance, extentOf(x, axes));
-    functional ? results.append(moved) : storeStatistics(c, moved);
+  const std::optional<Statistics> running = optionalRunningOf(c);
+  const auto [y, seen] = normOver(x, axes, affineOf(c), epsilon, running);
+  Tensors results = {finish(y), seen.mean, rsqrt(seen.variance + epsilon)};
+  if (running) {
+    const Statistics moved =
+        movedStatistics(*running, seen, extentOf(x, axes), c.operand("momentum"));
+    functional ? results.append({moved.mean, moved.variance}) : storeStatistics(c, moved);
   }
   return results;
 }
 
 Tensor instanceNorm(Call& c) {
   const Tensor x = moveAxis(c.self(), 1, -1);
-  if (!c.flag("use_input_stats")) return moveAxis(affine(c, byRunningStatistics(c, x)), -1, 1);
+  if (!c.flag("use_input_stats"))
+    return moveAxis(normWith(x, runningOf(c), affineOf(c), c.real("eps")), -1, 1);
+
   const Axes axes = axisRange(1, x.rank() - 1);
   requireSeveralValues(c, x, axes,
                        "instance norm needs more than one value for each channel of a row; use "
                        "larger inputs");
-  const Normalized own = normalize(x, axes, c.real("eps"));
-  Tensor y = own.value;
-  if (c.has("running_mean")) {
-    y = ifTraining(y, byRunningStatistics(c, x));
-    storeStatistics(
-        c, movedStatistics(c, mean(own.mean, 0), mean(own.variance, 0), extentOf(x, axes)));
+  const std::optional<Statistics> running = optionalRunningOf(c);
+  const auto [y, seen] = normOver(x, axes, affineOf(c), c.real("eps"), running);
+  if (running) {
+    storeStatistics(c, movedStatistics(*running, {mean(seen.mean, 0), mean(seen.variance, 0)},
+                                       extentOf(x, axes), c.operand("momentum")));
   }
-  return moveAxis(affine(c, y), -1, 1);
+  return moveAxis(y, -1, 1);
 }
 
 Axes normalizedAxes(Call& c) { return axisRange(-std::ssize(c["normalized_shape"].items), 0); }
 
-Tensors layerNorm(Call& c) {
+Tensors layerNormRule(Call& c) {
   const Tensor x = c.self();
   const Axes axes = normalizedAxes(c);
   const double epsilon = c.real("eps", 1e-5);
-  const Normalized y = normalize(x, axes, epsilon);
-  return {affine(c, y.value), keepAxes(y.mean, x, axes),
-          keepAxes(rsqrt(y.variance + epsilon), x, axes)};
+  const auto [y, seen] = normOver(x, axes, affineOf(c), epsilon);
+  return {y, keepAxes(seen.mean, x, axes), keepAxes(rsqrt(seen.variance + epsilon), x, axes)};
 }
 
-Tensors groupNorm(Call& c) {
+Tensors groupNormRule(Call& c) {
   const Tensor x = moveAxis(c.self(), 1, -1);
   const int64_t groups = c.integer(c.has("group") ? "group" : "num_groups");
-  const Tensor grouped = unflatten(x, -1, {groups, floorDiv(x.dim(-1), groups)});
-  Axes axes = axisRange(1, x.rank() - 1);
-  axes.push_back(x.rank());
-  Axes withRows = axes;
-  withRows.push_back(0);
-  requireSeveralValues(c, grouped, withRows,
+  Axes axes = allAxes(x);
+  axes.back() = x.rank();
+  requireSeveralValues(c, unflatten(x, -1, {groups, floorDiv(x.dim(-1), groups)}), axes,
                        "group norm needs more than one value for each group; use a larger batch or "
                        "fewer groups");
   const double epsilon = c.real("eps", 1e-5);
-  const Normalized y = normalize(grouped, axes, epsilon);
-  return {moveAxis(affine(c, reshape(y.value, x.shape())), -1, 1), y.mean,
-          rsqrt(y.variance + epsilon)};
+  const auto [y, seen] = groupNorm(x, groups, affineOf(c), epsilon);
+  return {moveAxis(y, -1, 1), seen.mean, rsqrt(seen.variance + epsilon)};
 }
 
-Tensor rmsNorm(Call& c) {
-  const Tensor x = c.self();
-  const Axes axes = normalizedAxes(c);
-  const double epsilon = c.real("eps", x.element().isF32() ? 0x1p-23 : 0x1p-52);
-  return affine(c, x * keepAxes(rsqrt(mean(x * x, axes) + epsilon), x, axes));
+Tensor rmsNormRule(Call& c) {
+  return rmsNorm(c.self(), normalizedAxes(c), affineOf(c),
+                 c.real("eps", c.self().element().isF32() ? 0x1p-23 : 0x1p-52));
 }
 
-// And the norms. A `dim` of -1 means one norm of everything.
-Tensors weightNorm(Call& c) {
+// A `dim` of -1 means one norm of everything.
+Tensors weightNormRule(Call& c) {
   const Tensor direction = c.tensor("v");
   Axes axes = allAxes(direction);
   if (const int64_t own = c.integer("dim", 0); own != -1) llvm::erase(axes, direction.axis(own));
-  const Tensor norms = keepAxes(vectorNorm(direction, 2, axes), direction, axes);
-  return {direction * (c.tensor("g") / norms), norms};
+  return weightNorm(direction, c.tensor("g"), axes);
 }
 
 // ------------------------------------------------------------------------------------ attention
@@ -172,65 +157,12 @@ Tensor scaledAttention(Call& c) {
   if (const std::optional<double> number = constantValue(scale); number && dropped == 0) {
     return attention(query, key, value, *number, causal, mask);
   }
-  return matmul(dropout(c.context(), attentionWeights(query, key, scale, causal, mask), dropped),
-                value);
+  return matmul(
+      dropout(attentionWeights(query, key, scale, causal, mask), dropped, c.context().generator()),
+      value);
 }
 
 // ------------------------------------------------------------------------------------ recurrent
-
-// The next state, from the two projections and the state before. The output is first in a state.
-using Cell = Tensors (*)(const Tensor& fromInput, const Tensor& fromHidden, const Tensors& state);
-
-Tensor gate(const Tensor& x, int64_t which, int64_t gates) {
-  const Size width = floorDiv(x.dim(-1), gates);
-  return slice(x, -1, width * which, width);
-}
-
-Tensors lstmCell(const Tensor& fromInput, const Tensor& fromHidden, const Tensors& state) {
-  expect(state.size() == 2, "an LSTM has two states");
-  const Tensor all = fromInput + fromHidden;
-  const Tensor memory =
-      sigmoid(gate(all, 1, 4)) * state[1] + sigmoid(gate(all, 0, 4)) * tanh(gate(all, 2, 4));
-  return {sigmoid(gate(all, 3, 4)) * tanh(memory), memory};
-}
-
-Tensors gruCell(const Tensor& fromInput, const Tensor& fromHidden, const Tensors& state) {
-  const Tensor reset = sigmoid(gate(fromInput, 0, 3) + gate(fromHidden, 0, 3));
-  const Tensor keep = sigmoid(gate(fromInput, 1, 3) + gate(fromHidden, 1, 3));
-  const Tensor candidate = tanh(gate(fromInput, 2, 3) + reset * gate(fromHidden, 2, 3));
-  return {(state[0] - candidate) * keep + candidate};
-}
-
-Tensors tanhCell(const Tensor& fromInput, const Tensor& fromHidden, const Tensors&) {
-  return {tanh(fromInput + fromHidden)};
-}
-
-Tensors reluCell(const Tensor& fromInput, const Tensor& fromHidden, const Tensors&) {
-  return {relu(fromInput + fromHidden)};
-}
-
-Tensor project(const Tensor& x, const Tensor& weight, const Tensor& bias = {}) {
-  const Tensor y = matmul(x, swapAxes(weight, 0, 1));
-  return bias ? y + bias : y;
-}
-
-// One direction of one layer over [batch, time, features], unrolled. `weights` are those for the
-// input and the hidden state, their biases if any, and an LSTM's output projection if any.
-Tensor sweep(Cell cell, const Tensor& x, llvm::ArrayRef<Tensor> weights, bool backwards,
-             Tensors& state) {
-  const bool biased = weights.size() >= 4;
-  const Tensor fromInputs = project(x, weights[0], biased ? weights[2] : Tensor());
-  const int64_t steps = x.dim(1).offset();
-  Tensors outputs(steps);
-  for (int64_t i = 0; i < steps; ++i) {
-    const int64_t time = backwards ? steps - 1 - i : i;
-    const Tensor fromHidden = project(state[0], weights[1], biased ? weights[3] : Tensor());
-    state = cell(pick(fromInputs, 1, time), fromHidden, state);
-    if (weights.size() % 2 == 1) state[0] = project(state[0], weights.back());
-    outputs[time] = state[0];
-  }
-  return stack(outputs, 1);
-}
 
 Tensors recurrent(Call& c, Cell cell) {
   constexpr int64_t kMaxSteps = 4096;
@@ -250,7 +182,7 @@ Tensors recurrent(Call& c, Cell cell) {
 
   llvm::SmallVector<Tensors> finals(initial.size());
   for (int64_t layer = 0; layer < layers; ++layer) {
-    if (layer > 0 && c.flag("train")) x = dropout(c.context(), x, c.real("dropout"));
+    if (layer > 0 && c.flag("train")) x = dropout(x, c.real("dropout"), c.context().generator());
     Tensors outputs;
     for (int64_t direction = 0; direction < directions; ++direction) {
       const int64_t index = layer * directions + direction;
@@ -271,8 +203,8 @@ void addRecurrent(OpTable& table, const std::string& name, Cell cell) {
   table.add(name + ".input", [cell](Call& c) { return recurrent(c, cell); });
   table.add(name + "_cell", [cell](Call& c) {
     const Tensors state = c.tensors("hx");
-    return cell(project(c.self(), c.tensor("w_ih"), c.optionalTensor("b_ih")),
-                project(state[0], c.tensor("w_hh"), c.optionalTensor("b_hh")), state);
+    return cell(linear(c.self(), c.tensor("w_ih"), c.optionalTensor("b_ih")),
+                linear(state[0], c.tensor("w_hh"), c.optionalTensor("b_hh")), state);
   });
 }
 
@@ -285,10 +217,10 @@ void addLayerRules(OpTable& table) {
       [](Call& c) { return batchNorm(c, false); });
   table.add("_native_batch_norm_legit_functional", [](Call& c) { return batchNorm(c, true); });
   table.add("instance_norm", instanceNorm);
-  table.add("layer_norm native_layer_norm", layerNorm);
-  table.add("group_norm native_group_norm", groupNorm);
-  table.add("rms_norm", rmsNorm);
-  table.add("_weight_norm _weight_norm_interface", weightNorm);
+  table.add("layer_norm native_layer_norm", layerNormRule);
+  table.add("group_norm native_group_norm", groupNormRule);
+  table.add("rms_norm", rmsNormRule);
+  table.add("_weight_norm _weight_norm_interface", weightNormRule);
 
   table.add("scaled_dot_product_attention", scaledAttention);
 

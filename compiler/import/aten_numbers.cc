@@ -1,9 +1,10 @@
 // Python numbers: sizes, arithmetic on them, `.item()`, and assertions.
 
-#include "compiler/import/arithmetic.h"
 #include "compiler/import/expression.h"
 #include "compiler/import/op_table.h"
+#include "compiler/import/requirements.h"
 #include "llvm/ADT/StringExtras.h"
+#include "ops/composites/arithmetic.h"
 
 namespace lockstep::pt2 {
 namespace {

@@ -4,9 +4,10 @@
 #include <cmath>
 #include <numbers>
 
-#include "compiler/import/arithmetic.h"
-#include "compiler/import/axes.h"
 #include "compiler/import/op_table.h"
+#include "compiler/import/requirements.h"
+#include "ops/composites/arithmetic.h"
+#include "ops/composites/axes.h"
 #include "ops/generators.h"
 #include "ops/reductions.h"
 #include "ops/views.h"

@@ -1,9 +1,9 @@
 // Fake quantisation: floats rounded to a grid of integer levels, with the gradient passed straight
 // through the rounding wherever the level is in range.
 
-#include "compiler/import/arithmetic.h"
-#include "compiler/import/axes.h"
 #include "compiler/import/op_table.h"
+#include "ops/composites/arithmetic.h"
+#include "ops/composites/axes.h"
 #include "ops/reductions.h"
 #include "ops/views.h"
 

@@ -2,9 +2,10 @@
 
 #include <cmath>
 
-#include "compiler/import/arithmetic.h"
-#include "compiler/import/axes.h"
 #include "compiler/import/op_table.h"
+#include "compiler/import/requirements.h"
+#include "ops/composites/arithmetic.h"
+#include "ops/composites/axes.h"
 #include "ops/generators.h"
 #include "ops/indexing.h"
 #include "ops/padding.h"

@@ -1,8 +1,8 @@
 // Views, and the ops that split, join and repeat.
 
-#include "compiler/import/arithmetic.h"
-#include "compiler/import/axes.h"
 #include "compiler/import/op_table.h"
+#include "ops/composites/arithmetic.h"
+#include "ops/composites/axes.h"
 #include "ops/generators.h"
 #include "ops/padding.h"
 #include "ops/reductions.h"

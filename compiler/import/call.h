@@ -58,6 +58,7 @@ class Call {
   // A tensor or a number, with the result's element type.
   Tensor operand(Name name, std::optional<double> otherwise = {}) const;
   Tensor operandAs(Name name, mlir::Type element) const;
+  Tensor optionalOperand(Name name) const { return has(name) ? operand(name) : Tensor(); }
   // The first argument as an operand.
   Tensor first() const { return operand(nameAt(0)); }
   // The type to which PyTorch promotes these arguments.

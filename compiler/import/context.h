@@ -75,6 +75,9 @@ class Context {
 
   // Floats in [0, 1), independent of every other call's.
   Tensor uniform(TensorType type);
+  auto generator() {
+    return [this](TensorType type) { return uniform(type); };
+  }
 
   // ---- Memory
 

@@ -3,10 +3,10 @@
 #include <cmath>
 #include <limits>
 
-#include "compiler/import/arithmetic.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
 #include "llvm/Support/SaveAndRestore.h"
+#include "ops/composites/arithmetic.h"
 #include "ops/pointwise.h"
 
 namespace lockstep::pt2 {

@@ -11,11 +11,10 @@
 #include <string>
 #include <vector>
 
+#include "ops/composites/axes.h"
 #include "ops/core/builder.h"
 
 namespace lockstep::pt2 {
-
-using Tensors = llvm::SmallVector<Tensor>;
 
 // A real that is a quotient of Sizes rounded once, so that `int(h / 2)` can be a Size again.
 struct Ratio {

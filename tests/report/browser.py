@@ -46,9 +46,7 @@ class Browser:
 
     def boxes(self, selector):
         """Where each element is drawn, in pixels."""
-        script = (
-            "return [...document.querySelectorAll(arguments[0])].map(node => node.getBoundingClientRect().toJSON())"
-        )
+        script = "return [...document.querySelectorAll(arguments[0])].map(x => x.getBoundingClientRect().toJSON())"
         return self.run(script, selector)
 
 

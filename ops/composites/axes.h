@@ -1,11 +1,13 @@
 // Rearrangements of axes that several families of ops share. Axes may be negative.
 
-#ifndef COMPILER_IMPORT_AXES_H_
-#define COMPILER_IMPORT_AXES_H_
+#ifndef OPS_COMPOSITES_AXES_H_
+#define OPS_COMPOSITES_AXES_H_
 
-#include "compiler/import/object.h"
+#include "ops/core/builder.h"
 
-namespace lockstep::pt2 {
+namespace lockstep {
+
+using Tensors = llvm::SmallVector<Tensor>;
 
 // first, first + 1, ..., end - 1
 Axes axisRange(int64_t first, int64_t end);
@@ -35,6 +37,6 @@ Tensor checkedIndex(const Tensor& index, const Size& extent);
 // The same, where a negative one counts from the end.
 Tensor wrappedIndex(const Tensor& index, const Size& extent);
 
-}  // namespace lockstep::pt2
+}  // namespace lockstep
 
-#endif  // COMPILER_IMPORT_AXES_H_
+#endif  // OPS_COMPOSITES_AXES_H_

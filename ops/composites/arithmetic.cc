@@ -1,13 +1,12 @@
-#include "compiler/import/arithmetic.h"
+#include "ops/composites/arithmetic.h"
 
 #include <cmath>
 
 #include "ops/generators.h"
-#include "ops/program.h"
 #include "ops/reductions.h"
 #include "ops/views.h"
 
-namespace lockstep::pt2 {
+namespace lockstep {
 namespace {
 
 // Beyond this, the roundings of repeated multiplication add up to more than libm's one.
@@ -49,36 +48,6 @@ Tensor withZeroGradient(const Tensor& value, llvm::ArrayRef<Tensor> operands) {
     if (x && isFloat(x.element())) path = path + cast(sum(trunc(x), allAxes(x)), value.element());
   }
   return straightThrough(value, path);
-}
-
-void requireDivisor(Context& context, const Object& divisor, mlir::Type element,
-                    const Size& dividends) {
-  constexpr llvm::StringLiteral kMessage =
-      "this divides by 0, which PyTorch rejects for integers and Python for numbers; keep the "
-      "divisor away from 0, as clamp(min=1) does";
-  const Condition unused = equal(dividends, 0);
-  if (divisor.kind == Object::Kind::Integer && !divisor.tensor && !divisor.literal()) {
-    context.require(anyOf({notEqual(divisor.integer, 0), unused}), kMessage);
-    return;
-  }
-  const Tensor values = context.toTensor(divisor, element);
-  if (divisor.literal()) {
-    if (constantValue(values) == 0) context.require(unused, kMessage);
-    return;
-  }
-  Tensor allowed = notEqual(values, 0);
-  if (context.hint(dividends).value_or(0) == 0) {
-    allowed = allowed | context.toTensor(unused, allowed.element());
-  }
-  context.check(allowed, kMessage);
-}
-
-void requireElements(Context& context, const Tensor& x, llvm::ArrayRef<int64_t> axes,
-                     llvm::StringRef op) {
-  for (const int64_t axis : axes) {
-    context.require(lessEqual(1, x.dim(axis)),
-                    op + " needs an axis that is not empty; pad the tensor or skip such a batch");
-  }
 }
 
 Tensor floorDivide(const Tensor& a, const Tensor& b) {
@@ -145,11 +114,4 @@ Tensor vectorNorm(const Tensor& x, double order, llvm::ArrayRef<int64_t> axes) {
   return flatPower(sum(flatPower(abs(x), order), axes), 1 / order);
 }
 
-Tensor dropout(Context& context, const Tensor& x, double p) {
-  if (p == 0) return x;
-  if (p == 1) return ifTraining(x * 0, x);
-  const Tensor kept = lessEqual(p, context.uniform(x.type()));
-  return ifTraining(select(kept, x * (1 / (1 - p)), 0), x);
-}
-
-}  // namespace lockstep::pt2
+}  // namespace lockstep

@@ -1,6 +1,5 @@
-#include "compiler/import/axes.h"
+#include "ops/composites/axes.h"
 
-#include "compiler/import/context.h"
 #include "ops/generators.h"
 #include "ops/padding.h"
 #include "ops/pointwise.h"
@@ -8,7 +7,7 @@
 #include "ops/view_ops.h"
 #include "ops/views.h"
 
-namespace lockstep::pt2 {
+namespace lockstep {
 
 Axes axisRange(int64_t first, int64_t end) {
   Axes axes;
@@ -97,4 +96,4 @@ Tensor wrappedIndex(const Tensor& index, const Size& extent) {
   return select(less(valid, 0), valid + sizeLike(valid, extent), valid);
 }
 
-}  // namespace lockstep::pt2
+}  // namespace lockstep

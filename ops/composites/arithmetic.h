@@ -5,15 +5,14 @@
 // is NaN. So a function that is singular on that side is given a harmless argument there, or states
 // its own slope.
 
-#ifndef COMPILER_IMPORT_ARITHMETIC_H_
-#define COMPILER_IMPORT_ARITHMETIC_H_
+#ifndef OPS_COMPOSITES_ARITHMETIC_H_
+#define OPS_COMPOSITES_ARITHMETIC_H_
 
 #include <limits>
 
-#include "compiler/import/context.h"
 #include "ops/pointwise.h"
 
-namespace lockstep::pt2 {
+namespace lockstep {
 
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -26,14 +25,6 @@ Tensor withSlopes(const Tensor& value, llvm::ArrayRef<Slope> slopes);
 // `value`, which also gives these tensors a gradient of zeros. To an optimiser that differs from
 // no gradient: weight decay and momentum still move the parameter.
 Tensor withZeroGradient(const Tensor& value, llvm::ArrayRef<Tensor> operands);
-
-// The step fails if an element of `divisor`, a tensor or a number, is 0 as an `element`, unless
-// there are no `dividends`.
-void requireDivisor(Context& context, const Object& divisor, mlir::Type element,
-                    const Size& dividends);
-// For an op that has no result for no elements, as a maximum has none.
-void requireElements(Context& context, const Tensor& x, llvm::ArrayRef<int64_t> axes,
-                     llvm::StringRef op);
 
 // Python's // and %.
 Tensor floorDivide(const Tensor& a, const Tensor& b);
@@ -56,9 +47,6 @@ Tensor xLogY(const Tensor& x, const Tensor& y);
 Tensor logSigmoid(const Tensor& x);
 Tensor vectorNorm(const Tensor& x, double order, llvm::ArrayRef<int64_t> axes);
 
-// In training, zeroes each element with probability `p` and scales the others up.
-Tensor dropout(Context& context, const Tensor& x, double p);
+}  // namespace lockstep
 
-}  // namespace lockstep::pt2
-
-#endif  // COMPILER_IMPORT_ARITHMETIC_H_
+#endif  // OPS_COMPOSITES_ARITHMETIC_H_
