@@ -50,6 +50,7 @@ pytest(
 
 SAVING = [
     "test_combinations.py",
+    "test_loops.py",
     "test_non_finite.py",
     "test_precision.py",
     "test_recipes.py",

@@ -44,6 +44,25 @@ def test_stored_plan_trains_as_pytorch_does(tmp_path, recompile):
     assert_trained_alike(Results(out), train(model, [batch] * 3, **RECIPE), model.state_dict())
 
 
+@pytest.mark.parametrize("name", ["version_1_loops", "version_1_bf16"])
+def test_stored_plan_from_a_dump_recompiles(tmp_path, name):
+    """Their graphs are from the middle of that release's passes, and have its former ops.
+
+    The first is from `insert-collectives`, with exact micro-batches. The second is from `simplify`, with inexact ones,
+    and its products are yet to be made half precision. Both recompute, and shard their weights.
+    """
+    stored = STORED.with_stem(name)
+    lockstep("compile", stored, "-o", tmp_path / "new.plan", "--dump-ir", tmp_path / "dump")
+    save_file(stored_batch(), data := tmp_path / "data.safetensors")
+    for plan in stored, tmp_path / "new.plan":
+        options = "--batch-size", 7, "--steps", 3, "--out", tmp_path / plan.stem, *flags(layout((1, 2)))
+        lockstep("run", plan, "--data", data, *options)
+    before = Results(tmp_path / name)
+    assert_trained_alike(Results(tmp_path / "new"), (before.losses, before.weights), stored_model().state_dict())
+    (last,) = (tmp_path / "dump").glob("*-plan-buffers.mlir")
+    assert "ls.loop" in last.read_text() and ("bf16[" in last.read_text()) == ("bf16" in name)
+
+
 def stored_batch():
     return {"x": (torch.arange(63) * 7 % 13 / 4 - 1.5).view(7, 1, 3, 3), "y": torch.arange(7) % 3}
 

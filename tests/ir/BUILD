@@ -1,4 +1,5 @@
 load("@environments//:paths.bzl", "CPP_ENV")
+load("//tests:pytest.bzl", "pytest")
 
 [
     sh_test(
@@ -17,3 +18,5 @@ load("@environments//:paths.bzl", "CPP_ENV")
     )
     for file in glob(["**/*.mlir"])
 ]
+
+pytest(name = "layering_test", size = "small", srcs = ["test_layering.py"], data = glob(["**/*.mlir"]) + ["//ops:definitions", "//passes:sources"])

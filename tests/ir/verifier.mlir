@@ -341,3 +341,13 @@ ls.program do {
     ls.yield %r : f32[4, 4]
   }
 }
+
+// -----
+
+ls.program do {
+  %x = ls.input {name = "x"} : f32[4]
+  // expected-error @+1 {{a yielded value and a result of each operand's type}}
+  %y = ls.loop %x {count = "c", offset = "o", rows = <3>, step = 1} : f32[4] do (%a: f32[4]) {
+    ls.yield
+  }
+}

@@ -1,4 +1,4 @@
-// RUN: lockstep-opt --hoist-slices -split-input-file %s | FileCheck %s
+// RUN: lockstep-opt --apply-patterns -split-input-file %s | FileCheck %s
 
 // CHECK-LABEL: ls.program
 // CHECK-NEXT: %[[X:.*]] = ls.input

@@ -1,4 +1,4 @@
-// RUN: lockstep-opt --find-attention -split-input-file %s | FileCheck %s
+// RUN: lockstep-opt --apply-patterns -split-input-file %s | FileCheck %s
 
 // The factors become the scale.
 // CHECK-LABEL: ls.program

@@ -1,4 +1,4 @@
-// RUN: lockstep-opt --resolve-broadcasts --tune-library-calls -split-input-file %s | FileCheck %s
+// RUN: lockstep-opt --resolve-broadcasts --tune-ops -split-input-file %s | FileCheck %s
 
 // The bias and the ReLU become the product's epilogue.
 // CHECK-LABEL: ls.program

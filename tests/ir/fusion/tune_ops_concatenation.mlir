@@ -1,4 +1,4 @@
-// RUN: lockstep-opt --nest-pieces --fuse %s | FileCheck %s
+// RUN: lockstep-opt --tune-ops --fuse %s | FileCheck %s
 
 // Twelve pieces are joined six at a time, and those two joins are stored.
 // CHECK-COUNT-2: ls.fusion {{.*}} -> f32[n, 6] do

@@ -1,13 +1,12 @@
 // RUN: lockstep-opt --differentiate --add-optimizer --propagate-placements --micro-batch --insert-collectives %s | FileCheck %s
 
 // Both passes are repeated on two rows at a time, and their totals are reduced once.
-// CHECK: ls.repeat {{.*}}step = 2
+// CHECK: ls.loop {{.*}}step = 2
 // CHECK-NOT: ls.all_reduce
 // CHECK: ls.matmul
 // CHECK: ls.matmul
-// CHECK: ls.carry
 // CHECK-NOT: ls.all_reduce
-// CHECK: ls.end_repeat
+// CHECK: ls.yield
 // CHECK: ls.all_reduce
 // CHECK-NOT: ls.matmul
 ls.program {recipe = "micro-batch = 2"} do {

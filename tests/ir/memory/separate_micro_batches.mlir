@@ -1,11 +1,10 @@
 // RUN: lockstep-opt --differentiate --separate-micro-batches %s | FileCheck %s
 
 // The gradient is what the rounds have carried.
-// CHECK: ls.repeat {{.*}}step = 2
+// CHECK: ls.loop {{.*}}step = 2
 // CHECK: ls.sin
 // CHECK: ls.cos
-// CHECK: ls.carry
-// CHECK: ls.end_repeat
+// CHECK: ls.yield
 // CHECK: ls.gradient
 ls.program {recipe = "micro-batch = 2\ninexact-micro-batch = true"} do {
   %x = ls.input {batch_axis = 0, name = "x"} : f32[n, 4]
