@@ -83,7 +83,7 @@ class BufferPlanner {
         }
       }
       for (Value operand : op->getOperands().drop_front(update ? 1 : 0)) {
-        const Value buffer = baseOf(operand);
+        Value buffer = baseOf(operand);
         Operation* user = buffer.getParentBlock()->findAncestorOpInBlock(*op);
         lastUse_[buffer] = user;
         if (user != op) heldBy_[user].insert(buffer);

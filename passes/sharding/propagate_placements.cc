@@ -32,7 +32,7 @@ bool savesReductions(Operation* op) {
 
 class Propagator {
  public:
-  explicit Propagator(Pass& pass) : pass_(pass), b_(pass.b), ragged_(pass) {}
+  explicit Propagator(Pass& pass) : b_(pass.b), ragged_(pass) {}
 
   void run(mlir::Block& block) {
     for (Operation* op : llvm::to_vector(llvm::make_pointer_range(block))) {
@@ -222,7 +222,6 @@ class Propagator {
     return resharded_.at(key);
   }
 
-  Pass& pass_;
   Builder& b_;
   Raggedness ragged_;
   Size batch_;

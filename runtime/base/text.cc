@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "utf8cpp/utf8.h"
+#include "utf8.h"
 
 namespace lockstep::runtime {
 

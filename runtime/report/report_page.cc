@@ -2,6 +2,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "runtime/base/json.h"
 #include "runtime/base/text.h"
 #include "runtime/report/report.h"
 
@@ -15,7 +16,6 @@ constexpr std::string_view kStyle =
 #include "runtime/report/style.inc"
     ;
 constexpr std::string_view kScript =
-#include "runtime/base/json.h"
 #include "runtime/report/script.inc"
     ;
 
