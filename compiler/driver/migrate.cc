@@ -13,6 +13,7 @@
 #include "mlir/Parser/Parser.h"
 #include "ops/attention_ops.h"
 #include "ops/control_flow.h"
+#include "ops/core/addressing.h"
 #include "ops/core/syntax.h"
 #include "ops/generators.h"
 #include "ops/pointwise.h"

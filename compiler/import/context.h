@@ -16,19 +16,10 @@
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/StringMap.h"
+#include "ops/composites/unsupported.h"
 #include "ops/size/facts.h"
 
 namespace lockstep::pt2 {
-
-// Valid PyTorch that Lockstep cannot do. The message continues the op's name: "with ...".
-class Unsupported : public ProgramError {
- public:
-  using ProgramError::ProgramError;
-};
-
-inline void supportOnly(bool supported, const llvm::Twine& otherwise) {
-  if (!supported) throw Unsupported(otherwise);
-}
 
 class Context {
  public:

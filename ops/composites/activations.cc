@@ -4,6 +4,7 @@
 #include <numbers>
 #include "ops/composites/arithmetic.h"
 #include "ops/program.h"
+#include "ops/views.h"
 
 namespace lockstep {
 namespace {

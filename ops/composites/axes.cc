@@ -1,5 +1,6 @@
 #include "ops/composites/axes.h"
 
+#include "ops/composites/unsupported.h"
 #include "ops/generators.h"
 #include "ops/padding.h"
 #include "ops/pointwise.h"

@@ -1,4 +1,4 @@
-"""Loops may nest and hold collectives. No PyTorch op is imported as such a loop, so these programs are written in IR."""
+"""Loops may nest and hold collectives. The importer makes no such loop, so these programs are written in IR."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ ls.program {recipe = "eval = true", stage = "simplify"} do {
   %x = ls.input {batch_axis = 0, name = "x"} : f32[n, 3]
   %limit = ls.input {name = "limit"} : f32[k]
   %start = ls.constant {value = 1.0 : f32} : f32[3]
-  %last = ls.loop %start {count = "i.rows", offset = "i.first", rows = <ROUNDS>, step = 1} : f32[3] do (%outer: f32[3]) {
+  %last = ls.loop %start {count = "i.rows", offset = "i.first", rows = <ROWS>, step = 1} : f32[3] do (%outer: f32[3]) {
     %inner = ls.loop %outer {count = "j.rows", offset = "j.first", rows = <3>, step = 2} : f32[3] do (%v: f32[3]) {
       %wide = ls.broadcast %v {axes = [1]} : f32[3] -> f32[n, 3]
       %terms = ls.mul %x, %wide : f32[n, 3]
@@ -42,7 +42,7 @@ def expected(x, rounds):
 
 @pytest.mark.parametrize("split", [(1,), (1, 2), (0, 1, 3)])
 def test_nested_loops_with_a_collective(tmp_path, split):
-    (tmp_path / "loops.mlir").write_text(NESTED.replace("ROUNDS", "k"))
+    (tmp_path / "loops.mlir").write_text(NESTED.replace("ROWS", "k"))
     lockstep("compile", tmp_path / "loops.mlir", "-o", plan := tmp_path / "loops.plan")
     x = torch.randn(7, 3, generator=torch.Generator().manual_seed(0)) / 4
     for rounds in 0, 1, 4:
@@ -53,5 +53,5 @@ def test_nested_loops_with_a_collective(tmp_path, split):
 
 
 def test_a_collective_in_a_loop_over_a_ranks_own_rows_is_refused(tmp_path):
-    (tmp_path / "loops.mlir").write_text(NESTED.replace("ROUNDS", "n.local"))
+    (tmp_path / "loops.mlir").write_text(NESTED.replace("ROWS", "n.local"))
     assert "may differ among the ranks" in refusal("compile", tmp_path / "loops.mlir", "-o", tmp_path / "loops.plan")
