@@ -192,7 +192,7 @@ TEST(Progress, PrintsAboutOneLineASecondOrUpdatesOneLine) {
   const auto show = [](bool terminal) {
     std::ostringstream out;
     {
-      cli::Progress progress(out, terminal, 7);
+      runtime::Progress progress(out, terminal, 7);
       for (int step = 0; step < 7; ++step) progress.Update(100, 0.25, 1.5);
     }
     return out.str();

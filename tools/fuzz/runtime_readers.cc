@@ -33,18 +33,18 @@ void ReadProgram(std::string_view text) {
   if (!plan::VerifyProgramBuffer(verifier)) return;
   const plan::Program& program = *plan::GetProgram(aligned.data());
   if (!runtime::VerifyProgram(program, int64_t{1} << 20).ok()) return;
-  const auto forecast = ForecastMemory(program, {});
+  const auto forecast = runtime::ForecastMemory(program, {});
   if (!forecast.ok()) return;
-  Inspect(program, *forecast, std::nullopt);
-  ReportJson({program, *forecast, std::nullopt, {}, {}});
+  runtime::Inspect(program, *forecast, std::nullopt);
+  runtime::ReportJson({program, *forecast, std::nullopt, {}, {}});
 }
 
 // Of the plan that tools/fuzz/seeds.py wrote.
 void ReadProfile(std::string_view text) {
   static const runtime::Plan plan = runtime::Plan::Load("model.plan").value();
-  static const Forecast forecast = ForecastMemory(plan.program(), {}).value();
-  if (const auto rows = ReadTrace(plan.program(), Written("trace.json", text)); rows.ok())
-    ReportJson({plan.program(), forecast, std::nullopt, {}, *rows});
+  static const runtime::Forecast forecast = runtime::ForecastMemory(plan.program(), {}).value();
+  if (const auto rows = runtime::ReadTrace(plan.program(), Written("trace.json", text)); rows.ok())
+    runtime::ReportJson({plan.program(), forecast, std::nullopt, {}, *rows});
 }
 
 void Read(char reader, std::string_view text) {
@@ -67,7 +67,8 @@ void Read(char reader, std::string_view text) {
     runtime::ManifestFromJson(text);
   } else if (reader == 'o') {
     runtime::ParseBytes(text);
-    runtime::Layout::Parse(text.substr(0, text.find(' ')), text.substr(text.find(' ') + 1))
+    runtime::DeviceAssignment::Parse(text.substr(0, text.find(' ')),
+                                     text.substr(text.find(' ') + 1))
         .IgnoreError();
   }
 }

@@ -156,19 +156,18 @@ ls.program do {
 
 // -----
 
-// What holds only half-precision numbers is stored as such.
+// A half-precision tensor is stored before it is widened.
 // CHECK-LABEL: ls.program
-// CHECK: ls.select
-// CHECK-NEXT: ls.cast {{.*}} -> bf16[n, n]
+// CHECK: ls.select {{.*}} -> bf16[n, n]
 // CHECK-NEXT: ls.yield
 ls.program do {
   %in = ls.input {name = "x"} : f32[n, n]
   %half = ls.cast %in : f32[n, n] -> bf16[n, n]
   %x = ls.matmul %half, %half : bf16[n, n]
   %keep = ls.input {name = "keep"} : i1[n, n]
-  %wide = ls.cast %x : bf16[n, n] -> f32[n, n]
-  %zero = ls.constant {value = 0.0 : f32} : f32[n, n]
-  %kept = ls.select %keep, %wide, %zero : i1[n, n], f32[n, n], f32[n, n] -> f32[n, n]
+  %zero = ls.constant {value = 0.0 : bf16} : bf16[n, n]
+  %narrow = ls.select %keep, %x, %zero : i1[n, n], bf16[n, n], bf16[n, n] -> bf16[n, n]
+  %kept = ls.cast %narrow : bf16[n, n] -> f32[n, n]
   %t = ls.transpose %kept {order = [1, 0]} : f32[n, n]
   %s = ls.sin %t : f32[n, n]
   %y = ls.mul %kept, %s : f32[n, n]

@@ -19,15 +19,18 @@ ls.program {recipe = "target = 'cuda'"} do {
 
 // Tensor cores get rows of whole 16 bytes. A matrix and its transpose share their padding.
 // CHECK-LABEL: ls.program
-// CHECK: ls.pad {{.*}} f32[301, 16] -> f32[304, 16]
-// CHECK: ls.matmul {{.*}} -> f32[n, 304]
-// CHECK-NOT: -> f32[304, 16]
-// CHECK: ls.matmul {{.*}} : f32[n, 304], f32[304, 16] -> f32[n, 16]
-ls.program {recipe = "target = 'cuda'\nprecision = 'bf16'"} do {
-  %x = ls.input {name = "x"} : f32[n, 16]
-  %w = ls.input {name = "w"} : f32[301, 16]
-  %t = ls.transpose %w {order = [1, 0]} : f32[301, 16] -> f32[16, 301]
-  %y = ls.matmul %x, %t : f32[n, 16], f32[16, 301] -> f32[n, 301]
-  %z = ls.matmul %y, %w : f32[n, 301], f32[301, 16] -> f32[n, 16]
+// CHECK: ls.pad {{.*}} bf16[301, 16] -> bf16[304, 16]
+// CHECK: ls.matmul {{.*}} -> bf16[n, 304]
+// CHECK-NOT: -> bf16[304, 16]
+// CHECK: ls.matmul {{.*}} : bf16[n, 304], bf16[304, 16] -> bf16[n, 16]
+ls.program {recipe = "target = 'cuda'"} do {
+  %rows = ls.input {name = "x"} : f32[n, 16]
+  %weight = ls.input {name = "w"} : f32[301, 16]
+  %x = ls.cast %rows : f32[n, 16] -> bf16[n, 16]
+  %w = ls.cast %weight : f32[301, 16] -> bf16[301, 16]
+  %t = ls.transpose %w {order = [1, 0]} : bf16[301, 16] -> bf16[16, 301]
+  %y = ls.matmul %x, %t : bf16[n, 16], bf16[16, 301] -> bf16[n, 301]
+  %product = ls.matmul %y, %w : bf16[n, 301], bf16[301, 16] -> bf16[n, 16]
+  %z = ls.cast %product : bf16[n, 16] -> f32[n, 16]
   ls.output %z {name = "z"} : f32[n, 16]
 }

@@ -55,3 +55,21 @@ ls.program {recipe = "precision = 'f16'\neval = true"} do {
   ls.output %marked {name = "marked"} : f32[n, 4]
   ls.output %fixed {name = "fixed"} : f32[n, 4]
 }
+
+// -----
+
+// An op that never rounds keeps half precision, unless a constant of its would be rounded.
+// CHECK-LABEL: ls.program
+// CHECK: ls.select {{.*}} -> bf16[n, 4]
+// CHECK: ls.select {{.*}} -> f32[n, 4]
+ls.program {recipe = "precision = 'bf16'\neval = true"} do {
+  %x = ls.input {batch_axis = 0, name = "x"} : f32[n, 4]
+  %keep = ls.input {batch_axis = 0, name = "keep"} : i1[n, 4]
+  %w = ls.state {init = 0.5 : f32, kind = "parameter", names = ["w"]} : f32[4, 4]
+  %y = ls.matmul %x, %w : f32[n, 4], f32[4, 4] -> f32[n, 4]
+  %zero = ls.constant {value = 0.0 : f32} : f32[n, 4]
+  %tenth = ls.constant {value = 0.1 : f32} : f32[n, 4]
+  %exact = ls.select %keep, %y, %zero : i1[n, 4], f32[n, 4], f32[n, 4] -> f32[n, 4]
+  %inexact = ls.select %keep, %exact, %tenth : i1[n, 4], f32[n, 4], f32[n, 4] -> f32[n, 4]
+  ls.output %inexact {name = "y"} : f32[n, 4]
+}
