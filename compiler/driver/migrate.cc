@@ -149,11 +149,17 @@ void dropFreesOfYielded(LoopOp loop) {
   }
 }
 
+// The graph may have its placements already, and they must stay.
+void setElement(Value value, TensorType like, mlir::Type element) {
+  value.setType(
+      TensorType::get(like.getContext(), element, Shape(like.getShape()), like.getPlacement()));
+}
+
 // As version 1 did it: in both directions, with casts around each call.
 void castLibraryCalls(Builder& b, ProgramOp program, mlir::Type half) {
   const auto castTo = [&](Value value, mlir::Type element) {
     Value result = cast(b(value), element).value();
-    result.setType(typeOf(value).with(element));  // with its placement
+    setElement(result, typeOf(value), element);
     return result;
   };
   Dependence learned(isParameter);
@@ -173,7 +179,7 @@ void castLibraryCalls(Builder& b, ProgramOp program, mlir::Type half) {
     b.moveAfter(op);
     for (Value result : op->getResults()) {
       if (!rounds(result)) continue;
-      result.setType(typeOf(result).with(half));
+      setElement(result, typeOf(result), half);
       const Value wide = castTo(result, b.getF32Type());
       result.replaceAllUsesExcept(wide, wide.getDefiningOp());
     }

@@ -51,7 +51,7 @@ TEST_F(ReverseModeTest, LeavesTheForwardBlockAlone) {
   const Pullback pullback = pullbackOf(b_, block_, y.value(), x.value());
   EXPECT_EQ(block_.getOperations().size(), 1);
   EXPECT_EQ(pullback.block->getNumArguments(), 1);
-  EXPECT_EQ(pullback.gradients[0].getParentBlock(), pullback.block.get());
+  EXPECT_EQ(mlir::Value(pullback.gradients[0]).getParentBlock(), pullback.block.get());
 }
 
 TEST_F(ReverseModeTest, DifferentiatesItsOwnResult) {

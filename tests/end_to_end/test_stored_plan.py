@@ -44,23 +44,30 @@ def test_stored_plan_trains_as_pytorch_does(tmp_path, recompile):
     assert_trained_alike(Results(out), train(model, [batch] * 3, **RECIPE), model.state_dict())
 
 
-@pytest.mark.parametrize("name", ["version_1_loops", "version_1_bf16"])
-def test_stored_plan_from_a_dump_recompiles(tmp_path, name):
-    """Their graphs are from the middle of that release's passes, and have its former ops.
-
-    The first is from `insert-collectives`, with exact micro-batches. The second is from `simplify`, with inexact ones,
-    and its products are yet to be made half precision. Both recompute, and shard their weights.
-    """
+def stored_and_recompiled(folder, name):
+    """The results of a plan that was compiled from a dump, as it is and compiled again, and the new IR."""
     stored = STORED.with_stem(name)
-    lockstep("compile", stored, "-o", tmp_path / "new.plan", "--dump-ir", tmp_path / "dump")
-    save_file(stored_batch(), data := tmp_path / "data.safetensors")
-    for plan in stored, tmp_path / "new.plan":
-        options = "--batch-size", 7, "--steps", 3, "--out", tmp_path / plan.stem, *flags(layout((1, 2)))
+    lockstep("compile", stored, "-o", folder / "new.plan", "--dump-ir", folder / "dump")
+    save_file(stored_batch(), data := folder / "data.safetensors")
+    for plan in stored, folder / "new.plan":
+        options = "--batch-size", 7, "--steps", 3, "--out", folder / plan.stem, *flags(layout((1, 2)))
         lockstep("run", plan, "--data", data, *options)
-    before = Results(tmp_path / name)
-    assert_trained_alike(Results(tmp_path / "new"), (before.losses, before.weights), stored_model().state_dict())
-    (last,) = (tmp_path / "dump").glob("*-plan-buffers.mlir")
-    assert "ls.loop" in last.read_text() and ("bf16[" in last.read_text()) == ("bf16" in name)
+    (last,) = (folder / "dump").glob("*-plan-buffers.mlir")
+    return Results(folder / name), Results(folder / "new"), last.read_text()
+
+
+def test_stored_graph_with_former_ops_recompiles(tmp_path):
+    """It is from after `simplify`, with inexact micro-batches, recomputation and sharded weights."""
+    before, after, ir = stored_and_recompiled(tmp_path, "version_1_loops")
+    assert_trained_alike(after, (before.losses, before.weights), stored_model().state_dict())
+    assert "ls.loop" in ir
+
+
+def test_stored_graph_that_awaits_half_precision_gets_it(tmp_path):
+    """It is from after `insert-collectives`, so it has placements. A bias is now added after the rounding."""
+    before, after, ir = stored_and_recompiled(tmp_path, "version_1_bf16")
+    assert after.losses == pytest.approx(before.losses, rel=torch.finfo(torch.bfloat16).eps / 4)
+    assert "bf16[" in ir
 
 
 def stored_batch():
