@@ -1,6 +1,7 @@
-// On a GPU, a launch costs more than a small parameter's update. So independent launches of one
-// elementwise kernel, after the last reduction over the ranks, become one launch of a kernel with a
-// `batch`. Its operands are each member's in turn, and so are its results and its sizes.
+// On a GPU, a launch costs more than a small parameter's update or its gradient's norm. So after
+// the last library call, independent launches of one elementwise or reducing kernel become one
+// launch of a kernel with a `batch`, unless something that may fail lies between them. Its operands
+// are each member's in turn, and so are its results and its sizes.
 
 #include "ops/collectives.h"
 #include "ops/core/addressing.h"
@@ -18,10 +19,14 @@ using mlir::Value;
 // How many members fit in a kernel's parameter, beside the faults' address and their count. 0 if
 // the kernel does not lend itself.
 int64_t capacityOf(kernel::FuncOp kernel) {
-  const bool plain =
-      kernel.getIndices().size() == 1 && llvm::none_of(*kernel.getBody(), [](Operation& op) {
-        return op.getNumRegions() > 0 || llvm::isa<kernel::CheckOp>(op);
-      });
+  bool reduces = false;
+  bool plain = true;
+  kernel.getBody()->walk([&](Operation* op) {
+    reduces |= llvm::isa<kernel::ReduceOp>(op);
+    plain &= llvm::isa<kernel::ReduceOp>(op) ||
+             (op->getNumRegions() == 0 && !llvm::isa<kernel::CheckOp>(op));
+  });
+  plain &= reduces || kernel.getIndices().size() == 1;
   return plain ? (kernel::kMostWords - 2) /
                      (1 + kernel.getParameters().size() + kernel.getBuffers().size())
                : 0;
@@ -79,11 +84,10 @@ void batchLaunches(Pass& pass) {
   llvm::StringMap<size_t> open;
   for (Operation& op : pass.body()) {
     auto launch = llvm::dyn_cast<LaunchOp>(op);
+    if (llvm::isa<LibraryCall>(op)) batches.clear();
     // Updated shards are gathered between the updates, which that must not keep apart.
-    if (llvm::isa<LibraryCall, RequireOp>(op) || (mayFail(&op) && !llvm::isa<AllGatherOp>(op))) {
-      batches.clear();
+    if (llvm::isa<LibraryCall, RequireOp>(op) || (mayFail(&op) && !llvm::isa<AllGatherOp>(op)))
       open.clear();
-    }
     if (!launch || !kernels.contains(launch.getKernel()) || launch.getChecks() ||
         readsConstant(launch))
       continue;

@@ -138,6 +138,10 @@ class Fuser {
           partners.insert(other);
       }
     }
+    // Where launches are dear, checks of single numbers share them, whatever they read.
+    if (sharesChecks_ && llvm::isa<Checking>(op) && member.domain == 1) {
+      if (Operation* other = std::exchange(lastCheck_, op)) partners.insert(other);
+    }
     for (Operation* partner : partners) tryMerge(groupOf_.at(partner), groupOf_.at(op));
   }
 
@@ -298,6 +302,8 @@ class Fuser {
   }
 
   Pass& pass_;
+  const bool sharesChecks_ = pass_.recipe.describeTarget().batchesLaunches;
+  Operation* lastCheck_ = nullptr;
   const llvm::DenseSet<Value> stored_;
   std::deque<Group> groups_;
   llvm::DenseMap<Operation*, Group*> groupOf_;

@@ -24,9 +24,10 @@ namespace {
 constexpr llvm::StringLiteral kNotApplied =
     ", so the step was not applied; to train on regardless, compile with --allow-non-finite";
 
-// An update that joined the kernel of its check would precede the commit, and need a copy.
-void refuseStepUnless(const Tensor& holds, const llvm::Twine& problem) {
-  failUnless(holds, (problem + kNotApplied).str(), /*barrier=*/true);
+// An update that joined the kernel of its check would precede the commit, and need a copy. So
+// the `last` of a run of checks ends its kernel.
+void refuseStepUnless(const Tensor& holds, const llvm::Twine& problem, bool last = true) {
+  failUnless(holds, (problem + kNotApplied).str(), /*barrier=*/last);
 }
 
 class Optimizer {
@@ -212,14 +213,21 @@ void checkBuffers(Pass& pass) {
 }
 
 // `squares` has each gradient's sum of squares if the recipe needs those anyway, and else nothing.
-void checkGradients(llvm::ArrayRef<GradientOp> ops, llvm::ArrayRef<Tensor> gradients,
+void checkGradients(Pass& pass, llvm::ArrayRef<GradientOp> ops, llvm::ArrayRef<Tensor> gradients,
                     llvm::ArrayRef<Tensor> squares) {
   // All the reductions come first, so that under ZeRO they can share a collective.
   const auto spoilt = llvm::map_to_vector(squares.empty() ? gradients : squares,
                                           [](const Tensor& x) { return any(~isFinite(x)); });
+  // Equal reductions can share a launch only if they hold no check. The checks then share another.
+  const bool apart = pass.recipe.describeTarget().batchesLaunches;
+  if (apart) {
+    for (const Tensor& fails : spoilt)
+      pass.b.make<KeepOp>(fails.value(), {{"barrier", pass.b.flag(true)}}, {});
+  }
   for (auto [op, fails] : llvm::zip(ops, spoilt)) {
     const llvm::StringRef name = op->getOperand(0).getDefiningOp<StateOp>().firstName();
-    refuseStepUnless(~fails, "the gradient of '" + name + "' is NaN or infinite");
+    refuseStepUnless(~fails, "the gradient of '" + name + "' is NaN or infinite",
+                     /*last=*/!apart || op == ops.back());
   }
 }
 
@@ -260,7 +268,7 @@ void addOptimizer(Pass& pass) {
   llvm::SmallVector<Tensor> squares;
   if (recipe.clipNorm || recipe.scalesLoss())
     squares = llvm::map_to_vector(gradients, sumOfSquares);
-  if (!recipe.scalesLoss() && !recipe.allowNonFinite) checkGradients(ops, gradients, squares);
+  if (!recipe.scalesLoss() && !recipe.allowNonFinite) checkGradients(pass, ops, gradients, squares);
   Tensor total;
   for (const Tensor& own : squares) total = total ? total + own : own;
   const Tensor clip = recipe.clipNorm ? optimizer.clipFactor(sqrt(total)) : Tensor();

@@ -20,7 +20,12 @@ void guardUpdates(Pass& pass) {
   }
   if (failures.empty()) return;
   Tensor failed = failures.front();
-  for (const Tensor& more : llvm::drop_begin(failures)) failed = failed | more;
+  for (size_t i = 1; i < failures.size(); ++i) {
+    // Each flag is an argument of the kernel that reads it, and takes a register there.
+    constexpr size_t kMostFlagsAKernel = 24;
+    if (i % kMostFlagsAKernel == 0) b.make<KeepOp>(failed.value(), {{"barrier", b.flag(true)}}, {});
+    failed = failed | failures[i];
+  }
   const mlir::Value passed = (~failed).value();
   mlir::Operation* known = passed.getDefiningOp();
   for (UpdateOp op : llvm::to_vector(pass.body().getOps<UpdateOp>())) {

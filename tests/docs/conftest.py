@@ -10,6 +10,9 @@ from tests.docs.pages import ROOT
 from tests.harness import LOCKSTEP, LOCKSTEP_OPT
 from tests.mpi.jobs import ONE_MACHINE
 
+# The docs give --bind-to themselves, and Open MPI refuses it twice.
+MPIRUN = [word for word in ONE_MACHINE if word not in ("--bind-to", "none")]
+
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
@@ -19,7 +22,7 @@ def own_cache(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def shell(tmp_path):
     """Runs a script in `tmp_path`, where the programs have the names that the docs use."""
-    programs = {"lockstep": [LOCKSTEP], "python": [sys.executable], "mpirun": ONE_MACHINE}
+    programs = {"lockstep": [LOCKSTEP], "python": [sys.executable], "mpirun": MPIRUN}
     folder = tmp_path / "bazel-bin/tools"
     folder.mkdir(parents=True)
     for name, words in {**programs, "lockstep-opt": [LOCKSTEP_OPT]}.items():

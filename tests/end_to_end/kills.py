@@ -29,7 +29,7 @@ class Victim:
         model = Classifier(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Dropout(0.3), nn.Linear(64, 3))
         self.exported = Exported(folder, model, labelled(4, 8, classes=3))
         self.data = self.exported.new_path("safetensors")
-        save_file(labelled(50, 8, classes=3), self.data)
+        save_file(labelled(51, 8, classes=3), self.data)
         self.plan = self.exported.compile(**RECIPE)
         self.options = {"batch_size": 7, "shuffle": True, "seed": 5, **layout((1, 2))}
 

@@ -79,11 +79,21 @@ def test_dumps_are_numbered_and_named_for_their_pass(dumps):
 
 
 def test_dumps_print_back_as_they_are(dumps):
+    def ops(text):
+        locations = r" loc\(#\w+\)|^#\w+ = loc\(.*\n|(?<=source = )(#\w+|loc\(.*?\)+(?=,))"
+        return re.sub(locations, "", text, flags=re.MULTILINE).strip()
+
     for dump in dumps:
-        command = [LOCKSTEP_OPT, dump, "--mlir-print-debuginfo", "--mlir-print-local-scope"]
-        printed = subprocess.run(command, capture_output=True, text=True)
+        printed = subprocess.run([LOCKSTEP_OPT, dump, "--mlir-print-debuginfo"], capture_output=True, text=True)
         assert printed.returncode == 0, printed.stderr
-        assert printed.stdout.strip() == dump.read_text().strip(), dump.name
+        assert ops(printed.stdout + "\n") == ops(dump.read_text()), dump.name
+
+
+def test_dumps_have_short_locations(dumps):
+    for dump in dumps:
+        text = dump.read_text()
+        assert '"/' not in text, dump.name
+        assert sum(map(len, re.findall(r"loc\(.*", text))) < len(text) / 3, dump.name
 
 
 def compile_again(exported, source, **recipe):

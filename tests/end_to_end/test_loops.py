@@ -4,17 +4,17 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.harness import Results, flags, layout, lockstep, refusal
+from tests.harness import LOCKSTEP, Results, flags, layout, lockstep, refusal
 
 # Each inner round needs a sum over the whole batch, of a term that depends on the round before.
 NESTED = """
-ls.program {recipe = "eval = true", stage = "simplify"} do {
+ls.program {recipe = "eval = true\\ntarget = 'TARGET'", stage = "simplify"} do {
   %x = ls.input {batch_axis = 0, name = "x"} : f32[n, 3]
   %limit = ls.input {name = "limit"} : f32[k]
   %start = ls.constant {value = 1.0 : f32} : f32[3]
   %last = ls.loop %start {count = "i.rows", offset = "i.first", rows = <ROWS>, step = 1} : f32[3] do (%outer: f32[3]) {
     %inner = ls.loop %outer {count = "j.rows", offset = "j.first", rows = <3>, step = 2} : f32[3] do (%v: f32[3]) {
-      %wide = ls.broadcast %v {axes = [1]} : f32[3] -> f32[n, 3]
+      %wide = ls.broadcast %v {axes = [0]} : f32[3] -> f32[n, 3]
       %terms = ls.mul %x, %wide : f32[n, 3]
       %total = ls.reduce %terms {axes = [0], kind = "sum"} : f32[n, 3] -> f32[3]
       %next = ls.tanh %total : f32[3]
@@ -23,11 +23,11 @@ ls.program {recipe = "eval = true", stage = "simplify"} do {
     %moved = ls.add %inner, %outer : f32[3]
     ls.yield %moved : f32[3]
   }
-  %wide = ls.broadcast %last {axes = [1]} : f32[3] -> f32[n, 3]
+  %wide = ls.broadcast %last {axes = [0]} : f32[3] -> f32[n, 3]
   %y = ls.mul %x, %wide : f32[n, 3]
   ls.output %y {name = "y"} : f32[n, 3]
 }
-"""
+""".replace("TARGET", "cuda" if LOCKSTEP.parent.name == "cuda" else "cpu")
 
 
 def expected(x, rounds):

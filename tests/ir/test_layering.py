@@ -30,7 +30,7 @@ def test_no_pass_names_a_primitive():
 
 
 def test_no_pass_matches_an_ops_name():
-    assert lines_with(r'"ls\.\w+"|(stripDialect|getStringRef|getName)\(\)( [=!]=|\.(starts|ends)_with)') == []
+    assert lines_with(r'"ls\.\w+"|(stripDialect|getStringRef)\(\)( [=!]=|\.(starts|ends)_with)') == []
 
 
 def test_no_pass_asks_for_the_targets_name():

@@ -92,7 +92,12 @@ def test_an_op_is_located_at_the_users_line_and_innermost_module(tmp_path):
             return self.inner(x).sum()
 
     text = imported(Exported(tmp_path, Block(), rows()[0]).archive)
-    assert re.search(rf'ls\.tanh .* loc\("inner\.1"\(".*test_import\.py":{line_of(Block, "self.inner(x)")}:0', text)
+    line = line_of(Block, "self.inner(x)")
+    assert re.search(rf"ls\.tanh .* loc\(#inner_1_L{line}\)", text)
+    assert (
+        f'#inner_1_L{line} = loc("inner.1"(#L{line}))' in text
+        and f'#L{line} = loc("ops/test_import.py":{line}:0)' in text
+    )
 
 
 # ---------------------------------------------------------------------------------------------------------- guards

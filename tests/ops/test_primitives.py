@@ -118,7 +118,7 @@ def differentiable_primitives():
         for op in map(records.get, records["!instanceof"]["Op"]):
             interfaces = [records[trait["def"]].get("cppInterfaceName") for trait in op["traits"]]
             gradients = re.findall(r"if \(operand == \d\) return (.*);", op["definitions"])
-            if "Differentiable" in interfaces and set(gradients) != {"{}"}:
+            if {"Differentiable", "JointlyDifferentiable"} & set(interfaces) and set(gradients) != {"{}"}:
                 names.add(op["opName"])
     return names
 

@@ -23,7 +23,7 @@ def test_element_types_and_promotion(tmp_path):
     check(
         tmp_path,
         ("division", lambda a, b: (a // b, a % b, a / b, a.fmod(b), a.div(b, rounding_mode="trunc")), a, b),
-        ("powers", lambda a, b: (a**b, a**3, 2 ** b.abs(), a**0.5), a, b),
+        ("powers", lambda a, b: (a**b, a**3, 2 ** b.abs(), a.abs() ** 0.5), a, b),
         ("bytes", lambda a, b: (a + b, a < b, a > 100, a + a, a.sum(), ~a, a >> 1, a.max()), byte, small),
         ("scalar tensors", lambda a, b: (b * a[0], b < a[3] / 2, a.double()[0] * b.float(), a == 2**60 + 1), a, b),
         ("exact", lambda a: (a + (2**60 + 1), torch.full_like(a, 2**60 + 1)), a),

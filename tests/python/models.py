@@ -35,7 +35,8 @@ class Lambda(nn.Module):
 
 
 def normalised():
-    return Net(nn.Sequential(nn.BatchNorm1d(6), nn.Tanh()))
+    """The activation comes first: a bias just before batch norm has no gradient, so Adam would move it by noise."""
+    return Net(nn.Sequential(nn.Tanh(), nn.BatchNorm1d(6)))
 
 
 def batches(*rows):
