@@ -17,7 +17,6 @@ cc_binary(
     deps = [
         "//compiler/driver",
         "//passes",
-        "//runtime/base:out_of_memory",
         "//runtime/io:files",
         "//third_party:cli11",
         "//tools/cli:commands",

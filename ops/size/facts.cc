@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <numeric>
 #include "llvm/ADT/STLExtras.h"
 
 namespace lockstep {
@@ -169,7 +170,11 @@ Answer Facts::decide(const Condition& condition) const {
     return nonNegative(-gap - 1) ? Answer::No : Answer::Unknown;
   }
   const bool same = nonNegative(gap) && nonNegative(-gap);
-  if (!same && !nonNegative(gap - 1) && !nonNegative(-gap - 1)) return Answer::Unknown;
+  // No multiple of 4 is 1, say.
+  int64_t step = 0;
+  for (const Term& term : gap.terms()) step = std::gcd(step, term.coefficient);
+  const bool misses = step != 0 && gap.offset() % step != 0;
+  if (!same && !misses && !nonNegative(gap - 1) && !nonNegative(-gap - 1)) return Answer::Unknown;
   return same == (condition.kind == Kind::Equal) ? Answer::Yes : Answer::No;
 }
 

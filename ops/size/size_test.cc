@@ -51,6 +51,8 @@ TEST_F(SizeTest, AnySizeMayBeZero) {
   EXPECT_EQ(facts.decide(lessEqual(n, n * t)), Answer::Unknown);
   EXPECT_EQ(facts.decide(equal(n, t)), Answer::Unknown);
   EXPECT_EQ(facts.decide(equal(n, n + t + 1)), Answer::No);
+  EXPECT_EQ(facts.decide(notEqual(n * 4 + t * 6, 1)), Answer::Yes);
+  EXPECT_EQ(facts.decide(notEqual(n * 4 + t * 6, 10)), Answer::Unknown);
   facts.assume(allOf({lessEqual(1, t), lessEqual(t, 64)}));
   EXPECT_EQ(facts.decide(lessEqual(n, n * t)), Answer::Yes);
   EXPECT_EQ(facts.simplify(min(t, 64)), t);

@@ -163,7 +163,8 @@ class Checkpointer::Attempt {
   void RemoveDrafts() const {
     std::error_code ignored;
     for (size_t place = 0; place < places(); ++place) {
-      fs::remove_all(DraftAt(place), ignored);
+      // To list a folder takes memory, and a want of that may be why the draft is empty.
+      if (!fs::remove(DraftAt(place), ignored)) fs::remove_all(DraftAt(place), ignored);
       if (place == 0) continue;
       // These go only if they are empty.
       rmdir(DraftAt(place).parent_path().c_str());

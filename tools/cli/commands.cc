@@ -25,6 +25,10 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kMisused = 2;
 
+// The libraries' constructors allocate too, and this runs before them.
+[[gnu::used, gnu::section(".preinit_array")]] void (*const kBeforeLibraries)() =
+    runtime::ReportCrashesForWantOfMemory;
+
 // CLI11's own integers would read 010 as octal and clamp what overflows.
 template <typename Target>
 CLI::Option* AddNumber(CLI::App& app, const std::string& name, Target& target, int64_t least,
@@ -255,7 +259,6 @@ Examples:
 int Main(int argc, char** argv,
          const std::function<std::vector<Command>(CLI::App&)>& add_commands) {
   FillClosedStreams();
-  runtime::ReportCrashesForWantOfMemory();
   // A file that outgrows `ulimit -f` is then a failed write, which leaves no partial file.
   std::signal(SIGXFSZ, SIG_IGN);
   try {

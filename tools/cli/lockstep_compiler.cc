@@ -9,7 +9,6 @@
 #include "compiler/driver/compile.h"
 #include "compiler/driver/explain.h"
 #include "passes/recipe/recipe.h"
-#include "runtime/base/out_of_memory.h"
 #include "runtime/io/files.h"
 #include "tools/cli/commands.h"
 
@@ -65,10 +64,6 @@ Command AddCompileCommand(CLI::App& app) {
       "Example:\n  lockstep compile model.pt2 -o model.plan --optimizer adamw --lr 3e-4");
   return {command, [options] { return driver::Compile(*options); }};
 }
-
-// The constructors of LLVM and MLIR allocate too, and this runs before them.
-[[gnu::used, gnu::section(".preinit_array")]] void (*const kBeforeLibraries)() =
-    runtime::ReportCrashesForWantOfMemory;
 
 // A dump is compiled the rest of the way first.
 absl::StatusOr<runtime::Plan> LoadPlanOrDump(const std::filesystem::path& path) {
