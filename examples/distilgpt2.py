@@ -22,7 +22,9 @@ def run(
         dict.fromkeys(["input_ids", "labels"], windows[torch.randint(len(windows), (4,))]) for _ in range(steps)
     ]
 
-    trainer = lockstep.compile(model, data[0], optimizer="adamw", lr=5e-5, weight_decay=0.01, clip_norm=1.0)
+    trainer = lockstep.compile(
+        model, data[0], devices="cpu:0,cpu:1", optimizer="adamw", lr=5e-5, weight_decay=0.01, clip_norm=1.0
+    )
     losses = [trainer.step(batch) for batch in data]
 
     eager = copy.deepcopy(model)

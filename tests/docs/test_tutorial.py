@@ -46,5 +46,5 @@ def test_the_tutorial(shell, tmp_path):
     # What the prose says of the results.
     resumed, alone = Results(tmp_path / "results"), Results(tmp_path / "alone")
     assert [row["step"] for row in resumed.metrics] == [row["step"] for row in alone.metrics]
-    assert resumed.losses == pytest.approx(alone.losses, rel=1e-4)
+    assert resumed.losses == pytest.approx(alone.losses, abs=1e-4)
     assert json.loads((tmp_path / "scores/summary.json").read_text())["accuracy"] > 0.95

@@ -129,5 +129,5 @@ def test_every_differentiable_primitive(tmp_path):
     used = set(re.findall(r"= ls\.(\w+)", min(dumps.glob("*.mlir")).read_text()))
     primitives = differentiable_primitives()
     assert {"matmul", "exp"} <= primitives and "equal" not in primitives
-    # That one is made from ls.attention by the first pass.
-    assert primitives - used == {"fused_attention"}
+    # The first pass makes one from ls.attention. Only lockstep.export makes the other, and tests/python covers it.
+    assert primitives - used == {"fused_attention", "custom_gradient"}

@@ -102,7 +102,7 @@ TEST_F(LockstepRun, TrainsThenEvaluates) {
   EXPECT_THAT(trained.text, ContainsRegex("step 1/6 +loss 2.45 .*step 6/6.*cpu:1: peak memory"));
   EXPECT_THAT(ReadFile(TestPath("trained/metrics.jsonl")),
               ContainsRegex(R"(\{"step":6,"loss":[0-9.]+,"seconds":[-0-9.e]+, )"
-                            "\"epoch\": 2, \"rows\": 1\\}\n$"));
+                            "\"epoch\":2,\"rows\":1\\}\n$"));
 
   const std::filesystem::path weights = TestPath("trained/model.safetensors");
   const Outcome scored = Call(RunWords("eval.plan", "scored", {"--weights", weights}));
