@@ -2,9 +2,10 @@ import pytest
 
 from tests.fuzz.campaign import check
 
+# torch.export refuses the programs of the two seeds that are left out.
+SEEDS = [seed for seed in range(42) if seed not in (25, 34)]
 
-@pytest.mark.parametrize("seed", range(40))
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_program_trains_as_in_pytorch(seed, tmp_path):
-    outcome = check(seed, tmp_path)
-    if not outcome.startswith("passed"):
-        pytest.skip(outcome)
+    assert check(seed, tmp_path).startswith("passed")

@@ -101,7 +101,7 @@ TEST_F(LockstepRun, TrainsThenEvaluates) {
   ASSERT_EQ(trained.status, 0) << trained.text;
   EXPECT_THAT(trained.text, ContainsRegex("step 1/6 +loss 2.45 .*step 6/6.*cpu:1: peak memory"));
   EXPECT_THAT(ReadFile(TestPath("trained/metrics.jsonl")),
-              ContainsRegex(R"(\{"step":6,"loss":[0-9.]+,"seconds":[-0-9.e]+, )"
+              ContainsRegex(R"(\{"step":6,"loss":[0-9.]+,"seconds":[-0-9.e]+,)"
                             "\"epoch\":2,\"rows\":1\\}\n$"));
 
   const std::filesystem::path weights = TestPath("trained/model.safetensors");
