@@ -146,7 +146,8 @@ class _Pair:
 
     def move(self) -> None:
         """Stands for an update, so that whatever was computed from the old weights goes stale."""
-        for side in [self._trained, *(graph.trained for graph in self._graphs)]:
+        sides: list[Mapping[str, Tensor]] = [self._trained, *(graph.trained for graph in self._graphs)]
+        for side in sides:
             for parameter in side.values():
                 parameter.grad = None
                 parameter.data.mul_(0.97).add_(1e-3)

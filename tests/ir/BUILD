@@ -19,4 +19,12 @@ load("//tests:pytest.bzl", "pytest")
     for file in glob(["**/*.mlir"])
 ]
 
-pytest(name = "layering_test", size = "small", srcs = ["test_layering.py"], data = glob(["**/*.mlir"]) + ["//ops:definitions", "//passes:sources"])
+pytest(
+    name = "layering_test",
+    size = "small",
+    srcs = ["test_layering.py"],
+    data = glob(["**/*.mlir"]) + [
+        "//ops:definitions",
+        "//passes:sources",
+    ],
+)
