@@ -82,7 +82,7 @@ bool compileOrReport(const CompileOptions& options, mlir::MLIRContext& context) 
 }  // namespace
 
 absl::Status Compile(const CompileOptions& options) {
-  const absl::Status status =
+  absl::Status status =
       withCompiler(llvm::errs(), options.anonymousFiles ? "" : options.model.string(),
                    [&](mlir::MLIRContext& context) { return compileOrReport(options, context); });
   if (status.ok() || !options.anonymousFiles) return status;

@@ -8,6 +8,7 @@
 
 #include "compiler/driver/migrate.h"
 
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/SourceMgr.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"

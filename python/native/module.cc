@@ -33,7 +33,7 @@ using Names = std::vector<std::string>;
 using Path = std::filesystem::path;
 
 // Names and paths may hold any bytes.
-nb::object Decoded(std::string_view text) {
+nb::object Decoded(const std::string& text) {
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
 }
 
@@ -45,7 +45,7 @@ void Check(const absl::Status& status) {
                      : absl::IsDataLoss(status)          ? "DataLossError"
                                                          : "Error";
   const nb::object type = nb::module_::import_("lockstep._errors").attr(name);
-  PyErr_SetObject(type.ptr(), Decoded(status.message()).ptr());
+  PyErr_SetObject(type.ptr(), Decoded(std::string(status.message())).ptr());
   throw nb::python_error();
 }
 
