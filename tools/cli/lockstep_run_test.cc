@@ -115,7 +115,7 @@ TEST_F(LockstepRun, TrainsThenEvaluates) {
   const auto losses = ValuesOf<float>(outputs->tensors().at("loss").bytes);
   ASSERT_EQ(losses.size(), 3U);
   const std::string summary = ReadFile(TestPath("scored/summary.json"));
-  const std::string start = R"({"rows": 7, "loss": )";
+  const std::string start = R"({"rows":7,"loss":)";
   ASSERT_THAT(summary, testing::StartsWith(start));
   EXPECT_NEAR(std::stod(summary.substr(start.size())),
               (3 * losses[0] + 3 * losses[1] + losses[2]) / 7, 1e-5);
@@ -160,7 +160,7 @@ TEST_F(LockstepRun, WritesJsonEvenForNan) {
   ASSERT_OK(WriteSafetensors(TestPath("data"), {{"x", Floats({1, 3}, {NAN, 0, 0}).view()},
                                                 {"y", Longs({1}, {0}).view()}}));
   ASSERT_EQ(Call(RunWords("train.plan", "out")).status, 0);
-  EXPECT_THAT(ReadFile(TestPath("out/metrics.jsonl")), HasSubstr(R"("loss": "NaN")"));
+  EXPECT_THAT(ReadFile(TestPath("out/metrics.jsonl")), HasSubstr(R"("loss":"NaN")"));
 }
 
 TEST_F(LockstepRun, Inspects) {
