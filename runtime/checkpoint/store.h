@@ -37,7 +37,7 @@ class CheckpointStore {
   // The checkpoints' steps, newest first. Anything else under such a name is an error.
   [[nodiscard]] absl::StatusOr<std::vector<int64_t>> Steps() const;
 
-  // Removes all but the newest.
+  // Removes all but the newest kKept.
   void RemoveOld() const;
 
   // Gives a checkpoint a name under which it no longer counts, and is never removed.
