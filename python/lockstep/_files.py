@@ -1,9 +1,12 @@
 """Where the package's native parts are: inside it once installed, and otherwise in the checkout's build."""
 
+import functools
+import importlib.util
 import os
 import sys
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 from lockstep._errors import Error
 
@@ -30,3 +33,13 @@ def extension() -> Path:
         raise Error("Lockstep does not run on a free-threaded build of Python; use the ordinary build")
     name = f"_runtime.{'abi3' if sys.version_info >= (3, 12) else sys.implementation.cache_tag}.so"
     return _find(f"lib/{name}", f"python/native/{name}")
+
+
+@functools.cache
+def runtime() -> Any:
+    """The module lockstep._runtime. It is loaded on first use, since exporting needs no build."""
+    spec = importlib.util.spec_from_file_location("lockstep._runtime", extension())
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

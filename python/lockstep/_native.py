@@ -1,80 +1,21 @@
-"""Loads the runtime, joins the job, and keeps the runtime's client safe from threads, forks and signals."""
+"""Keeps the runtime's client safe from threads, forks and signals."""
 
 import atexit
 import contextlib
 import ctypes
-import functools
-import importlib.util
 import os
 import signal
-import sys
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-from torch.utils import dlpack
-
-from lockstep import _files
 from lockstep._errors import Error
+from lockstep._files import runtime
+from lockstep._job import join
 
 if TYPE_CHECKING:
     from lockstep import _runtime
-
-
-@functools.cache
-def runtime() -> Any:
-    """The module lockstep._runtime. It is loaded on first use, since exporting needs no build."""
-    spec = importlib.util.spec_from_file_location("lockstep._runtime", _files.extension())
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def capsule(name: str, tensor: Any) -> object:
-    """A contiguous tensor in the host's memory is not copied."""
-    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
-        raise Error(f"'{name}' must be a dense tensor with values")
-    if tensor.dtype in (torch.uint16, torch.uint32):
-        tensor = tensor.long()
-    return dlpack.to_dlpack(tensor.detach().cpu().resolve_neg().contiguous())  # type: ignore[attr-defined]
-
-
-def capsules(tensors: Mapping[str, Tensor]) -> dict[str, object]:
-    return {name: capsule(name, tensor) for name, tensor in tensors.items()}
-
-
-# MPI starts once in a process's life.
-_jobs: list["_runtime.Job"] = []
-_JOINING = threading.Lock()
-
-
-def _leave(job: "_runtime.Job", timeout: float) -> None:
-    uncaught = getattr(sys, "last_value", None)
-    failure = None if uncaught is None else f"{type(uncaught).__name__}: {uncaught}".encode(errors="replace").decode()
-    try:
-        job.leave(timeout, failure)
-    except Error as error:
-        if uncaught is None:
-            # Python ignores exceptions at exit, but the launcher must learn that the job failed.
-            sys.stdout.flush()
-            print(f"lockstep: {error}", file=sys.stderr, flush=True)
-            os._exit(1)
-
-
-def join(timeout: float) -> "_runtime.Job":
-    """The processes that a launcher started, or this one alone."""
-    with _JOINING:
-        if not _jobs:
-            _jobs.append(runtime().join(timeout))
-            if _jobs[0].processes > 1:
-                atexit.register(_leave, _jobs[0], timeout)
-                os.register_at_fork(after_in_child=lambda: atexit.unregister(_leave))
-        return _jobs[0]
-
 
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 

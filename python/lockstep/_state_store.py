@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep import _native
+from lockstep._dlpack import capsule, capsules
 from lockstep._writes import WriteWatches
 
 # Sets the plans' random numbers apart: a generator's noise must not repeat its discriminator's.
@@ -86,7 +87,7 @@ class StateStore:
     def step(self, plan: Plan, batch: Mapping[str, Tensor], own_rows: bool, action: str) -> list[Tensor]:
         together = f"{action} with plan {plan.number}{' on their own batches' * own_rows}"
         with self.client.calling(together) as (native, call):
-            return native.step(call, plan.number, _native.capsules(batch), own_rows)
+            return native.step(call, plan.number, capsules(batch), own_rows)
 
     def set_seed(self, plan: Plan, seed: int) -> None:
         """In a job, the first process's counts."""
@@ -102,12 +103,12 @@ class StateStore:
     def write(self, plan: Plan, names: list[str], tensors: Mapping[str, Tensor], what: str = "set the weights") -> None:
         """In a job, the first process's values count."""
         with self.client.calling(f"{what} of plan {plan.number}") as (native, call):
-            native.write(call, plan.number, names, _native.capsules(tensors))
+            native.write(call, plan.number, names, capsules(tensors))
 
     def set_number(self, plan: Plan, name: str, value: float) -> None:
         tensor = torch.tensor(value, dtype=torch.float64, device="cpu")
         with self.client.calling() as (native, call):
-            native.write(call, plan.number, [name], _native.capsules({name: tensor}))
+            native.write(call, plan.number, [name], capsules({name: tensor}))
 
     def save(self, plan: Plan, path: str | os.PathLike[str]) -> None:
         with self.client.calling("save") as (native, call):
@@ -120,4 +121,4 @@ class StateStore:
 
     def _holds(self, plan: int, name: str, tensor: Tensor) -> bool:
         with self.client.calling() as (native, call):
-            return native.holds(call, plan, name, _native.capsule(name, tensor))
+            return native.holds(call, plan, name, capsule(name, tensor))

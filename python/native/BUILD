@@ -27,6 +27,10 @@ cc_library(
 [cc_binary(
     name = "_runtime.%s.so" % abi,
     srcs = [
+        "errors.cc",
+        "errors.h",
+        "job.cc",
+        "job.h",
         "module.cc",
         "tensors.cc",
         "tensors.h",

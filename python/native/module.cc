@@ -13,13 +13,11 @@
 #include "nanobind/stl/string.h"
 #include "nanobind/stl/vector.h"
 #include "python/native/client.h"
+#include "python/native/errors.h"
 #include "python/native/interrupt.h"
+#include "python/native/job.h"
 #include "python/native/tensors.h"
 #include "runtime/base/status.h"
-#include "runtime/base/text.h"
-#include "runtime/distributed/job/facts.h"
-#include "runtime/distributed/job/join.h"
-#include "runtime/executor/batch.h"
 
 namespace lockstep::python {
 namespace {
@@ -28,77 +26,8 @@ namespace nb = nanobind;
 using runtime::Job;
 using runtime::PlanId;
 using runtime::Seconds;
-using Arrays = std::map<std::string, ArrayArgument>;
 using Names = std::vector<std::string>;
 using Path = std::filesystem::path;
-
-// Names and paths may hold any bytes.
-nb::object Decoded(const std::string& text) {
-  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
-}
-
-// Raises the class of lockstep._errors that stands for the status.
-void Check(const absl::Status& status) {
-  if (status.ok()) return;
-  const char* name = runtime::IsFixedAxisError(status)   ? "FixedAxisError"
-                     : absl::IsResourceExhausted(status) ? "OutOfMemoryError"
-                     : absl::IsDataLoss(status)          ? "DataLossError"
-                                                         : "Error";
-  const nb::object type = nb::module_::import_("lockstep._errors").attr(name);
-  PyErr_SetObject(type.ptr(), Decoded(std::string(status.message())).ptr());
-  throw nb::python_error();
-}
-
-template <typename T>
-T Check(absl::StatusOr<T> value) {
-  Check(value.status());
-  return *std::move(value);
-}
-
-// Does `work`, which gives a Status or a StatusOr, while other Python threads run.
-template <typename Work>
-auto WithoutGil(const Work& work) {
-  return Check([&] {
-    const nb::gil_scoped_release released;
-    return runtime::CatchExceptions(work);
-  }());
-}
-
-runtime::TensorView ViewNamed(const std::string& name, const ArrayArgument& array) {
-  absl::StatusOr<runtime::TensorView> view = ViewOf(array);
-  if (!view.ok()) Check(runtime::WithContext(runtime::Quoted(name), view.status()));
-  return *std::move(view);
-}
-
-runtime::TensorMap ViewsOf(const Arrays& arrays) {
-  runtime::TensorMap views;
-  for (const auto& [name, array] : arrays) views[name] = ViewNamed(name, array);
-  return views;
-}
-
-std::vector<ArrayResult> HandOverAll(std::vector<runtime::Tensor> tensors) {
-  std::vector<ArrayResult> arrays;
-  arrays.reserve(tensors.size());
-  for (runtime::Tensor& tensor : tensors) arrays.push_back(HandOver(std::move(tensor)));
-  return arrays;
-}
-
-// ------------------------------------------------------------------------------------------- jobs
-
-absl::Status RequireSameCall(Job& job, const std::string& call) {
-  if (job.processes() == 1) return absl::OkStatus();
-  return runtime::RequireSame(job, {{"what they do next", call}});
-}
-
-// The others must not be left waiting. Returns the cause, if this process only followed another.
-absl::Status Leave(Job& job, absl::Status status) {
-  if (job.processes() == 1) return status;
-  job.Leave(status);
-  job.Report([&](const absl::Status& cause) {
-    if (absl::IsAborted(status)) status = cause;
-  });
-  return status;
-}
 
 // How a method of a Client is called.
 struct Call {
@@ -134,31 +63,6 @@ struct Call {
     });
   }
 };
-
-void BindJob(nb::module_& module) {
-  module.attr("DEFAULT_TIMEOUT") = Seconds(runtime::kDefaultTimeout).count();
-  nb::class_<Job>(module, "Job")
-      .def_prop_ro("process", &Job::process)
-      .def_prop_ro("processes", &Job::processes)
-      .def(
-          "leave",
-          [](Job& job, double timeout, const std::optional<std::string>& failure) {
-            WithoutGil([&] {
-              job.InterruptWith(nullptr);
-              const absl::Status status =
-                  failure ? absl::UnknownError(*failure) : RequireSameCall(job, "exit");
-              return status.ok() ? runtime::CloseJob(job, Seconds(timeout)) : Leave(job, status);
-            });
-          },
-          nb::arg("timeout"), nb::arg("failure").none());
-  // The job is never freed.
-  module.def(
-      "join",
-      [](double timeout) {
-        return WithoutGil([&] { return runtime::JoinJob(Seconds(timeout)); }).release();
-      },
-      nb::rv_policy::reference);
-}
 
 void BindPlans(nb::module_& module) {
   nb::enum_<plan::StateKind> kinds(module, "StateKind");

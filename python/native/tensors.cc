@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "python/native/errors.h"
 #include "runtime/base/status.h"
+#include "runtime/base/text.h"
 #include "runtime/plan/dtype.h"
 
 namespace lockstep::python {
@@ -51,6 +53,25 @@ ArrayResult HandOver(runtime::Tensor tensor) {
   const std::vector<size_t> shape(kept->shape.begin(), kept->shape.end());
   return {kept->bytes.data(),  shape.size(),          shape.data(), owner, nullptr,
           TypeOf(kept->dtype), nb::device::cpu::value};
+}
+
+runtime::TensorView ViewNamed(const std::string& name, const ArrayArgument& array) {
+  absl::StatusOr<runtime::TensorView> view = ViewOf(array);
+  if (!view.ok()) Check(runtime::WithContext(runtime::Quoted(name), view.status()));
+  return *std::move(view);
+}
+
+runtime::TensorMap ViewsOf(const Arrays& arrays) {
+  runtime::TensorMap views;
+  for (const auto& [name, array] : arrays) views[name] = ViewNamed(name, array);
+  return views;
+}
+
+std::vector<ArrayResult> HandOverAll(std::vector<runtime::Tensor> tensors) {
+  std::vector<ArrayResult> arrays;
+  arrays.reserve(tensors.size());
+  for (runtime::Tensor& tensor : tensors) arrays.push_back(HandOver(std::move(tensor)));
+  return arrays;
 }
 
 }  // namespace lockstep::python

@@ -10,13 +10,19 @@
 namespace lockstep::python {
 
 using ArrayArgument = nanobind::ndarray<nanobind::ro>;
+using Arrays = std::map<std::string, ArrayArgument>;
 using ArrayResult = nanobind::ndarray<nanobind::pytorch>;
 
 // It must be dense, row-major and in the host's memory.
 absl::StatusOr<runtime::TensorView> ViewOf(const ArrayArgument& array);
 
+// These raise what is wrong with an array, under its name.
+runtime::TensorView ViewNamed(const std::string& name, const ArrayArgument& array);
+runtime::TensorMap ViewsOf(const Arrays& arrays);
+
 // The result owns the tensor. The caller must hold the GIL.
 ArrayResult HandOver(runtime::Tensor tensor);
+std::vector<ArrayResult> HandOverAll(std::vector<runtime::Tensor> tensors);
 
 }  // namespace lockstep::python
 

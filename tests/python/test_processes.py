@@ -35,7 +35,7 @@ def test_processes_that_part_ways_all_stop(tmp_path, scenario, message):
 
 
 def test_torchrun_is_refused():
-    script = "import lockstep._native; lockstep._native.join(1)"
+    script = "import lockstep._job; lockstep._job.join(1)"
     environment = {**os.environ, "TORCHELASTIC_RUN_ID": "none", "RANK": "1", "WORLD_SIZE": "2"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert "Error: torchrun started 2 processes" in done.stderr
