@@ -44,6 +44,7 @@ CudaDevice::CudaDevice(std::unique_ptr<Gpu> gpu, Owned<CUstream> compute, Transf
       attentions_(kCallsAGeneration) {}
 
 CudaDevice::~CudaDevice() {
+  const ContextGuard entered = gpu_->Enter();
   Synchronize().IgnoreError();
   queue_.Forget();
 }
@@ -52,7 +53,7 @@ template <typename Library, typename Shape>
 CudaDevice::Prepared CudaDevice::PrepareWith(std::optional<Library>& library,
                                              CallCache<Shape>& cache, const Shape& shape) {
   return cache.Get(shape, [&](const Shape& key) -> Prepared {
-    LOCKSTEP_RETURN_IF_ERROR(gpu_->Enter());
+    LOCKSTEP_ENTER(*gpu_);
     if (!library) {
       LOCKSTEP_ASSIGN_OR_RETURN(library, Library::Create(*gpu_, queue_));
     }
@@ -83,7 +84,7 @@ absl::StatusOr<uint32_t> CudaDevice::LoadKernels(const plan::Program& program) {
     return Invalid("the ", gpu_->facts().name, " is sm_", gpu_->facts().architecture,
                    ", but the plan needs ", target, " or later");
   }
-  LOCKSTEP_RETURN_IF_ERROR(gpu_->Enter());
+  LOCKSTEP_ENTER(*gpu_);
   std::array<char, 2048> log{};
   std::array options = {CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
   std::array<void*, 2> values = {log.data(), std::bit_cast<void*>(log.size() - 1)};
@@ -105,6 +106,7 @@ absl::StatusOr<uint32_t> CudaDevice::LoadKernels(const plan::Program& program) {
 }
 
 absl::Status CudaDevice::Upload(const HostPieces& from, std::byte* to) {
+  LOCKSTEP_ENTER(*gpu_);
   LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
   LOCKSTEP_RETURN_IF_ERROR(gpu_->Order(queue_.stream(), handover_.get(), transfers_.stream()));
   LOCKSTEP_RETURN_IF_ERROR(transfers_.Upload(from, to));
@@ -112,12 +114,14 @@ absl::Status CudaDevice::Upload(const HostPieces& from, std::byte* to) {
 }
 
 absl::Status CudaDevice::UploadAhead(const HostPieces& from, std::byte* to) {
+  LOCKSTEP_ENTER(*gpu_);
   LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
   LOCKSTEP_CUDA(driver_, cuStreamWaitEvent, transfers_.stream(), taken_.get(), 0);
   return transfers_.Upload(from, to);
 }
 
 absl::Status CudaDevice::TakeUploaded(const std::byte* from, std::byte* to, int64_t bytes) {
+  LOCKSTEP_ENTER(*gpu_);
   LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
   LOCKSTEP_RETURN_IF_ERROR(gpu_->Order(transfers_.stream(), handover_.get(), queue_.stream()));
   if (bytes > 0)
@@ -128,6 +132,7 @@ absl::Status CudaDevice::TakeUploaded(const std::byte* from, std::byte* to, int6
 }
 
 absl::Status CudaDevice::Download(const std::byte* from, std::span<std::byte> host) {
+  LOCKSTEP_ENTER(*gpu_);
   LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
   LOCKSTEP_RETURN_IF_ERROR(gpu_->Order(queue_.stream(), handover_.get(), transfers_.stream()));
   LOCKSTEP_RETURN_IF_ERROR(transfers_.Download(from, host));
@@ -135,6 +140,7 @@ absl::Status CudaDevice::Download(const std::byte* from, std::span<std::byte> ho
 }
 
 absl::Status CudaDevice::Synchronize() {
+  const ContextGuard entered = gpu_->Enter();
   absl::Status status = queue_.Flush();
   for (CUstream stream : {queue_.stream(), transfers_.stream(), communication_.get()}) {
     if (stream != nullptr)
@@ -157,12 +163,14 @@ absl::Status CudaDevice::Assign(const AssignCall& call) {
 }
 
 absl::StatusOr<CUstream> CudaDevice::StartCollective() {
+  LOCKSTEP_ENTER(*gpu_);
   LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
   LOCKSTEP_RETURN_IF_ERROR(gpu_->Order(queue_.stream(), handover_.get(), communication_.get()));
   return communication_.get();
 }
 
 absl::Status CudaDevice::WaitFor(CUevent event) {
+  LOCKSTEP_ENTER(*gpu_);
   LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
   LOCKSTEP_CUDA(driver_, cuStreamWaitEvent, queue_.stream(), event, 0);
   return absl::OkStatus();

@@ -14,13 +14,15 @@ DeviceRegions::DeviceRegions(const Gpu& gpu, std::function<void()> drain)
   int supported = 0;
   driver_.cuDeviceGetAttribute(&supported, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
                                gpu.device());
-  if (supported != 0 && gpu.Enter().ok())
+  const ContextGuard entered = gpu_.Enter();
+  if (supported != 0 && entered.status().ok())
     driver_.cuMemGetAllocationGranularity(&page_bytes_, &kind_,
                                           CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
 }
 
 std::optional<Region> DeviceRegions::Acquire(int64_t bytes) {
-  if (bytes > gpu_.facts().memory_bytes || !gpu_.Enter().ok()) return std::nullopt;
+  const ContextGuard entered = gpu_.Enter();
+  if (bytes > gpu_.facts().memory_bytes || !entered.status().ok()) return std::nullopt;
   CUdeviceptr base = 0;
   const int64_t capacity =
       page_bytes_ == 0 ? bytes : RoundUp(gpu_.facts().memory_bytes, page_bytes_);
@@ -34,7 +36,8 @@ std::optional<Region> DeviceRegions::Acquire(int64_t bytes) {
 }
 
 bool DeviceRegions::Grow(const Region& region, int64_t bytes) {
-  if (page_bytes_ == 0 || !gpu_.Enter().ok()) return false;
+  const ContextGuard entered = gpu_.Enter();
+  if (page_bytes_ == 0 || !entered.status().ok()) return false;
   std::vector<size_t>& mappings = mappings_[AddressOf(region.base)];
   const size_t mapped = std::reduce(mappings.begin(), mappings.end());
   if (std::cmp_less_equal(bytes, mapped)) return true;
@@ -56,7 +59,7 @@ bool DeviceRegions::Grow(const Region& region, int64_t bytes) {
 
 void DeviceRegions::Release(const Region& region) {
   drain_();
-  gpu_.Enter().IgnoreError();
+  const ContextGuard entered = gpu_.Enter();
   const CUdeviceptr base = AddressOf(region.base);
   if (page_bytes_ == 0) {
     driver_.cuMemFree(base);

@@ -21,6 +21,17 @@ absl::StatusOr<GpuFacts> FactsOf(const Driver& driver, int index) {
   return GpuFacts{name.data(), 10 * major + minor, static_cast<int64_t>(bytes)};
 }
 
+ContextGuard::ContextGuard(const Driver& driver, CUcontext context) : driver_(driver) {
+  status_ = StatusOf(driver, driver.cuCtxGetCurrent(&previous_), "cuCtxGetCurrent");
+  if (!status_.ok() || previous_ == context) return;
+  status_ = StatusOf(driver, driver.cuCtxSetCurrent(context), "cuCtxSetCurrent");
+  switched_ = true;
+}
+
+ContextGuard::~ContextGuard() {
+  if (switched_) driver_.cuCtxSetCurrent(previous_);
+}
+
 absl::StatusOr<std::unique_ptr<Gpu>> Gpu::Open(int index) {
   LOCKSTEP_ASSIGN_OR_RETURN(const std::vector<GpuFacts> all, ListGpus());
   if (index >= std::ssize(all))
@@ -35,20 +46,16 @@ absl::StatusOr<std::unique_ptr<Gpu>> Gpu::Open(int index) {
 
 Gpu::~Gpu() { driver_.cuDevicePrimaryCtxRelease(device_); }
 
-absl::Status Gpu::Enter() const {
-  return StatusOf(driver_, driver_.cuCtxSetCurrent(context_), "cuCtxSetCurrent");
-}
-
 absl::StatusOr<Owned<CUstream>> Gpu::NewStream(int priority) const {
   CUstream stream = nullptr;
-  LOCKSTEP_RETURN_IF_ERROR(Enter());
+  LOCKSTEP_ENTER(*this);
   LOCKSTEP_CUDA(driver_, cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, priority);
   return Own(stream, driver_.cuStreamDestroy);
 }
 
 absl::StatusOr<Owned<CUevent>> Gpu::NewEvent() const {
   CUevent event = nullptr;
-  LOCKSTEP_RETURN_IF_ERROR(Enter());
+  LOCKSTEP_ENTER(*this);
   LOCKSTEP_CUDA(driver_, cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
   return Own(event, driver_.cuEventDestroy);
 }

@@ -16,6 +16,29 @@ using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
 
 absl::StatusOr<GpuFacts> FactsOf(const Driver& driver, int index);
 
+// Makes a context the calling thread's current one while it lives, and then puts back the one
+// before. The thread may be PyTorch's, whose current device is that of the current context.
+class [[nodiscard]] ContextGuard {
+ public:
+  ContextGuard(const Driver& driver, CUcontext context);
+  ContextGuard(const ContextGuard&) = delete;
+  ContextGuard& operator=(const ContextGuard&) = delete;
+  ~ContextGuard();
+
+  [[nodiscard]] const absl::Status& status() const { return status_; }
+
+ private:
+  const Driver& driver_;
+  CUcontext previous_ = nullptr;
+  bool switched_ = false;
+  absl::Status status_;
+};
+
+// Enters a Gpu for the rest of the block, and returns from the caller if that fails.
+#define LOCKSTEP_ENTER(gpu)                   \
+  const ContextGuard entered = (gpu).Enter(); \
+  LOCKSTEP_RETURN_IF_ERROR(entered.status())
+
 // Whatever is made here must be gone before the Gpu is.
 class Gpu {
  public:
@@ -28,8 +51,8 @@ class Gpu {
   [[nodiscard]] CUdevice device() const { return device_; }
   [[nodiscard]] const GpuFacts& facts() const { return facts_; }
 
-  // Makes the context current. A thread must, before it calls any library for this GPU.
-  [[nodiscard]] absl::Status Enter() const;
+  // A thread must hold the result while it calls any library for this GPU.
+  ContextGuard Enter() const { return {driver_, context_}; }
 
   // A lower `priority` goes first.
   [[nodiscard]] absl::StatusOr<Owned<CUstream>> NewStream(int priority) const;
@@ -38,7 +61,7 @@ class Gpu {
   template <typename Handle, typename Destroy>
   Owned<Handle> Own(Handle handle, Destroy destroy) const {
     return {handle, [this, destroy](Handle owned) {
-              Enter().IgnoreError();
+              const ContextGuard entered = Enter();
               destroy(owned);
             }};
   }

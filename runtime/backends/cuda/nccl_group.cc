@@ -194,6 +194,7 @@ class Group final : public CommunicatorGroup {
     // The first collective, and the first after a Reset, connects.
     absl::Status Run(std::span<const NcclLink::Call> calls) {
       if (!link.connected()) {
+        LOCKSTEP_ENTER(device.gpu());
         ncclUniqueId own{};
         if (place.rank == 0) LOCKSTEP_CUDA(nccl, ncclGetUniqueId, &own);
         LOCKSTEP_ASSIGN_OR_RETURN(const std::vector<ncclUniqueId> ids, Share(own));

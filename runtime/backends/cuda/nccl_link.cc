@@ -15,13 +15,13 @@ absl::Status Aborted() { return absl::AbortedError("another rank failed"); }
 }  // namespace
 
 absl::Status NcclLink::Connect(const ncclUniqueId& id) {
+  LOCKSTEP_ENTER(device_.gpu());
   {
     const std::scoped_lock lock(mutex_);
     if (aborted_) return Aborted();
     while (events_.size() < kEvents) {
       LOCKSTEP_ASSIGN_OR_RETURN(events_.emplace_back(), device_.gpu().NewEvent());
     }
-    LOCKSTEP_RETURN_IF_ERROR(device_.gpu().Enter());
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     LOCKSTEP_CUDA(nccl_, ncclCommInitRankConfig, &communicator_, place_.ranks, id, place_.rank,
@@ -50,6 +50,7 @@ absl::Status NcclLink::TimedOut() const {
 }
 
 absl::Status NcclLink::Run(std::span<const Call> calls) {
+  LOCKSTEP_ENTER(device_.gpu());
   LOCKSTEP_ASSIGN_OR_RETURN(CUstream stream, device_.StartCollective());
   for (size_t first = 0; first < calls.size(); first += kCallsAGroup) {
     {
@@ -82,7 +83,7 @@ absl::Status NcclLink::Await(int64_t later) {
 absl::Status NcclLink::Watch() {
   const std::scoped_lock lock(mutex_);
   if (communicator_ == nullptr) return absl::OkStatus();
-  LOCKSTEP_RETURN_IF_ERROR(device_.gpu().Enter());
+  LOCKSTEP_ENTER(device_.gpu());
   ncclResult_t state = ncclSuccess;
   LOCKSTEP_CUDA(nccl_, ncclCommGetAsyncError, communicator_, &state);
   LOCKSTEP_RETURN_IF_ERROR(StatusOf(nccl_, state, "NCCL"));
@@ -101,7 +102,7 @@ absl::Status NcclLink::Watch() {
 void NcclLink::Abort() {
   const std::scoped_lock lock(mutex_);
   aborted_ = true;
-  device_.gpu().Enter().IgnoreError();
+  const ContextGuard entered = device_.gpu().Enter();
   if (communicator_ != nullptr) nccl_.ncclCommAbort(std::exchange(communicator_, nullptr));
 }
 
@@ -112,11 +113,13 @@ void NcclLink::Reset() {
 }
 
 void NcclLink::BeginClosing() {
-  if (communicator_ != nullptr && device_.gpu().Enter().ok()) nccl_.ncclCommFinalize(communicator_);
+  const ContextGuard entered = device_.gpu().Enter();
+  if (communicator_ != nullptr && entered.status().ok()) nccl_.ncclCommFinalize(communicator_);
 }
 
 void NcclLink::Close() {
-  if (!device_.gpu().Enter().ok() || !Settle(kTimeToClose).ok()) return Abort();
+  const ContextGuard entered = device_.gpu().Enter();
+  if (!entered.status().ok() || !Settle(kTimeToClose).ok()) return Abort();
   nccl_.ncclCommDestroy(std::exchange(communicator_, nullptr));
 }
 

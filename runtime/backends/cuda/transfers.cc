@@ -11,6 +11,7 @@ constexpr int64_t kBufferBytes = int64_t{4} << 20;
 }  // namespace
 
 absl::StatusOr<Transfers> Transfers::Create(const Gpu& gpu) {
+  LOCKSTEP_ENTER(gpu);
   Transfers transfers(gpu);
   LOCKSTEP_ASSIGN_OR_RETURN(transfers.stream_, gpu.NewStream(0));
   for (Buffer& buffer : transfers.buffers_) {

@@ -100,7 +100,7 @@ absl::StatusOr<Owned<CUgraphExec>> WorkQueue::Capture() {
 }
 
 absl::Status WorkQueue::Submit() {
-  LOCKSTEP_RETURN_IF_ERROR(gpu_.Enter());
+  LOCKSTEP_ENTER(gpu_);
   if (pieces_ < kLeastPieces) return Issue();
   auto found = young_.find(held_);
   if (found == young_.end()) {

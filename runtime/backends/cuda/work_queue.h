@@ -56,7 +56,7 @@ class WorkQueue {
   absl::Status Copy(const std::byte* from, std::byte* to, int64_t bytes);
   absl::Status Zero(std::byte* to, int64_t bytes);
 
-  // Puts what is held back on the stream, and leaves the context current.
+  // Puts what is held back on the stream.
   absl::Status Flush();
 
   // Drops the graphs, and the library calls that they hold.

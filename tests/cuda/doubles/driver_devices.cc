@@ -1,6 +1,5 @@
 // The driver's entry points for devices and contexts.
 
-#include <algorithm>
 #include <cstdio>
 
 #include "tests/cuda/doubles/queues.h"
@@ -117,11 +116,11 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
   });
 }
 
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  return EnterDriver(__func__, [&] { *context = reinterpret_cast<CUcontext>(ThreadContext()); });
+}
+
 CUresult cuCtxSetCurrent(CUcontext context) {
-  return EnterDriver(__func__, [&] {
-    auto* gpu = reinterpret_cast<Gpu*>(context);
-    Require(std::ranges::any_of(TheMachine().gpus, [&](const Gpu& each) { return &each == gpu; }),
-            CUDA_ERROR_INVALID_CONTEXT, "that is no context");
-    ThreadContext() = gpu;
-  });
+  return EnterDriver(__func__,
+                     [&] { ThreadContext() = context == nullptr ? nullptr : &ContextOf(context); });
 }

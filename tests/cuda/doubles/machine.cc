@@ -75,6 +75,15 @@ Gpu*& ThreadContext() {
   return current;
 }
 
+Gpu& ContextOf(CUcontext context) {
+  for (Gpu& gpu : TheMachine().gpus) {
+    if (reinterpret_cast<CUcontext>(&gpu) != context) continue;
+    Require(gpu.retains > 0, CUDA_ERROR_CONTEXT_IS_DESTROYED, "that context was released");
+    return gpu;
+  }
+  Refuse(CUDA_ERROR_INVALID_CONTEXT, "that is no context");
+}
+
 Gpu& CurrentContext() {
   Require(ThreadContext() != nullptr, CUDA_ERROR_INVALID_CONTEXT,
           "no context is current on this thread");

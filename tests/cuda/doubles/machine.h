@@ -118,6 +118,9 @@ inline void Count(const std::string& what, int64_t more = 1) { TheMachine().coun
 // The calling thread's current context, or null.
 Gpu*& ThreadContext();
 
+// The context that a handle names, which must be retained.
+Gpu& ContextOf(CUcontext context);
+
 // The current context, which must be retained. The second also answers with its error, if any.
 Gpu& CurrentContext();
 Gpu& HealthyContext();
