@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep import _native
-from lockstep._dlpack import capsule, capsules
+from lockstep._dlpack import batch_capsules, capsule, capsules
 from lockstep._writes import WriteWatches
 
 # Sets the plans' random numbers apart: a generator's noise must not repeat its discriminator's.
@@ -87,7 +87,7 @@ class StateStore:
     def step(self, plan: Plan, batch: Mapping[str, Tensor], own_rows: bool, action: str) -> list[Tensor]:
         together = f"{action} with plan {plan.number}{' on their own batches' * own_rows}"
         with self.client.calling(together) as (native, call):
-            return native.step(call, plan.number, capsules(batch), own_rows)
+            return native.step(call, plan.number, batch_capsules(batch, self.target == "cuda"), own_rows)
 
     def set_seed(self, plan: Plan, seed: int) -> None:
         """In a job, the first process's counts."""

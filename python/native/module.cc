@@ -97,7 +97,7 @@ void BindClient(nb::module_& module) {
            })
       .def("step",
            [](Client& client, const Call& call, PlanId id, const Arrays& arrays, bool own_rows) {
-             const runtime::TensorMap batch = ViewsOf(arrays);
+             const runtime::TensorMap batch = ViewsOf(arrays, Memory::kAny);
              return HandOverAll(call.Make(
                  client, [&] { return client.Step(id, batch, own_rows, call.interrupt()); }));
            })

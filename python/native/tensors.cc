@@ -26,7 +26,7 @@ nb::dlpack::dtype TypeOf(plan::DType dtype) {
 
 }  // namespace
 
-absl::StatusOr<runtime::TensorView> ViewOf(const ArrayArgument& array) {
+absl::StatusOr<runtime::TensorView> ViewOf(const ArrayArgument& array, Memory memory) {
   const auto* dtype = std::ranges::find(plan::EnumValuesDType(), array.dtype(), TypeOf);
   if (dtype == std::end(plan::EnumValuesDType()))
     return runtime::Invalid("its element type is not supported");
@@ -39,9 +39,14 @@ absl::StatusOr<runtime::TensorView> ViewOf(const ArrayArgument& array) {
     elements *= view.shape[axis];
   }
   if (elements == 0) return view;
+  if (!dense) return runtime::Invalid("it must be contiguous");
   const int device = array.device_type();
-  if (!dense || (device != nb::device::cpu::value && device != nb::device::cuda_host::value))
-    return runtime::Invalid("it must be contiguous, and in the host's memory");
+  if (device == nb::device::cuda::value && memory == Memory::kAny) {
+    view.gpu = array.device_id();
+  } else if (device != nb::device::cpu::value && device != nb::device::cuda_host::value) {
+    return runtime::Invalid("it must be in the host's memory",
+                            memory == Memory::kAny ? " or on a CUDA GPU" : "");
+  }
   view.bytes = {static_cast<const std::byte*>(array.data()), array.nbytes()};
   return view;
 }
@@ -55,15 +60,15 @@ ArrayResult HandOver(runtime::Tensor tensor) {
           TypeOf(kept->dtype), nb::device::cpu::value};
 }
 
-runtime::TensorView ViewNamed(const std::string& name, const ArrayArgument& array) {
-  absl::StatusOr<runtime::TensorView> view = ViewOf(array);
+runtime::TensorView ViewNamed(const std::string& name, const ArrayArgument& array, Memory memory) {
+  absl::StatusOr<runtime::TensorView> view = ViewOf(array, memory);
   if (!view.ok()) Check(runtime::WithContext(runtime::Quoted(name), view.status()));
   return *std::move(view);
 }
 
-runtime::TensorMap ViewsOf(const Arrays& arrays) {
+runtime::TensorMap ViewsOf(const Arrays& arrays, Memory memory) {
   runtime::TensorMap views;
-  for (const auto& [name, array] : arrays) views[name] = ViewNamed(name, array);
+  for (const auto& [name, array] : arrays) views[name] = ViewNamed(name, array, memory);
   return views;
 }
 

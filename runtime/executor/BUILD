@@ -17,6 +17,7 @@ cc_library(
     hdrs = ["batch.h"],
     deps = [
         ":sizes",
+        "//runtime/backends:host_view",
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/io:tensor",

@@ -1,5 +1,6 @@
 #include "runtime/executor/batch.h"
 
+#include "runtime/backends/host_view.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/io/convert.h"
@@ -26,7 +27,9 @@ absl::Status Misshapen(const plan::Input& input, const TensorView& tensor, const
 }
 
 absl::Status ConvertInto(TensorSet& set, const plan::Input& input, const TensorView& tensor) {
-  absl::StatusOr<Tensor> converted = Convert(tensor, input.dtype());
+  const absl::StatusOr<HostView> host = HostView::Of(tensor);
+  if (!host.ok()) return WithContext(NameOf(input), host.status());
+  absl::StatusOr<Tensor> converted = Convert(host->view(), input.dtype());
   if (!converted.ok()) return WithContext(NameOf(input), converted.status());
   set.Keep(input.name()->str(), *std::move(converted));
   return absl::OkStatus();

@@ -21,6 +21,7 @@ namespace lockstep::runtime {
 absl::StatusOr<int64_t> CountRows(const plan::Program& program, const TensorMap& tensors);
 
 // Gives each input that is present the element type that the program wants, if that is safe.
+// The host converts, so a converted input is in the host's memory wherever it was before.
 absl::Status ConvertInputs(const plan::Program& program, TensorSet& batch);
 
 // The rows that one process holds of a batch that none holds whole.

@@ -23,26 +23,26 @@ absl::Status InputStage::Reserve(const Sizes& sizes) {
   return absl::OkStatus();
 }
 
-std::vector<HostPieces> InputStage::PiecesOf(const RankBatch& batch) const {
-  std::vector<HostPieces> all;
+std::vector<Pieces> InputStage::PiecesOf(const RankBatch& batch) const {
+  std::vector<Pieces> all;
   all.reserve(program_.inputs()->size());
   for (uint32_t i = 0; i < program_.inputs()->size(); ++i) {
     const TensorView& tensor = batch.batch.input(i);
     const int axis = program_.inputs()->Get(i)->batch_axis();
     if (axis < 0 || tensor.bytes.empty()) {
-      all.push_back({tensor.bytes.data(), std::ssize(tensor.bytes)});
+      all.push_back({tensor.bytes.data(), std::ssize(tensor.bytes), 1, 0, tensor.gpu});
       continue;
     }
     const AxisCut cut = CutAtAxis(tensor.dtype, tensor.shape, axis);
     all.push_back(
         {tensor.bytes.data() + (batch.rows.first - batch.batch.first_row()) * cut.inner_bytes,
-         batch.rows.count * cut.inner_bytes, cut.outer, cut.extent * cut.inner_bytes});
+         batch.rows.count * cut.inner_bytes, cut.outer, cut.extent * cut.inner_bytes, tensor.gpu});
   }
   return all;
 }
 
 absl::Status InputStage::Fill(const RankBatch& now, std::span<const Allocation> buffers) {
-  const std::vector<HostPieces> pieces = PiecesOf(now);
+  const std::vector<Pieces> pieces = PiecesOf(now);
   const bool waiting = std::exchange(sent_, {}) == pieces;
   int64_t offset = 0;
   for (uint32_t i = 0; i < pieces.size(); ++i) {
@@ -52,18 +52,19 @@ absl::Status InputStage::Fill(const RankBatch& now, std::span<const Allocation> 
       return absl::InternalError("the plan's buffer for " + Quoted(TextOf(input.name())) +
                                  " has the wrong size");
     }
-    LOCKSTEP_RETURN_IF_ERROR(
+    const absl::Status copied =
         waiting ? device_.TakeUploaded(block_.data + offset, buffer.data, pieces[i].total())
-                : device_.Upload(pieces[i], buffer.data));
+                : device_.Upload(pieces[i], buffer.data);
+    if (!copied.ok()) return WithContext("input " + Quoted(TextOf(input.name())), copied);
     offset += RoundUp(pieces[i].total(), device_.alignment());
   }
   return absl::OkStatus();
 }
 
 absl::Status InputStage::SendAhead(const RankBatch& next) {
-  std::vector<HostPieces> pieces = PiecesOf(next);
+  std::vector<Pieces> pieces = PiecesOf(next);
   int64_t offset = 0;
-  for (const HostPieces& input : pieces) {
+  for (const Pieces& input : pieces) {
     if (offset + input.total() > block_.bytes) return absl::OkStatus();
     LOCKSTEP_RETURN_IF_ERROR(device_.UploadAhead(input, block_.data + offset));
     offset += RoundUp(input.total(), device_.alignment());

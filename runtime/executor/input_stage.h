@@ -1,4 +1,4 @@
-// Brings a rank's rows of each input to its device.
+// Brings a rank's rows of each input to its device, from the host or from a GPU.
 //
 // On an asynchronous device, the next batch can be sent while a step runs. It waits in a block that
 // is as large as the largest batch so far, and that lies just after the states.
@@ -43,13 +43,13 @@ class InputStage {
   absl::Status SendAhead(const RankBatch& next);
 
  private:
-  [[nodiscard]] std::vector<HostPieces> PiecesOf(const RankBatch& batch) const;
+  [[nodiscard]] std::vector<Pieces> PiecesOf(const RankBatch& batch) const;
 
   const plan::Program& program_;
   Device& device_;
   BinAllocator& allocator_;
   Allocation block_;
-  std::vector<HostPieces> sent_;
+  std::vector<Pieces> sent_;
 };
 
 }  // namespace lockstep::runtime

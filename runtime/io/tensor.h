@@ -1,4 +1,4 @@
-// Tensors in the host's memory: dense, row-major and little-endian.
+// Tensors: dense, row-major and little-endian.
 
 #ifndef RUNTIME_IO_TENSOR_H_
 #define RUNTIME_IO_TENSOR_H_
@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -22,11 +23,14 @@ struct TensorView {
   plan::DType dtype = plan::DType::F32;
   std::vector<int64_t> shape;
   std::span<const std::byte> bytes;
+  // The CUDA ordinal of the GPU that holds `bytes`, which the host then must not read. Only a
+  // step's batch may lie on a GPU, and the work that writes it must have finished.
+  std::optional<int> gpu;
 };
 
 using TensorMap = std::map<std::string, TensorView>;
 
-// A tensor that owns its bytes.
+// A tensor that owns its bytes, in the host's memory.
 struct Tensor {
   plan::DType dtype = plan::DType::F32;
   std::vector<int64_t> shape;

@@ -45,6 +45,7 @@ cc_library(
     ],
     deps = [
         ":device_assignment",
+        "//runtime/backends:host_view",
         "//runtime/base:hash",
         "//runtime/base:status",
         "//runtime/base:text",

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "absl/strings/str_format.h"
+#include "runtime/backends/host_view.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
@@ -35,8 +36,12 @@ absl::StatusOr<std::vector<Survey>> SurveyInputs(Job& job, const plan::Program& 
       continue;
     }
     const TensorView& tensor = own->at(input->name()->str());
-    const bool hashed = job.processes() > 1 && (whole || input->batch_axis() < 0);
-    words.push_back(hashed ? static_cast<int64_t>(HashOf(tensor.bytes)) : 0);
+    uint64_t hash = 0;
+    if (job.processes() > 1 && (whole || input->batch_axis() < 0)) {
+      LOCKSTEP_ASSIGN_OR_RETURN(const HostView host, HostView::Of(tensor));
+      hash = HashOf(host.view().bytes);
+    }
+    words.push_back(static_cast<int64_t>(hash));
     words.insert(words.end(), tensor.shape.begin(), tensor.shape.end());
   }
   // The states are whole again, so nothing is lost by giving up from here to the next Commit.
@@ -103,8 +108,10 @@ absl::Status FillIn(Job& job, const Survey& survey, bool has_data, TensorSet& co
     tensor.shape[survey.input->batch_axis()] = 0;
   } else {
     LOCKSTEP_ASSIGN_OR_RETURN(
-        const std::vector<std::string> all,
-        job.Share(job.process() == donor ? AsText(contents.tensors.at(survey.name()).bytes) : ""));
+        const HostView own,
+        HostView::Of(job.process() == donor ? contents.tensors.at(survey.name()) : TensorView()));
+    LOCKSTEP_ASSIGN_OR_RETURN(const std::vector<std::string> all,
+                              job.Share(AsText(own.view().bytes)));
     const std::span<const std::byte> bytes = AsBytes(all[donor]);
     tensor.bytes.assign(bytes.begin(), bytes.end());
   }

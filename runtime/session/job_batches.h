@@ -5,6 +5,8 @@
 // one after another. Then they may differ only in their rows and on ragged axes, and the inputs
 // that have no batch axis must be identical. A process that has run out of data takes part with no
 // rows, and gets all the rest from the first that has some.
+//
+// The host compares values by their checksums, so it downloads those of them that lie on a GPU.
 
 #ifndef RUNTIME_SESSION_JOB_BATCHES_H_
 #define RUNTIME_SESSION_JOB_BATCHES_H_

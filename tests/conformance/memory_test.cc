@@ -1,12 +1,14 @@
 // Copies, and the order of a device's work.
 
+#include <array>
 #include <numeric>
+#include <string>
 #include "tests/conformance/bench.h"
 
 namespace lockstep::runtime {
 namespace {
 
-HostPieces PiecesOf(const Values& values) {
+Pieces PiecesOf(const Values& values) {
   return {reinterpret_cast<const std::byte*>(values.data()), 4 * std::ssize(values)};
 }
 
@@ -23,8 +25,42 @@ TEST(Memory, PacksPieces) {
   Bench bench;
   const Values values = {1, 2, 3, 4, 5, 6, 7, 8};
   std::byte* to = bench.Allocate(24);
-  ASSERT_OK(bench.device().Upload({PiecesOf(values).host, 8, 3, 12}, to));
+  ASSERT_OK(bench.device().Upload({PiecesOf(values).first, 8, 3, 12}, to));
   EXPECT_EQ(bench.Get(to, 6), Values({1, 2, 4, 5, 7, 8}));
+}
+
+// Each device in turn holds the pieces. They are apart, adjacent, single, empty and far apart.
+TEST(Memory, OnlyAGpuTakesPiecesFromAGpu) {
+  constexpr int64_t kFar = 5'000'000;
+  Values values(kFar + 8);
+  std::iota(values.begin(), values.end(), 0.0F);
+  const DeviceAssignment layout = LayoutUnderTest();
+  Bench bench;
+  for (int rank = 0; rank < layout.ranks(); ++rank) {
+    Bench holder(rank);
+    const std::string name = layout.DeviceName(rank);
+    const int gpu = std::stoi(name.substr(name.find(':') + 1));
+    for (const auto& [width, count, stride] : std::vector<std::array<int64_t, 3>>{
+             {2, 3, 3}, {2, 3, 2}, {5, 1, 0}, {0, 3, 3}, {2, 2, kFar}}) {
+      std::byte* from = holder.Put(Values(values.begin(), values.begin() + 8 + stride));
+      ASSERT_OK(holder.device().Synchronize());
+      std::byte* to = bench.Allocate(4 * width * count);
+      const absl::Status sent =
+          bench.device().Upload({from + 4, 4 * width, count, 4 * stride, gpu}, to);
+      if (!OnGpu()) {
+        EXPECT_ERROR(sent, "the plan runs on CPUs");
+        continue;
+      }
+      ASSERT_OK(sent);
+      // The source may be reused at once.
+      ASSERT_OK(holder.device().Zero(from, 4 * (8 + stride)));
+      ASSERT_OK(holder.device().Synchronize());
+      Values expected;
+      for (int64_t i = 0; i < width * count; ++i)
+        expected.push_back(values[1 + i / width * stride + i % width]);
+      EXPECT_EQ(bench.Get(to, width * count), expected) << name << ", stride " << stride;
+    }
+  }
 }
 
 // Often enough for a GPU to replay it as a graph.

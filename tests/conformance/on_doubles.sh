@@ -14,6 +14,7 @@ run() {
 
 LOCKSTEP_DEVICES=cuda:2,cuda:0,cuda:1 run
 LOCKSTEP_DEVICES=cuda:0 LOCKSTEP_DOUBLES_CAPABILITY=80 LOCKSTEP_DOUBLES_MAPPING=0 run
+LOCKSTEP_DEVICES=cuda:0,cuda:1 LOCKSTEP_DOUBLES_PEERS=0 run --gtest_filter='Memory.*'
 for seed in 2 3 4; do
   LOCKSTEP_DEVICES=cuda:0,cuda:1 LOCKSTEP_DOUBLES_SEED=$seed run --gtest_filter='Memory.*:Collectives.*'
 done

@@ -13,6 +13,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "absl/status/status.h"
@@ -34,15 +35,16 @@ struct KernelCall {
   int64_t cost;
 };
 
-// `count` pieces of the host's memory, each `bytes` long and `stride` after the one before.
-struct HostPieces {
-  const std::byte* host;
+// `count` pieces of memory, each `bytes` long and `stride` after the one before.
+struct Pieces {
+  const std::byte* first;
   int64_t bytes;
   int64_t count = 1;
   int64_t stride = 0;
+  std::optional<int> gpu;  // the CUDA ordinal that holds them; none for the host
 
   [[nodiscard]] int64_t total() const { return bytes * count; }
-  bool operator==(const HostPieces&) const = default;
+  bool operator==(const Pieces&) const = default;
 };
 
 // A matrix product, a convolution or attention, ready for one shape. It must not outlive its
@@ -87,8 +89,9 @@ class Device : public DeviceModel {
   // Otherwise returns the number by which calls know the first of them.
   virtual absl::StatusOr<uint32_t> LoadKernels(const plan::Program& program) = 0;
 
-  // Packs the pieces together at `to`. The host's memory may be reused on return.
-  virtual absl::Status Upload(const HostPieces& from, std::byte* to) = 0;
+  // Packs the pieces together at `to`. Their memory may be reused on return. Only a GPU takes
+  // pieces that lie on a GPU, which may be another one; it waits until it has copied them.
+  virtual absl::Status Upload(const Pieces& from, std::byte* to) = 0;
   virtual absl::Status Download(const std::byte* from, std::span<std::byte> host) = 0;
   virtual absl::Status Copy(const std::byte* from, std::byte* to, int64_t bytes) = 0;
   virtual absl::Status Zero(std::byte* to, int64_t bytes) = 0;
@@ -100,9 +103,7 @@ class Device : public DeviceModel {
 
   // Like Upload, but beside the work that is queued. `to` must be memory that only these two calls
   // have touched since the last Synchronize.
-  virtual absl::Status UploadAhead(const HostPieces& from, std::byte* to) {
-    return Upload(from, to);
-  }
+  virtual absl::Status UploadAhead(const Pieces& from, std::byte* to) { return Upload(from, to); }
   // Like Copy, from what UploadAhead wrote.
   virtual absl::Status TakeUploaded(const std::byte* from, std::byte* to, int64_t bytes) {
     return Copy(from, to, bytes);

@@ -68,11 +68,15 @@ class CpuDevice final : public Device {
     return first;
   }
 
-  absl::Status Upload(const HostPieces& from, std::byte* to) override {
+  absl::Status Upload(const Pieces& from, std::byte* to) override {
+    if (from.gpu) {
+      return Invalid("it is on cuda:", *from.gpu,
+                     ", but the plan runs on CPUs; copy it to the host first");
+    }
     if (from.bytes == 0) return absl::OkStatus();
-    if (from.count == 1) return Copy(from.host, to, from.bytes);
+    if (from.count == 1) return Copy(from.first, to, from.bytes);
     for (int64_t piece = 0; piece < from.count; ++piece) {
-      std::memcpy(to + piece * from.bytes, from.host + piece * from.stride, from.bytes);
+      std::memcpy(to + piece * from.bytes, from.first + piece * from.stride, from.bytes);
     }
     return absl::OkStatus();
   }

@@ -52,11 +52,23 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int index) {
   return cuda::CudaDevice::Open(index);
 }
 
+absl::Status DownloadFromGpu(int index, const std::byte* from, std::span<std::byte> host) {
+  if (host.empty()) return absl::OkStatus();
+  LOCKSTEP_ASSIGN_OR_RETURN(const std::unique_ptr<cuda::Gpu> gpu, cuda::Gpu::Open(index));
+  LOCKSTEP_ENTER(*gpu);
+  LOCKSTEP_CUDA(gpu->driver(), cuMemcpyDtoH, host.data(), cuda::AddressOf(from), host.size());
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::unique_ptr<CommunicatorGroup>> ConnectCudaDevices(
     std::span<Device* const> devices, std::unique_ptr<CommunicatorGroup> hosts,
     const CudaGroupOptions& options) {
   std::vector<cuda::CudaDevice*> gpus;
   for (Device* device : devices) gpus.push_back(static_cast<cuda::CudaDevice*>(device));
+  // Enabling access may wait for the peer, so do it before any collective can be running there.
+  for (const cuda::CudaDevice* own : gpus) {
+    for (const cuda::CudaDevice* peer : gpus) own->gpu().TryPeerAccess(peer->gpu());
+  }
   return cuda::MakeGroup(gpus, std::move(hosts), options);
 }
 

@@ -41,6 +41,9 @@ std::vector<LibraryFacts> ListCudaLibraries();
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int index);
 
+// Reads a GPU's memory without a Device. The work that writes it must have finished.
+absl::Status DownloadFromGpu(int index, const std::byte* from, std::span<std::byte> host);
+
 struct CudaGroupOptions {
   int first_rank;  // of this process, in the job
   int ranks;       // in the job

@@ -38,6 +38,7 @@ CudaDevice::CudaDevice(std::unique_ptr<Gpu> gpu, Owned<CUstream> compute, Transf
       driver_(gpu_->driver()),
       regions_(*gpu_, [this] { Synchronize().IgnoreError(); }),
       transfers_(std::move(transfers)),
+      copies_(*gpu_),
       queue_(*gpu_, std::move(compute)),
       products_(kCallsAGeneration),
       convolutions_(kCallsAGeneration),
@@ -105,19 +106,23 @@ absl::StatusOr<uint32_t> CudaDevice::LoadKernels(const plan::Program& program) {
   return first;
 }
 
-absl::Status CudaDevice::Upload(const HostPieces& from, std::byte* to) {
+absl::Status CudaDevice::Receive(const Pieces& from, std::byte* to) {
+  return from.gpu ? copies_.Pack(from, to, transfers_.stream()) : transfers_.Upload(from, to);
+}
+
+absl::Status CudaDevice::Upload(const Pieces& from, std::byte* to) {
   LOCKSTEP_ENTER(*gpu_);
   LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
   LOCKSTEP_RETURN_IF_ERROR(gpu_->Order(queue_.stream(), handover_.get(), transfers_.stream()));
-  LOCKSTEP_RETURN_IF_ERROR(transfers_.Upload(from, to));
+  LOCKSTEP_RETURN_IF_ERROR(Receive(from, to));
   return gpu_->Order(transfers_.stream(), handover_.get(), queue_.stream());
 }
 
-absl::Status CudaDevice::UploadAhead(const HostPieces& from, std::byte* to) {
+absl::Status CudaDevice::UploadAhead(const Pieces& from, std::byte* to) {
   LOCKSTEP_ENTER(*gpu_);
   LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
   LOCKSTEP_CUDA(driver_, cuStreamWaitEvent, transfers_.stream(), taken_.get(), 0);
-  return transfers_.Upload(from, to);
+  return Receive(from, to);
 }
 
 absl::Status CudaDevice::TakeUploaded(const std::byte* from, std::byte* to, int64_t bytes) {

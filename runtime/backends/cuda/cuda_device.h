@@ -6,6 +6,7 @@
 #include <functional>
 #include <optional>
 #include "runtime/backends/common/call_cache.h"
+#include "runtime/backends/cuda/device_copies.h"
 #include "runtime/backends/cuda/device_regions.h"
 #include "runtime/backends/cuda/matmul.h"
 #include "runtime/backends/cuda/neural_calls.h"
@@ -28,8 +29,8 @@ class CudaDevice final : public Device {
 
   RegionSource& regions() override { return regions_; }
   absl::StatusOr<uint32_t> LoadKernels(const plan::Program& program) override;
-  absl::Status Upload(const HostPieces& from, std::byte* to) override;
-  absl::Status UploadAhead(const HostPieces& from, std::byte* to) override;
+  absl::Status Upload(const Pieces& from, std::byte* to) override;
+  absl::Status UploadAhead(const Pieces& from, std::byte* to) override;
   absl::Status TakeUploaded(const std::byte* from, std::byte* to, int64_t bytes) override;
   absl::Status Download(const std::byte* from, std::span<std::byte> host) override;
   absl::Status Copy(const std::byte* from, std::byte* to, int64_t bytes) override {
@@ -57,12 +58,15 @@ class CudaDevice final : public Device {
   template <typename Library, typename Shape>
   Prepared PrepareWith(std::optional<Library>& library, CallCache<Shape>& cache,
                        const Shape& shape);
+  // On the stream for copies.
+  absl::Status Receive(const Pieces& from, std::byte* to);
   [[nodiscard]] absl::Status Healthy() const { return health_ ? health_() : absl::OkStatus(); }
 
   const std::unique_ptr<Gpu> gpu_;
   const Driver& driver_;
   DeviceRegions regions_;
   Transfers transfers_;
+  DeviceCopies copies_;
   Owned<CUstream> communication_;
   Owned<CUevent> handover_;  // for any one stream's wait on another
   Owned<CUevent> taken_;     // after the last TakeUploaded

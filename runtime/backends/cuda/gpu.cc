@@ -34,7 +34,7 @@ ContextGuard::~ContextGuard() {
 
 absl::StatusOr<std::unique_ptr<Gpu>> Gpu::Open(int index) {
   LOCKSTEP_ASSIGN_OR_RETURN(const std::vector<GpuFacts> all, ListGpus());
-  if (index >= std::ssize(all))
+  if (index < 0 || index >= std::ssize(all))
     return Invalid("this machine has ", CountOf(std::ssize(all), "GPU"), ", numbered from 0");
   LOCKSTEP_ASSIGN_OR_RETURN(const Driver* driver, OpenDriver());
   CUdevice device = 0;
@@ -45,6 +45,15 @@ absl::StatusOr<std::unique_ptr<Gpu>> Gpu::Open(int index) {
 }
 
 Gpu::~Gpu() { driver_.cuDevicePrimaryCtxRelease(device_); }
+
+void Gpu::TryPeerAccess(const Gpu& peer) const {
+  if (peer.device_ == device_) return;
+  const ContextGuard entered = Enter();
+  int possible = 0;
+  driver_.cuDeviceCanAccessPeer(&possible, device_, peer.device_);
+  // It fails if access is already enabled or the GPU has too many peers. Copies work either way.
+  if (possible != 0 && entered.status().ok()) driver_.cuCtxEnablePeerAccess(peer.context_, 0);
+}
 
 absl::StatusOr<Owned<CUstream>> Gpu::NewStream(int priority) const {
   CUstream stream = nullptr;

@@ -35,8 +35,8 @@ class [[nodiscard]] ContextGuard {
 };
 
 // Enters a Gpu for the rest of the block, and returns from the caller if that fails.
-#define LOCKSTEP_ENTER(gpu)                   \
-  const ContextGuard entered = (gpu).Enter(); \
+#define LOCKSTEP_ENTER(gpu)           \
+  const auto entered = (gpu).Enter(); \
   LOCKSTEP_RETURN_IF_ERROR(entered.status())
 
 // Whatever is made here must be gone before the Gpu is.
@@ -49,10 +49,16 @@ class Gpu {
 
   [[nodiscard]] const Driver& driver() const { return driver_; }
   [[nodiscard]] CUdevice device() const { return device_; }
+  [[nodiscard]] CUcontext context() const { return context_; }
   [[nodiscard]] const GpuFacts& facts() const { return facts_; }
 
   // A thread must hold the result while it calls any library for this GPU.
   ContextGuard Enter() const { return {driver_, context_}; }
+
+  // Lets this GPU read the other's memory directly, if the machine allows it. Otherwise the driver
+  // stages copies between them in the host's memory. It is never undone, since PyTorch shares the
+  // setting.
+  void TryPeerAccess(const Gpu& peer) const;
 
   // A lower `priority` goes first.
   [[nodiscard]] absl::StatusOr<Owned<CUstream>> NewStream(int priority) const;

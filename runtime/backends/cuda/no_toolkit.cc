@@ -18,6 +18,10 @@ std::vector<LibraryFacts> ListCudaLibraries() { return {}; }
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int index) { return NotBuilt(); }
 
+absl::Status DownloadFromGpu(int index, const std::byte* from, std::span<std::byte> host) {
+  return NotBuilt();
+}
+
 absl::StatusOr<std::unique_ptr<CommunicatorGroup>> ConnectCudaDevices(
     std::span<Device* const> devices, std::unique_ptr<CommunicatorGroup> hosts,
     const CudaGroupOptions& options) {

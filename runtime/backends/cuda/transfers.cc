@@ -23,7 +23,7 @@ absl::StatusOr<Transfers> Transfers::Create(const Gpu& gpu) {
   return transfers;
 }
 
-absl::Status Transfers::Upload(const HostPieces& from, std::byte* to) {
+absl::Status Transfers::Upload(const Pieces& from, std::byte* to) {
   for (int64_t sent = 0; sent < from.total(); sent += kBufferBytes) {
     const Buffer& buffer = buffers_[turn_++ % 2];
     const int64_t bytes = std::min(kBufferBytes, from.total() - sent);
@@ -31,7 +31,7 @@ absl::Status Transfers::Upload(const HostPieces& from, std::byte* to) {
     for (int64_t filled = 0; filled < bytes;) {
       const auto [piece, offset] = std::div(sent + filled, from.bytes);
       const int64_t length = std::min(from.bytes - offset, bytes - filled);
-      std::memcpy(buffer.bytes.get() + filled, from.host + piece * from.stride + offset, length);
+      std::memcpy(buffer.bytes.get() + filled, from.first + piece * from.stride + offset, length);
       filled += length;
     }
     LOCKSTEP_CUDA(*driver_, cuMemcpyHtoDAsync, AddressOf(to + sent), buffer.bytes.get(), bytes,

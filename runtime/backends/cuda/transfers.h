@@ -16,8 +16,8 @@ class Transfers {
 
   [[nodiscard]] CUstream stream() const { return stream_.get(); }
 
-  // Returns once the host's memory has been read.
-  absl::Status Upload(const HostPieces& from, std::byte* to);
+  // The pieces are the host's. Returns once they have been read.
+  absl::Status Upload(const Pieces& from, std::byte* to);
   absl::Status Download(const std::byte* from, std::span<std::byte> host);
 
  private:

@@ -97,6 +97,12 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
   });
 }
 
+CUresult cuDeviceCanAccessPeer(int* possible, CUdevice device, CUdevice peer) {
+  return EnterDriver(__func__, [&] {
+    *possible = &GpuOf(device) != &GpuOf(peer) && TheMachine().settings.peers != 0 ? 1 : 0;
+  });
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return EnterDriver(__func__, [&] {
     ++GpuOf(device).retains;
@@ -111,6 +117,8 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
     if (--gpu.retains > 0) return;
     AwaitAll(gpu);
     gpu.error = CUDA_SUCCESS;
+    gpu.peers.clear();
+    for (Gpu& other : TheMachine().gpus) other.peers.erase(gpu.ordinal);
     const std::string leaks = TheMachine().Leaks(&gpu);
     Require(leaks.empty(), CUDA_ERROR_INVALID_CONTEXT, "the last release destroys ", leaks);
   });
@@ -123,4 +131,15 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 CUresult cuCtxSetCurrent(CUcontext context) {
   return EnterDriver(__func__,
                      [&] { ThreadContext() = context == nullptr ? nullptr : &ContextOf(context); });
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext context, unsigned flags) {
+  return EnterDriver(__func__, [&] {
+    Gpu& gpu = HealthyContext();
+    const Gpu& peer = RetainedContextOf(context);
+    Require(flags == 0, CUDA_ERROR_INVALID_VALUE, "the flags must be 0");
+    Require(&peer != &gpu, CUDA_ERROR_INVALID_CONTEXT, "a context is not its own peer");
+    if (TheMachine().settings.peers == 0) Answer(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    if (!gpu.peers.insert(peer.ordinal).second) Answer(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
+  });
 }

@@ -1,5 +1,6 @@
 // The driver's entry points for memory and copies.
 
+#include <algorithm>
 #include <cstring>
 
 #include "tests/cuda/doubles/streams.h"
@@ -8,6 +9,8 @@ using namespace lockstep::doubles;  // NOLINT(google-build-using-namespace): ent
                                     // global.
 
 namespace {
+
+constexpr size_t kMostPitch = INT32_MAX;
 
 struct Pages : Object {
   static constexpr std::string_view kName = "physical allocation";
@@ -37,6 +40,35 @@ void EnqueueCopy(CUstream handle, CUdeviceptr to, CUdeviceptr from, size_t bytes
           "the two ranges overlap");
   if (bytes == 0) return;
   Enqueue(*stream, [=] { std::memcpy(ends().first, ends().second, bytes); });
+}
+
+// One end of a copy between contexts: rows that start `pitch` bytes apart.
+struct PeerEnd {
+  [[nodiscard]] std::byte* Row(size_t row, size_t bytes, std::string_view what) const {
+    Require(TheMemory().IsDeviceAddress(first), CUDA_ERROR_INVALID_VALUE, what,
+            " is not device memory");
+    return TheMemory().Access(*gpu, first + row * pitch, bytes, what);
+  }
+
+  const Gpu* gpu;
+  CUdeviceptr first;
+  size_t pitch = 0;
+};
+
+// It waits for no work of the other context. Without peer access the real driver stages the bytes
+// in the host's memory, so such a copy is counted apart.
+void EnqueuePeerCopy(CUstream handle, PeerEnd to, PeerEnd from, size_t width, size_t height) {
+  const std::shared_ptr<Stream> stream = GetStream(handle);
+  if (width == 0) return;
+  const auto ends = [=](size_t row) {
+    return std::pair(to.Row(row, width, "the destination"), from.Row(row, width, "the source"));
+  };
+  for (size_t row = 0; row < height; ++row) ends(row);
+  Enqueue(*stream, [=] {
+    for (size_t row = 0; row < height; ++row) std::memcpy(ends(row).first, ends(row).second, width);
+  });
+  if (to.gpu != from.gpu)
+    Count(to.gpu->peers.contains(from.gpu->ordinal) ? "peer_copies" : "staged_peer_copies");
 }
 
 void RequireEnds(CUdeviceptr device, const void* host, size_t bytes) {
@@ -152,6 +184,20 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstr
   return EnterDriver(__func__, [&] {
     RequireEnds(to, from, bytes);
     EnqueueCopy(stream, to, reinterpret_cast<CUdeviceptr>(from), bytes);
+    Count("uploaded_bytes", static_cast<int64_t>(bytes));
+  });
+}
+
+// It runs on the default stream, which waits for none of the streams that the doubles can make.
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
+  return EnterDriver(__func__, [&] {
+    ForbidDuringCapture();
+    Require(TheMemory().IsDeviceAddress(from) && to != nullptr &&
+                !TheMemory().IsDeviceAddress(reinterpret_cast<uint64_t>(to)),
+            CUDA_ERROR_INVALID_VALUE, "the copy is not from a device to the host");
+    std::copy_n(TheMemory().Access(HealthyContext(), from, bytes, "the source"), bytes,
+                static_cast<std::byte*>(to));
+    Count("downloads");
   });
 }
 
@@ -165,6 +211,35 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
   return EnterDriver(__func__, [&] { EnqueueCopy(stream, to, from, bytes); });
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
+                           CUcontext from_context, size_t bytes, CUstream stream) {
+  return EnterDriver(__func__, [&] {
+    EnqueuePeerCopy(stream, {&RetainedContextOf(to_context), to},
+                    {&RetainedContextOf(from_context), from}, bytes, 1);
+  });
+}
+
+CUresult cuMemcpy3DPeerAsync(const CUDA_MEMCPY3D_PEER* copy, CUstream stream) {
+  return EnterDriver(__func__, [&] {
+    Require(copy->srcMemoryType == CU_MEMORYTYPE_DEVICE &&
+                copy->dstMemoryType == CU_MEMORYTYPE_DEVICE && copy->Depth == 1 &&
+                (copy->srcXInBytes | copy->srcY | copy->srcZ | copy->srcLOD | copy->dstXInBytes |
+                 copy->dstY | copy->dstZ | copy->dstLOD) == 0,
+            CUDA_ERROR_NOT_SUPPORTED,
+            "the doubles copy one plane of device memory, with no offsets");
+    for (const auto& [pitch, height] :
+         {std::pair(copy->srcPitch, copy->srcHeight), std::pair(copy->dstPitch, copy->dstHeight)}) {
+      Require(pitch >= copy->WidthInBytes && pitch <= kMostPitch, CUDA_ERROR_INVALID_VALUE,
+              "a pitch of ", pitch, " bytes is below the width or above the limit");
+      Require(height == 0 || height >= copy->Height, CUDA_ERROR_INVALID_VALUE,
+              "the copy is higher than its plane");
+    }
+    EnqueuePeerCopy(stream, {&RetainedContextOf(copy->dstContext), copy->dstDevice, copy->dstPitch},
+                    {&RetainedContextOf(copy->srcContext), copy->srcDevice, copy->srcPitch},
+                    copy->WidthInBytes, copy->Height);
+  });
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream handle) {

@@ -77,11 +77,15 @@ Gpu*& ThreadContext() {
 
 Gpu& ContextOf(CUcontext context) {
   for (Gpu& gpu : TheMachine().gpus) {
-    if (reinterpret_cast<CUcontext>(&gpu) != context) continue;
-    Require(gpu.retains > 0, CUDA_ERROR_CONTEXT_IS_DESTROYED, "that context was released");
-    return gpu;
+    if (reinterpret_cast<CUcontext>(&gpu) == context) return gpu;
   }
   Refuse(CUDA_ERROR_INVALID_CONTEXT, "that is no context");
+}
+
+Gpu& RetainedContextOf(CUcontext context) {
+  Gpu& gpu = ContextOf(context);
+  Require(gpu.retains > 0, CUDA_ERROR_CONTEXT_IS_DESTROYED, "that context was released");
+  return gpu;
 }
 
 Gpu& CurrentContext() {

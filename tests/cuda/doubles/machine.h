@@ -18,6 +18,7 @@
 #include <memory>
 #include <mutex>
 #include <random>
+#include <set>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -42,6 +43,7 @@ struct Gpu {
   int64_t used_bytes = 0;
   int64_t kernels = 0;
   int64_t collectives = 0;
+  std::set<int> peers;  // the GPUs whose memory it has been given access to
   std::mt19937_64 random;
   std::vector<std::shared_ptr<Queue>> busy;
 };
@@ -118,8 +120,9 @@ inline void Count(const std::string& what, int64_t more = 1) { TheMachine().coun
 // The calling thread's current context, or null.
 Gpu*& ThreadContext();
 
-// The context that a handle names, which must be retained.
+// The context that a handle names. For the second it must be retained.
 Gpu& ContextOf(CUcontext context);
+Gpu& RetainedContextOf(CUcontext context);
 
 // The current context, which must be retained. The second also answers with its error, if any.
 Gpu& CurrentContext();

@@ -47,6 +47,7 @@ Settings Settings::FromEnvironment() {
   Read("LOCKSTEP_DOUBLES_MEMORY", settings.memory);
   Read("LOCKSTEP_DOUBLES_CAPABILITY", settings.capability);
   Read("LOCKSTEP_DOUBLES_MAPPING", settings.mapping);
+  Read("LOCKSTEP_DOUBLES_PEERS", settings.peers);
   Read("LOCKSTEP_DOUBLES_SEED", settings.seed);
   Read("LOCKSTEP_DOUBLES_FAULT", settings.fault);
   Read("LOCKSTEP_DOUBLES_REPORT", settings.report);

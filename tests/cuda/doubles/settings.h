@@ -35,6 +35,7 @@ struct Settings {
   int64_t memory = int64_t{8} << 30;  // bytes on each
   int capability = 90;
   int mapping = 1;  // 0 for GPUs without virtual memory management
+  int peers = 1;    // 0 for GPUs that cannot access each other's memory
   uint64_t seed = 1;
   Fault fault;
   std::string report;  // a folder, in which each process leaves its counts
