@@ -20,7 +20,8 @@ struct Model {
   mlir::OwningOpRef<mlir::ModuleOp> module;
   // The row-major first value of each ls.state without an `init`, under each of its names.
   std::map<std::string, std::span<const std::byte>> weights;
-  // Parameters and buffers get no first values; whoever runs the plan must bring them.
+  // Parameters and buffers get no first values; whoever runs the plan must bring them. So must they
+  // the constants that `weights` lacks.
   bool lacksWeights = false;
   // Whatever keeps those bytes alive.
   std::vector<std::shared_ptr<const void>> storage;

@@ -40,8 +40,14 @@ size_t stagesDone(ProgramOp program, const std::vector<Stage>& stages, const Rec
   return found - stages.begin() + 1;
 }
 
+bool isHollowConstant(StateOp state, const Model& model) {
+  return model.lacksWeights && state.getKind() == "constant" && !state.getInit() &&
+         !model.weights.contains(state.firstName().str());
+}
+
 std::span<const std::byte> initialValue(StateOp state, const Model& model, CompiledPlan& plan) {
-  if (model.lacksWeights && (state.getKind() == "parameter" || state.getKind() == "buffer"))
+  if ((model.lacksWeights && (state.getKind() == "parameter" || state.getKind() == "buffer")) ||
+      isHollowConstant(state, model))
     return {};
   const auto size = static_cast<size_t>(state.wholeType().bytes().offset());
   if (const mlir::TypedAttr init = state.getInitAttr()) {
@@ -92,6 +98,7 @@ std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const R
 
   if (failed(writeCommands(program, recipe, plan.program))) return std::nullopt;
   for (StateOp state : program.getBody()->getOps<StateOp>()) {
+    plan.program.states[plan.initialValues.size()]->lacks_value = isHollowConstant(state, model);
     plan.initialValues.push_back(initialValue(state, model, plan));
   }
   const cpu::Target target = cpu::targetNamed(recipe.cpu);

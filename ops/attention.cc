@@ -97,14 +97,17 @@ void AttentionOp::configure(Builder& b, const RewriteOptions& options) {
   const Tensor mask = b(getMask());
   const double scale = getScale().convertToDouble();
   const bool half = options.target.attentionInHalf;
-  const bool float32 = keepsFloat32(*this);
-  if (options.fusesAttention && !(half && float32) && !(mask && options.needsGradient(getMask()))) {
+  const mlir::Type chosen = chosenPrecision(*this);
+  const bool fuses =
+      half && chosen ? isHalf(chosen) && options.mayFuseAttention : options.fusesAttention;
+  if (fuses && !(mask && options.needsGradient(getMask()))) {
+    const PrecisionScope scope(b, half ? chosen : nullptr);
     // A copy, because the model may rely on the result being row-major.
     replaceAllUsesWith(
         copy(fusedAttention(query, key, value, scale, getCausal(), mask, half)).value());
     return;
   }
-  const Float32Scope scope(b, float32);
+  const PrecisionScope scope(b, chosen);
   replaceAllUsesWith(matmul(attentionWeights(query, key, scale, getCausal(), mask), value).value());
 }
 

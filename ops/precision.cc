@@ -1,5 +1,7 @@
 #include "ops/precision.h"
 
+#include "ops/pointwise.h"
+
 #define GET_OP_CLASSES
 #include "ops/precision.cc.inc"
 
@@ -22,19 +24,36 @@ Aliasing CastLikeOp::inferAliasing(Builder&, const AliasQuery& operand) {
   return {.strides = denseStrides(getType().getShape()), .unsure = operand.unsure};
 }
 
+Tensor widened(const Tensor& x) {
+  return isHalf(x.element()) ? cast(x, x.builder().getF32Type()) : x;
+}
+
 Tensor castLike(const Tensor& x, const Tensor& like) {
   if (!x.element().isF32() || x.value() == like.value()) return x;
   return x.builder().apply<CastLikeOp>({x, like});
 }
 
-Float32Scope::Float32Scope(Builder& b, bool active)
-    : b_(b), active_(active), before_(lastMade(b)) {}
+mlir::Type chosenPrecision(mlir::Operation* op) {
+  if (const auto half = op->getAttrOfType<mlir::StringAttr>(kHalfAttribute)) {
+    mlir::Builder b(op);
+    return half == "f16" ? b.getF16Type() : b.getBF16Type();
+  }
+  return keepsFloat32(op) ? mlir::Float32Type::get(op->getContext()) : mlir::Type();
+}
 
-Float32Scope::~Float32Scope() {
-  if (!active_) return;
+PrecisionScope::PrecisionScope(Builder& b, mlir::Type element)
+    : b_(b), element_(element), before_(lastMade(b)) {}
+
+PrecisionScope::~PrecisionScope() {
+  if (!element_) return;
   for (mlir::Operation* op = lastMade(b_); op != before_; op = op->getPrevNode()) {
-    if (llvm::isa<LibraryCall, Configurable>(op) || op->hasTrait<Addition>())
+    const bool heavy = llvm::isa<LibraryCall, Configurable>(op);
+    if (chosenPrecision(op)) continue;
+    if (isHalf(element_)) {
+      if (heavy) op->setAttr(kHalfAttribute, b_.getStringAttr(nameOf(element_)));
+    } else if (heavy || op->hasTrait<Addition>()) {
       op->setAttr(kFloat32Attribute, b_.getUnitAttr());
+    }
   }
 }
 

@@ -12,23 +12,34 @@ namespace lockstep {
 
 void addPrecisionOps(GraphDialect& dialect);
 
+// In float32, if it is half precision.
+Tensor widened(const Tensor& x);
+
 Tensor castLike(const Tensor& x, const Tensor& like);
 
 // Marks an op from inside torch.autocast(enabled=False), until `autocast` has run.
 inline constexpr llvm::StringLiteral kFloat32Attribute = "float32";
 inline bool keepsFloat32(mlir::Operation* op) { return op->hasAttr(kFloat32Attribute); }
 
-// If `active`, gives that mark to those of the ops made during its life that autocast might round.
-class Float32Scope {
+// Marks an op whose result the model has in half precision, with that type, until `autocast` has
+// run.
+inline constexpr llvm::StringLiteral kHalfAttribute = "half";
+
+// The type that the model has chosen for the op by either mark, or null.
+mlir::Type chosenPrecision(mlir::Operation* op);
+
+// Unless `element` is null, marks with it those of the ops made during its life that autocast might
+// round. The innermost scope counts.
+class PrecisionScope {
  public:
-  Float32Scope(Builder& b, bool active);
-  Float32Scope(const Float32Scope&) = delete;
-  Float32Scope& operator=(const Float32Scope&) = delete;
-  ~Float32Scope();
+  PrecisionScope(Builder& b, mlir::Type element);
+  PrecisionScope(const PrecisionScope&) = delete;
+  PrecisionScope& operator=(const PrecisionScope&) = delete;
+  ~PrecisionScope();
 
  private:
   Builder& b_;
-  const bool active_;
+  const mlir::Type element_;
   mlir::Operation* before_;  // null at the start of the block
 };
 

@@ -25,13 +25,6 @@ mlir::LogicalResult verifyIsState(mlir::Operation* op) {
   return op->emitOpError("needs an ls.state as its first operand");
 }
 
-// Data, weights and results are not yet read or written in half precision.
-bool exposesHalves(mlir::Operation& op) {
-  auto half = [](mlir::Value x) { return isHalf(typeOf(x).getElement()); };
-  return llvm::isa<InputOp, StateOp, OutputOp>(op) &&
-         (llvm::any_of(op.getOperands(), half) || llvm::any_of(op.getResults(), half));
-}
-
 mlir::Block& programBody(Builder& b) {
   mlir::Block* block = b.getInsertionBlock();
   while (block->getParentOp() && !llvm::isa<ProgramOp>(block->getParentOp()))
@@ -63,8 +56,6 @@ mlir::LogicalResult ProgramOp::verifyRegions() {
   const std::vector<mlir::Operation*> ops = opsIn(*getBody());
   for (mlir::Operation& op : llvm::make_pointee_range(ops)) {
     if (op.getDialect() != (*this)->getDialect()) return op.emitOpError("is not a graph op");
-    if (exposesHalves(op))
-      return op.emitOpError("cannot hold half precision; cast inside the step");
     bool fresh = true;
     if (auto input = llvm::dyn_cast<InputOp>(op)) fresh = inputs.insert(input.getName()).second;
     if (auto output = llvm::dyn_cast<OutputOp>(op)) fresh = outputs.insert(output.getName()).second;
@@ -129,6 +120,19 @@ void ReadSizeOp::inferShapes(ShapeInference& s) {
          "a size must be an int64 scalar");
 }
 
+void GuardOp::inferShapes(ShapeInference& s) {
+  expect(s.operand().rank() == 0 && s.operand().getElement().isInteger(64),
+         "a guard needs an int64 scalar");
+}
+
+ProgramOp addProgram(mlir::ModuleOp module) {
+  mlir::OperationState state(module.getLoc(), ProgramOp::getOperationName());
+  state.addRegion()->emplaceBlock();
+  mlir::Operation* program = mlir::Operation::create(state);
+  module.push_back(program);
+  return llvm::cast<ProgramOp>(program);
+}
+
 Tensor addState(Builder& b, llvm::StringRef name, llvm::StringRef kind, TensorType type,
                 double value) {
   const mlir::OpBuilder::InsertionGuard guard(b);
@@ -164,6 +168,12 @@ void failUnless(const Tensor& holds, llvm::StringRef message, bool barrier) {
   Builder& b = holds.builder();
   const Tensor flag = checked(cast(holds, b.getI64Type()), 1, 2, "flag", message);
   b.make<KeepOp>(flag.value(), {{"barrier", b.flag(barrier)}}, {});
+}
+
+void guard(const Tensor& scalar, int64_t expected, int64_t number) {
+  Builder& b = scalar.builder();
+  b.make<GuardOp>(cast(reshape(scalar, {}), b.getI64Type()).value(),
+                  {{"expected", expected}, {"number", number}}, {});
 }
 
 void update(const Tensor& state, const Tensor& value) {

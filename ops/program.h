@@ -3,6 +3,7 @@
 #ifndef OPS_PROGRAM_H_
 #define OPS_PROGRAM_H_
 
+#include "mlir/IR/BuiltinOps.h"
 #include "ops/core/interfaces.h"
 
 #define GET_OP_CLASSES
@@ -19,6 +20,15 @@ inline constexpr llvm::StringLiteral kTracedModesAttribute = "ls.traced_modes";
 // without it has version 1; compiler/driver/migrate.h brings that up to date.
 inline constexpr llvm::StringLiteral kVersionAttribute = "ls.version";
 inline constexpr int64_t kIrVersion = 2;
+
+// The nested module that holds an optimiser's update, if one was traced. Its program is a function:
+// its inputs and outputs have the names of states, and a gradient has its parameter's after this
+// prefix.
+inline constexpr llvm::StringLiteral kUpdateModule = "update";
+inline constexpr llvm::StringLiteral kGradientPrefix = "gradient of ";
+
+// An empty program at the end of the module.
+ProgramOp addProgram(mlir::ModuleOp module);
 
 // A new state at the top of the program that starts as `value` everywhere.
 Tensor addState(Builder& b, llvm::StringRef name, llvm::StringRef kind, TensorType type,
@@ -37,6 +47,8 @@ Tensor ifTraining(const Tensor& training, const Tensor& evaluation);
 void require(Builder& b, const Condition& condition, const llvm::Twine& reason);
 // The step fails with `message` unless the boolean scalar `holds`. See ls.keep for `barrier`.
 void failUnless(const Tensor& holds, llvm::StringRef message, bool barrier = false);
+// See ls.guard. The tensor has one element.
+void guard(const Tensor& scalar, int64_t expected, int64_t number);
 
 // The value of an integer scalar, as a new symbol.
 Size readSize(const Tensor& scalar, llvm::StringRef symbol, const std::optional<Size>& bound = {});

@@ -4,8 +4,9 @@ include "ops/core/interfaces.td"
 
 def ProgramOp : GraphOp<"program", [NoTerminator, SingleBlock, NoRegionArguments, IsolatedFromAbove]> {
   let summary = "One step. `stage` is the last pass that ran, and `weights` a file of first values";
+  let description = "With `round`, it is a part of a step over several batches; see accumulate.cc.";
   let arguments = (ins OptionalAttr<StrAttr>:$stage, OptionalAttr<StrAttr>:$recipe,
-                       OptionalAttr<StrAttr>:$weights);
+                       OptionalAttr<StrAttr>:$weights, OptionalAttr<IntAttr>:$round);
   let regions = (region SizedRegion<1>:$region);
   let hasRegionVerifier = 1;
 }
@@ -29,13 +30,14 @@ def StateOp : StepOp<"state"> {
   let description = [{
     Tied tensors have several names. The first value is `init` everywhere, or else the tensor of
     that name in the program's weights. A state with `whole`, its real shape, is a vector of its
-    elements that is cut evenly among the ranks.
+    elements that is cut evenly among the ranks. The recipe's `ema` covers one that is `averaged`,
+    even if this program does not change it.
   }];
   let arguments = (ins
     StrArrayAttr:$names,
     OneOf<["parameter", "buffer", "constant", "optimizer", "hyperparameter", "step", "seed"]>:$kind,
     UnitAttr:$trainable, OptionalAttr<TypedAttrInterface>:$init,
-      OptionalAttr<ShapeAttr>:$whole);
+    OptionalAttr<ShapeAttr>:$whole, UnitAttr:$averaged);
   let results = (outs Tensor:$result);
   let hasVerifier = 1;
   let extraClassDeclaration = [{
@@ -46,8 +48,9 @@ def StateOp : StepOp<"state"> {
 
 def OutputOp : StepOp<"output"> {
   let summary = "A result of the step. In training the first is the loss";
+  let description = "A training plan gives only its scalar outputs, and those that are `kept`.";
   let arguments = (ins Tensor:$value, StrAttr:$name, OptionalAttr<IntAttr>:$batch_axis,
-                       OptionalAttr<ShapeAttr>:$whole);
+                       OptionalAttr<ShapeAttr>:$whole, UnitAttr:$kept);
 }
 
 def UpdateOp : StepOp<"update", [Implements<Shaped>]> {
@@ -82,6 +85,12 @@ def ReadSizeOp : GraphOp<"read_size", [MayFail, Implements<Shaped>, Implements<D
   let summary = "Defines a size symbol as the value of a scalar, for the ops after this one";
   let description = "If there is a `bound`, the value lies between 0 and that.";
   let arguments = (ins Tensor:$value, StrAttr:$symbol, OptionalAttr<SizeAttr>:$bound);
+}
+
+def GuardOp : GraphOp<"guard", [MayFail, Implements<Shaped>]> {
+  let summary = "The step ends here, with nothing changed, unless the scalar is `expected`";
+  let description = "It stands for the model's branch with this `number`, of which one side was traced.";
+  let arguments = (ins Tensor:$value, IntAttr:$expected, IntAttr:$number);
 }
 
 def CommitOp : StepOp<"commit"> {

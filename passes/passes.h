@@ -28,6 +28,7 @@ void differentiate(Pass& pass);
 // training/
 void addOptimizer(Pass& pass);
 void guardUpdates(Pass& pass);
+void accumulate(Pass& pass);
 
 // sharding/
 void shardWeights(Pass& pass);

@@ -27,6 +27,7 @@ llvm::ArrayRef<Stage> sharedStages() {
       {"simplify", "Fold identities, share equal ops and drop dead ones", simplify},
       {"propagate-placements", "Mark each tensor split, replicated or partial",
        propagatePlacements},
+      {"accumulate", "For a step over several batches, keep one round of it", accumulate},
       {"micro-batch", "Work on a few rows at a time, with the whole batch's result", microBatch},
       {"insert-collectives", "Turn changes of placement into bucketed collectives",
        insertCollectives},

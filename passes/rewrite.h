@@ -17,6 +17,7 @@ void rewriteEach(Pass& pass, void (Interface::*method)(Builder&, const RewriteOp
   Dependence trained([&](StateOp state) { return state.getTrainable() && recipe.trains(); });
   const RewriteOptions options{.target = recipe.describeTarget(),
                                .fusesAttention = recipe.fusesAttention(),
+                               .mayFuseAttention = recipe.attention == "fused",
                                .localStatistics = recipe.localStatistics,
                                .tf32 = recipe.tf32,
                                .needsGradient = [&](mlir::Value x) {

@@ -37,7 +37,7 @@ Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
   if (given.weightDecay == kNotGiven && recipe.weightDecay == defaultWeightDecay(inherited))
     recipe.weightDecay = defaultWeightDecay(recipe.optimizer);
   if (inherited.starts_with("adam") != recipe.optimizer.starts_with("adam") ||
-      recipe.optimizer == "none") {
+      recipe.optimizer == "none" || recipe.optimizer == "traced") {
     std::tie(recipe.momentum, recipe.nesterov, recipe.beta1, recipe.beta2, recipe.eps) =
         std::tie(given.momentum, given.nesterov, given.beta1, given.beta2, given.eps);
   }

@@ -67,7 +67,7 @@ std::optional<Model> modelOf(const runtime::Plan& plan, const fs::path& path,
   if (!model) return model;
   model->lacksWeights = plan.program().lacks_weights();
   for (const plan::State* state : *plan.program().states()) {
-    if (model->lacksWeights && runtime::IsWeight(*state)) continue;
+    if ((model->lacksWeights && runtime::IsWeight(*state)) || state->lacks_value()) continue;
     for (const std::string& name : runtime::TextsOf(state->names()))
       model->weights[name] = plan.InitialValue(*state);
   }

@@ -195,8 +195,8 @@ Tensor interpolate(Call& c) {
 Tensor replaceNonFinite(Call& c) {
   const Tensor x = c.self();
   if (!isFloat(x.element())) return x;
-  const double most =
-      x.element().isF32() ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
+  auto recorded = llvm::cast<mlir::FloatType>(c.context().elementType(c.resultMeta().dtype));
+  const double most = llvm::APFloat::getLargest(recorded.getFloatSemantics()).convertToDouble();
   return select(isNan(x), c.operand("nan", 0),
                 select(equal(x, kInfinity), c.operand("posinf", most),
                        select(equal(x, -kInfinity), c.operand("neginf", -most), x)));

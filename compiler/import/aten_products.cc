@@ -101,8 +101,12 @@ void addProductRules(OpTable& table) {
             [](Call& c) { return cross(c.first(), c.operand("other"), c.integer("dim", -1)); });
   table.add("kron", [](Call& c) { return kronecker(c.first(), c.operand("other")); });
 
-  table.addView("einsum",
-                [](Call& c) { return einsumOf(c, c.text("equation"), c.tensors("tensors")); });
+  table.addView("einsum", [](Call& c) {
+    // Only one operand can give a view. Several are computed on, so in float32 at least.
+    Tensors operands = c.tensors("tensors");
+    for (Tensor& x : operands) x = operands.size() > 1 ? widened(x) : x;
+    return einsumOf(c, c.text("equation"), operands);
+  });
   table.add("tensordot", [](Call& c) {
     return tensorDot(c.self(), c.tensor("other"), c.integers("dims_self"),
                      c.integers("dims_other"));

@@ -256,8 +256,8 @@ void addReductionRules(OpTable& table) {
     return nanSum(x, axes) / sum(cast(equal(x, x), x.element()), axes);
   });
   table.add("aminmax", [](Call& c) { return Tensors{extremeOver(c, Min), extremeOver(c, Max)}; });
-  table.add("any any.dim any.dims", [](Call& c) { return logical(c, Max); });
-  table.add("all all.dim all.dims", [](Call& c) { return logical(c, Min); });
+  table.add("_is_any_true any any.dim any.dims", [](Call& c) { return logical(c, Max); });
+  table.add("_is_all_true all all.dim all.dims", [](Call& c) { return logical(c, Min); });
   table.add("count_nonzero count_nonzero.dim_IntList",
             [](Call& c) { return sum(cast(notEqual(c.self(), 0), c.element()), reducedAxes(c)); });
   table.add("trace", [](Call& c) { return sum(diagonal(c.first(), 0, 1, 0), 0); });

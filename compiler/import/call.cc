@@ -170,6 +170,11 @@ const TensorMeta& Call::resultMeta(size_t index) const {
   return metaOf(node_.outputs[index]);
 }
 
+mlir::Type Call::element() const {
+  const mlir::Type recorded = context_.elementType(resultMeta().dtype);
+  return widens_ && isHalf(recorded) ? builder().getF32Type() : recorded;
+}
+
 const TensorMeta& Call::selfMeta() const {
   expect(!node_.inputs.empty(), "an argument is missing");
   return metaOf(node_.inputs[0].second);
@@ -224,9 +229,14 @@ bool Call::mayMisrecordRanks() const {
   return found;
 }
 
+Tensor Call::givenSelf() const {
+  expect(!given_.empty() && given_[0].isTensor(), "the first argument must be a tensor");
+  return given_[0].tensor;
+}
+
 bool Call::isArgument(const Tensor& x) const {
   auto is = [&](const Object& object) { return object.tensor.value() == x.value(); };
-  return llvm::any_of(arguments_, [&](const Object& argument) {
+  return llvm::any_of(given_, [&](const Object& argument) {
     return is(argument) || llvm::any_of(argument.items, is);
   });
 }

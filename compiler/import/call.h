@@ -18,8 +18,15 @@ class Call {
  public:
   using Name = llvm::StringRef;
 
-  Call(Context& context, const Graph& graph, const Node& node, llvm::ArrayRef<Object> arguments)
-      : context_(context), graph_(graph), node_(node), arguments_(arguments) {}
+  // If it `widens`, the rule sees float32 in place of half precision, in arguments and results.
+  Call(Context& context, const Graph& graph, const Node& node, llvm::ArrayRef<Object> given,
+       bool widens)
+      : context_(context),
+        graph_(graph),
+        node_(node),
+        given_(given),
+        arguments_(widens ? context.widenArguments(given) : given.vec()),
+        widens_(widens) {}
 
   Context& context() const { return context_; }
   Builder& builder() const { return context_.builder(); }
@@ -69,7 +76,7 @@ class Call {
   size_t resultCount() const { return node_.outputs.size(); }
   const TensorMeta& resultMeta(size_t index = 0) const;
   const TensorMeta& selfMeta() const;
-  mlir::Type element() const { return context_.elementType(resultMeta().dtype); }
+  mlir::Type element() const;
   TensorType resultType(llvm::ArrayRef<Size> shape) const { return checkedType(element(), shape); }
   // Whether the result is an integer on which some tensor's extent depends.
   bool resultShapesATensor() const;
@@ -92,7 +99,9 @@ class Call {
   // Whether the rule said so, or an argument comes from such an op and is still misrecorded.
   bool mayMisrecordRanks() const;
   bool liftedScalar() const { return liftedScalar_; }
+  // These two are about the arguments before they were widened.
   bool isArgument(const Tensor& x) const;
+  Tensor givenSelf() const;
 
  private:
   const Object& required(Name name) const;
@@ -103,7 +112,9 @@ class Call {
   Context& context_;
   const Graph& graph_;
   const Node& node_;
-  llvm::ArrayRef<Object> arguments_;
+  llvm::ArrayRef<Object> given_;
+  const std::vector<Object> arguments_;
+  const bool widens_;
   const Object none_;
   bool liftedScalar_ = false;
   bool distrusted_ = false;

@@ -5,6 +5,7 @@
 #include "ops/generators.h"
 #include "ops/indexing.h"
 #include "ops/pointwise.h"
+#include "ops/precision.h"
 #include "ops/program.h"
 #include "ops/reductions.h"
 #include "ops/views.h"
@@ -27,9 +28,9 @@ mlir::Value memoryOf(mlir::Value value) {
 
 bool isView(const Tensor& x) { return viewed(x.value()) != nullptr; }
 
-Context::Context(mlir::MLIRContext& context, const ExportedProgram& program)
+Context::Context(mlir::MLIRContext& context, const Graph& graph)
     : builder_(&context, Builder::Broadcasts::Implicit) {
-  addExtents(program.graph);
+  addExtents(graph);
 }
 
 void Context::addExtents(const Graph& graph) {
@@ -64,9 +65,9 @@ mlir::Type Context::elementType(int64_t dtype) {
     case 12:
       return builder_.getI1Type();
     case 6:
-      throw Unsupported("with float16 elements (export the model in float32)");
+      return builder_.getF16Type();
     case 13:
-      throw Unsupported("with bfloat16 elements (export the model in float32)");
+      return builder_.getBF16Type();
     case 9:
     case 10:
     case 11:
@@ -188,6 +189,22 @@ Tensor Context::uniform(TensorType type) {
   return randomUniform(builder_, type, streams_++);
 }
 
+// ------------------------------------------------------------------------------- half precision
+
+std::vector<Object> Context::widenArguments(llvm::ArrayRef<Object> arguments) {
+  std::vector<Object> wide = arguments.vec();
+  auto widen = [&](Object& object) {
+    if (!object.isTensor() || !isHalf(object.tensor.element())) return;
+    const Tensor narrow = std::exchange(object.tensor, widened(object.tensor));
+    narrowForms_[object.tensor.value()] = narrow;
+  };
+  for (Object& argument : wide) {
+    widen(argument);
+    llvm::for_each(argument.items, widen);
+  }
+  return wide;
+}
+
 // --------------------------------------------------------------------------------------- memory
 
 void Context::write(const Tensor& target, const Tensor& value) {
@@ -196,6 +213,7 @@ void Context::write(const Tensor& target, const Tensor& value) {
                   gradEnabled_ ? converted : detach(converted));
   const mlir::Value memory = memoryOf(target.value());
   written_.insert(memory);
+  if (const Tensor narrow = narrowForm(builder_(memory))) write(narrow, builder_(memory));
   for (auto entry = masks_.begin(); entry != masks_.end(); ++entry) {
     if (memoryOf(entry->first) == memory) masks_.erase(entry);
   }

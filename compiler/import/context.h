@@ -23,7 +23,7 @@ namespace lockstep::pt2 {
 
 class Context {
  public:
-  Context(mlir::MLIRContext& context, const ExportedProgram& program);
+  Context(mlir::MLIRContext& context, const Graph& graph);
 
   Builder& builder() { return builder_; }
   // For a ScalarType of the archive.
@@ -70,6 +70,15 @@ class Context {
     return [this](TensorType type) { return uniform(type); };
   }
 
+  // ---- Half precision. PyTorch computes on it as float32, and so do the rules.
+
+  // Float32 copies in place of one node's half-precision tensors. Until `forgetWidened`, a write to
+  // such a copy also reaches the tensor.
+  std::vector<Object> widenArguments(llvm::ArrayRef<Object> arguments);
+  // The tensor of which `x` is such a copy, or null.
+  Tensor narrowForm(const Tensor& x) const { return narrowForms_.lookup(x.value()); }
+  void forgetWidened() { narrowForms_.clear(); }
+
   // ---- Memory
 
   bool gradEnabled() const { return gradEnabled_; }
@@ -94,6 +103,7 @@ class Context {
   llvm::DenseMap<mlir::Value, Size> read_;
   llvm::DenseMap<mlir::Value, Mask> masks_;
   llvm::DenseSet<mlir::Value> written_;
+  llvm::DenseMap<mlir::Value, Tensor> narrowForms_;
   int64_t symbols_ = 0;
   int64_t streams_ = 0;
   bool gradEnabled_ = true;

@@ -4,6 +4,7 @@
 
 #include "compiler/import/nesting.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSwitch.h"
 #include "llvm/Support/JSON.h"
 #include "ops/core/shape_inference.h"
 
@@ -22,7 +23,8 @@ constexpr llvm::StringLiteral kNamedTuple = "collections.namedtuple";
 constexpr llvm::StringLiteral kCheckpointKey = "lockstep.checkpoint";
 // python/lockstep/_archive.py writes it.
 constexpr const char* kAnnotationsEntry = "extra/lockstep.json";
-constexpr int64_t kAnnotationsVersion = 1;
+// Version 2 adds the update, which a reader of version 1 would leave out without a word.
+constexpr int64_t kAnnotationsVersion = 2;
 
 // ----------------------------------------------------------------------------------------- JSON
 
@@ -369,17 +371,49 @@ Annotations readAnnotations(const Json& json) {
   }
   for (const Json& axis : json["batch_axes"].fields())
     annotations.batchAxes[axis.name().str()] = axis.optionalInteger();
+  const Json trainer = json["trainer"];
+  if (trainer.isNull()) return annotations;
+  for (const Json& name : trainer["hollow"].items()) annotations.hollow.emplace(name.text());
+  for (const Json& name : trainer["averaged"].items()) annotations.averaged.emplace(name.text());
+  annotations.keepsOutputs = trainer["keeps_outputs"].truth();
+  annotations.round = trainer["round"].optionalInteger();
   return annotations;
+}
+
+Update::Input readUpdateInput(const Json& json) {
+  using Kind = Update::Input::Kind;
+  const auto kind = llvm::StringSwitch<std::optional<Kind>>(json["kind"].text())
+                        .Case("parameter", Kind::Parameter)
+                        .Case("gradient", Kind::Gradient)
+                        .Case("optimizer", Kind::Optimizer)
+                        .Case("hyperparameter", Kind::Hyperparameter)
+                        .Default(std::nullopt);
+  if (!kind)
+    throw ProgramError("the archive is malformed: its update has an input of no known kind");
+  return {*kind, json["state"].text().str(),
+          json["entry"].isNull() ? "" : json["entry"].text().str(),
+          json["fill"].isNull() ? 0 : json["fill"].real()};
+}
+
+Update readUpdate(const Json& json) {
+  Update update{readGraph(json["graph"])};
+  for (const Json& input : json["inputs"].items()) update.inputs.push_back(readUpdateInput(input));
+  for (const Json& output : json["outputs"].items()) update.outputs.emplace_back(output.text());
+  expect(update.inputs.size() == update.graph.inputs.size() &&
+             update.outputs.size() == update.graph.outputs.size(),
+         "the archive is malformed: its update does not match its graph");
+  return update;
 }
 
 void addAnnotations(const Archive& archive, Programs& programs) {
   const json::Value parsed = parse(archive.read(kAnnotationsEntry), kAnnotationsEntry);
   const Json root(&parsed, kAnnotationsEntry);
-  expect(root["version"].integer() == kAnnotationsVersion,
+  expect(root["version"].integer() <= kAnnotationsVersion,
          "it was written by a later release of Lockstep");
   programs.main.annotations = readAnnotations(root);
   if (const Json refusal = root["evaluation_refusal"]; !refusal.isNull())
     programs.evaluationRefusal = refusal.text();
+  if (const Json update = root["update"]; !update.isNull()) programs.update = readUpdate(update);
   if (const Json evaluation = root["evaluation"]; !evaluation.isNull()) {
     ExportedProgram& program = programs.evaluation.emplace(readProgram(evaluation["program"]));
     program.annotations = readAnnotations(evaluation);

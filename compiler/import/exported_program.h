@@ -10,6 +10,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -112,6 +113,27 @@ struct Guard {
 struct Annotations {
   std::vector<Guard> guards;                                // all that matter
   std::map<std::string, std::optional<int64_t>> batchAxes;  // by input, where it is not 0
+
+  // The rest comes only from lockstep.compile.
+  std::set<std::string> hollow;    // stored tensors that have no data here
+  std::set<std::string> averaged;  // see ls.state
+  bool keepsOutputs = false;
+  std::optional<int64_t> round;  // see ls.program
+};
+
+// An optimiser's step, as a function from the old states and the gradients to the new states.
+struct Update {
+  struct Input {
+    enum class Kind : uint8_t { Parameter, Gradient, Optimizer, Hyperparameter };
+    Kind kind;
+    std::string state;  // for a gradient, its parameter
+    // The first value of the optimiser's own states: the bytes in this entry, or else `fill`.
+    std::string entry;
+    double fill = 0;
+  };
+  Graph graph;
+  std::vector<Input> inputs;         // one for each of the graph's
+  std::vector<std::string> outputs;  // likewise: the states that they replace
 };
 
 struct ExportedProgram {
@@ -130,6 +152,7 @@ struct Programs {
   // The model after `model.eval()`, if that is known to differ; or why it could not be captured.
   std::optional<ExportedProgram> evaluation;
   std::string evaluationRefusal;
+  std::optional<Update> update;
 };
 
 Programs readPrograms(const Archive& archive);

@@ -2,8 +2,10 @@
 
 #include "compiler/import/expression.h"
 #include "compiler/import/op_table.h"
+#include "llvm/ADT/ScopeExit.h"
 #include "mlir/IR/Diagnostics.h"
 #include "ops/generators.h"
+#include "ops/pointwise.h"
 #include "ops/precision.h"
 #include "ops/views.h"
 
@@ -94,8 +96,12 @@ class GraphImporter {
     for (const Argument& input : llvm::make_second_range(node.inputs)) {
       arguments.push_back(lookUp(scope, input));
     }
-    Call call(context_, graph, node, arguments);
-    const Object returned = match->entry->rule(call);
+    const auto forget = llvm::make_scope_exit([&] { context_.forgetWidened(); });
+    Call call(context_, graph, node, arguments, /*widens=*/match->entry->memory != Memory::View);
+    const Object returned = [&] {
+      const PrecisionScope scope(b_, halfTypeOf(graph, node));
+      return match->entry->rule(call);
+    }();
     Objects results = returned.kind == Object::Kind::List ? returned.items : Objects{returned};
     results.resize(node.outputs.size());
 
@@ -112,16 +118,29 @@ class GraphImporter {
     return results;
   }
 
-  // Gives what an entry computed the memory that PyTorch would.
+  // The type of the node's first result, if that is half precision.
+  mlir::Type halfTypeOf(const Graph& graph, const Node& node) {
+    const auto meta =
+        node.outputs.empty() ? graph.tensors.end() : graph.tensors.find(node.outputs[0].text);
+    if (meta == graph.tensors.end()) return {};
+    const mlir::Type element = context_.elementType(meta->second.dtype);
+    return isHalf(element) ? element : nullptr;
+  }
+
+  // Gives what an entry computed the type and the memory that PyTorch would.
   Tensor settle(Call& call, const OpTable::Match& match, TensorMeta meta, Tensor x) {
+    if (const mlir::Type element = context_.elementType(meta.dtype); isHalf(element)) {
+      const Tensor narrow = context_.narrowForm(x);
+      x = narrow && narrow.element() == element ? narrow : cast(x, element);
+    }
     if (call.liftedScalar() && meta.sizes.empty()) x = reshape(x, {});
     if (std::ssize(meta.sizes) != x.rank() && call.mayMisrecordRanks()) {
       meta.sizes = meta.strides = std::vector<SymInt>(x.rank());
     }
     const Memory memory = match.entry->memory;
     if (match.inPlace && memory != Memory::View) {
-      if (x.value() != call.self().value()) context_.write(call.self(), x);
-      return compared(call.self(), meta);
+      if (x.value() != call.givenSelf().value()) context_.write(call.givenSelf(), x);
+      return compared(call.givenSelf(), meta);
     }
     x = compared(x, meta);
     if (memory == Memory::SelfOrFresh && call.isArgument(x)) return x;
@@ -167,9 +186,8 @@ class GraphImporter {
     const size_t place = autocast ? 4 : 1;
     expect(node.inputs.size() > place && node.inputs[place].second.graph, "a region has no graph");
     const bool enabled = node.inputs[autocast ? 2 : 0].second.integer != 0;
-    supportOnly(!(autocast && enabled),
-                "(leave out torch.autocast, and set the recipe's `precision` to bf16 or f16)");
-    const Float32Scope float32(b_, autocast);
+    // Where autocast is on, the archive's types already say what it does.
+    const PrecisionScope float32(b_, autocast && !enabled ? b_.getF32Type() : nullptr);
     Objects arguments;
     for (const auto& input : llvm::drop_begin(node.inputs, place + 1)) {
       arguments.push_back(lookUp(scope, input.second));

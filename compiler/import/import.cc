@@ -10,6 +10,7 @@
 #include "compiler/import/lost_backward.h"
 #include "compiler/import/op_table.h"
 #include "compiler/import/signature.h"
+#include "compiler/import/update.h"
 #include "compiler/modes.h"
 #include "llvm/ADT/StringExtras.h"
 #include "mlir/IR/Diagnostics.h"
@@ -37,12 +38,13 @@ void fixModes(mlir::ModuleOp module, mlir::Block& body) {
 mlir::OwningOpRef<mlir::ModuleOp> importProgram(const pt2::ExportedProgram& program,
                                                 mlir::MLIRContext& mlirContext,
                                                 const pt2::Archive& archive, Model* model) {
-  pt2::Context context(mlirContext, program);
+  pt2::Context context(mlirContext, program.graph);
   Builder& b = context.builder();
   mlir::OwningOpRef<mlir::ModuleOp> module = mlir::ModuleOp::create(b.location());
-  mlir::OperationState state(b.location(), ProgramOp::getOperationName());
-  mlir::Block& body = state.addRegion()->emplaceBlock();
-  module->push_back(mlir::Operation::create(state));
+  ProgramOp frame = addProgram(*module);
+  if (program.annotations && program.annotations->round)
+    frame.setRoundAttr(b.getI64IntegerAttr(*program.annotations->round));
+  mlir::Block& body = *frame.getBody();
   b.setInsertionPointToEnd(&body);
 
   pt2::Signature signature(context, program);
@@ -102,6 +104,7 @@ std::optional<Model> import(const std::filesystem::path& path, mlir::MLIRContext
   model.module = importProgram(programs.main, context, archive, &model);
   if (!model.module) return std::nullopt;
   importEvaluation(programs, archive, *model.module);
+  if (programs.update && !pt2::importUpdate(*programs.update, archive, model)) return std::nullopt;
   return model;
 }
 

@@ -4,6 +4,7 @@
 //   exported_program   its JSON as plain structs
 //   weights            its raw tensors, ties and overlaps
 //   signature, guards  inputs, states, outputs and the conditions on sizes
+//   update             an optimiser's step, if one was traced
 //   lost_backward      custom gradients that torch.export has dropped
 //   graph_importer     the walk over the nodes: aliasing, no-grad regions, the one report
 //   op_table, aten_*   each op as a few lines over the primitives, one file a family

@@ -3,6 +3,7 @@
 #include "compiler/import/op_table.h"
 #include "ops/assignment.h"
 #include "ops/custom_gradient.h"
+#include "ops/program.h"
 #include "ops/views.h"
 
 namespace lockstep::pt2 {
@@ -10,6 +11,12 @@ namespace lockstep::pt2 {
 void addLockstepRules(OpTable& table) {
   table.addExactly("lockstep.assign.default",
                    [](Call& c) { return assign(detach(c.tensor("cost")), c.tensor("count")); });
+  table.addExactly("lockstep.guard.default", [](Call& c) {
+    const Size expected = c.size("expected");
+    expect(expected.isConstant(), "a guard needs a number to expect");
+    guard(c.self(), expected.offset(), c.integer("number"));
+    return Object();
+  });
   table.addExactly("lockstep.incoming_gradient.default",
                    [](Call& c) { return incomingGradient(c.self()); });
   table.addExactly("lockstep.custom_gradient.default", [](Call& c) {

@@ -44,7 +44,7 @@ bool couldBeLoss(const Output& output) {
 
 // Puts the loss first. It is what a dict or a record calls "loss", and otherwise the first item.
 // Returns the candidates if a dict has several scalars and none of that name.
-// python/lockstep/_outputs.py has the same rule.
+// python/lockstep/_interface.py has the same rule.
 std::vector<std::string> putLossFirst(std::vector<Output>& outputs) {
   llvm::MutableArrayRef<Output> within = outputs;
   for (size_t depth = 0; depth < within.front().path->size(); ++depth) {
@@ -191,12 +191,23 @@ bool Signature::trainsAs(const InputSpec& spec) const {
   return spec.kind == Kind::Parameter && payloadOf(spec.state, spec.kind).meta.requiresGrad;
 }
 
+bool Signature::isAmong(llvm::ArrayRef<std::string> names,
+                        std::set<std::string> Annotations::* set) const {
+  return program_.annotations && llvm::any_of(names, [&](const std::string& name) {
+           return ((*program_.annotations).*set).contains(name);
+         });
+}
+
 void Signature::readWeights(const Archive& archive, Model& model) const {
   // The map's order keeps the views of one storage together.
   std::string entry;
   std::shared_ptr<const std::string> storage;
   for (const auto& [view, index] : stateByView_) {
     const std::vector<std::string>& names = states_[index].names;
+    if (isAmong(names, &Annotations::hollow)) {
+      model.lacksWeights = true;
+      continue;
+    }
     about("the tensor '" + names[0] + "'", [&] {
       if (std::exchange(entry, view.entry) != view.entry)
         storage = std::make_shared<std::string>(archive.read(view.entry));
@@ -302,7 +313,8 @@ std::vector<Object> Signature::begin() {
         b.apply<StateOp>({},
                          {{"names", b.getStrArrayAttr(names)},
                           {"kind", kind},
-                          {"trainable", b.flag(state.trainable)}},
+                          {"trainable", b.flag(state.trainable)},
+                          {"averaged", b.flag(isAmong(state.names, &Annotations::averaged))}},
                          checkedType(context_.elementType(state.view.dtype), shape));
   }
 
@@ -340,7 +352,9 @@ std::vector<std::string> Signature::addOutputs(llvm::ArrayRef<Object> results) {
     std::string name = loss ? "loss" : nameOf(*output.path);
     name = unique(name.empty() ? "output_" + std::to_string(names.size()) : name, names);
     b.make<OutputOp>((loss ? reshape(output.value, {}) : output.value).value(),
-                     {{"name", StringRef(name)}}, {});
+                     {{"name", StringRef(name)},
+                      {"kept", b.flag(program_.annotations && program_.annotations->keepsOutputs)}},
+                     {});
   }
   b.setLocation(last);
   return rivals;

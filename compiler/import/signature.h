@@ -47,6 +47,7 @@ class Signature {
   std::optional<int64_t> batchAxisOf(const std::string& input, size_t rank) const;
   const Payload& payloadOf(const std::string& name, InputSpec::Kind kind) const;
   void addState(const std::string& name, InputSpec::Kind kind);
+  bool isAmong(llvm::ArrayRef<std::string> names, std::set<std::string> Annotations::* set) const;
   bool trainsAs(const InputSpec& spec) const;
   void expectTiesAreParameters() const;
   Object argumentFor(const InputSpec& spec, const Argument& argument);

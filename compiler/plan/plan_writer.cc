@@ -74,8 +74,8 @@ class PlanWriter {
     current_ = op;
     if (op->hasTrait<Communicates>()) expectEqualRounds(op);
     llvm::TypeSwitch<Operation*>(op)
-        .Case<InputOp, StateOp, OutputOp, UpdateOp, RequireOp, ReadSizeOp, CommitOp, FreeOp,
-              LaunchOp, MatMulOp, ConvolutionOp, AssignOp, AllReduceOp, AllGatherOp,
+        .Case<InputOp, StateOp, OutputOp, UpdateOp, RequireOp, ReadSizeOp, GuardOp, CommitOp,
+              FreeOp, LaunchOp, MatMulOp, ConvolutionOp, AssignOp, AllReduceOp, AllGatherOp,
               ReduceScatterOp, FusedAttentionOp, AttentionGradientOp, LoopOp, YieldOp>(
             [&](auto typed) { write(typed); })
         .Default([&](Operation* other) {
@@ -237,6 +237,15 @@ class PlanWriter {
         .buffer = bufferOf(op.getValue()),
         .symbol = sizes_.declare(op.getSymbol(), plan::SymbolKind::Data),
         .bound = op.getBound() ? static_cast<int32_t>(sizes_(*op.getBound())) : -1});
+  }
+
+  void write(GuardOp op) {
+    expect(op->getParentOp() == program_,
+           "each micro-batch could take another side of this branch on a tensor's value; compile "
+           "without --inexact-micro-batch");
+    command(plan::GuardT{.buffer = bufferOf(op.getValue()),
+                         .expected = op.getExpected(),
+                         .number = static_cast<uint32_t>(op.getNumber())});
   }
 
   void write(CommitOp op) { command(plan::CommitT{.guarded = op.getGuarded()}); }

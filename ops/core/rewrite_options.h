@@ -12,7 +12,8 @@ namespace lockstep {
 
 struct RewriteOptions {
   Target target;
-  bool fusesAttention = false;
+  bool fusesAttention = false;    // at the recipe's precision
+  bool mayFuseAttention = false;  // at another, which the model has chosen
   bool localStatistics = false;
   bool tf32 = false;
   // Whether the backward pass will ask for the value's gradient.

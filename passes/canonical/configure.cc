@@ -1,5 +1,5 @@
 // Applies what the recipe says about the program itself: the inputs' batch and ragged axes, and
-// whether it trains. A training step keeps only its scalar outputs, the loss and the metrics.
+// whether it trains. A training step keeps only its scalar outputs, unless it asks for more.
 // Parameters are frozen here, and each Configurable op applies what the recipe says about it.
 
 #include "llvm/ADT/StringExtras.h"
@@ -76,7 +76,25 @@ void keepScalarOutputs(Pass& pass) {
               kRemedy);
   }
   for (OutputOp output : outputs) {
-    if (output.getValue().getType().rank() != 0) output.erase();
+    if (output.getValue().getType().rank() != 0 && !output.getKept()) output.erase();
+  }
+}
+
+// An archive's optimiser, and its states, stay only if the recipe uses it.
+void chooseUpdate(Pass& pass) {
+  auto update =
+      pass.program->getParentOfType<mlir::ModuleOp>().lookupSymbol<mlir::ModuleOp>(kUpdateModule);
+  if (pass.recipe.usesTracedUpdate()) {
+    if (update) return;
+    pass.fail(pass.program, "the optimizer is 'traced', but the model holds none",
+              "give one to lockstep.export, or choose sgd, adam or adamw");
+  }
+  if (!update) return;
+  update.erase();
+  for (StateOp state : llvm::make_early_inc_range(pass.body().getOps<StateOp>())) {
+    if (state->use_empty() &&
+        (state.getKind() == "optimizer" || state.getKind() == "hyperparameter"))
+      state.erase();
   }
 }
 
@@ -86,6 +104,7 @@ void configure(Pass& pass) {
   pass.refuseLoops("configure");
   setAxes(pass);
   applyGroups(pass);
+  chooseUpdate(pass);
   rewriteEach(pass, &Configurable::configure, Builder::Broadcasts::Implicit);
   if (!pass.recipe.eval) keepScalarOutputs(pass);
   for (auto require : llvm::make_early_inc_range(pass.body().getOps<RequireOp>())) {

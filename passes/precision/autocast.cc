@@ -8,8 +8,10 @@
 //
 // Everything else stays float32, and reads those results through a cast. So the parts of a
 // composite such as GELU are not rounded one by one, and weights, reductions and collectives keep
-// their precision. Ops that the model runs with autocast turned off are left alone.
+// their precision. Ops that the model runs with autocast turned off are left alone, and a
+// library call whose result the model has in half precision gets that type under any recipe.
 
+#include "llvm/Support/SaveAndRestore.h"
 #include "ops/core/addressing.h"
 #include "ops/generators.h"
 #include "ops/pointwise.h"
@@ -33,17 +35,21 @@ class Autocaster {
 
   void visit(Operation* op) {
     b_.moveBefore(op);
+    const mlir::Type chosen = llvm::isa<LibraryCall>(op) ? chosenPrecision(op) : nullptr;
+    const bool asked = chosen && isHalf(chosen);
+    const llvm::SaveAndRestore own(half_, asked ? chosen : half_);
     if (auto marker = llvm::dyn_cast<CastLikeOp>(op)) {
       const bool rounds = half_ && isWidened(marker.getLike());
       const Tensor x = b_(rounds ? narrow(marker.getOperand()) : marker.getOperand());
       marker.replaceAllUsesWith(cast(x, marker.getType().getElement()).value());
-    } else if (half_ && runsInHalf(op)) {
+    } else if (asked || (half_ && runsInHalf(op))) {
       for (mlir::OpOperand& operand : op->getOpOperands()) {
         if (typeOf(operand.get()).getElement().isF32()) operand.set(narrow(operand.get()));
       }
       retypeResults(b_, op);
     }
     op->removeAttr(kFloat32Attribute);
+    op->removeAttr(kHalfAttribute);
   }
 
  private:

@@ -155,7 +155,14 @@ Target Recipe::describeTarget() const {
 
 void Recipe::validate() const {
   const Recipe plain;
-  if (optimizer == "none") {
+  if (optimizer == "traced") {
+    expect(std::tie(lr, momentum, beta1, beta2, eps, weightDecay, groups) ==
+               std::tie(plain.lr, plain.momentum, plain.beta1, plain.beta2, plain.eps,
+                        plain.weightDecay, plain.groups),
+           "lr, momentum, beta1, beta2, eps, weight-decay and group are for a recipe's own "
+           "optimizer; a torch.optim.Optimizer brings its own settings");
+  } else if (optimizer == "none") {
+    expect(!ema, "ema needs an optimizer, but it is none");
     expect(std::tie(momentum, beta1, beta2, eps) ==
                std::tie(plain.momentum, plain.beta1, plain.beta2, plain.eps),
            "momentum, beta1, beta2 and eps need an optimizer, but it is none");
@@ -187,7 +194,8 @@ std::string Recipe::toToml() const {
   for (const Key& key : keys()) {
     const std::vector<std::string> values = key.get(*this);
     const bool main =
-        llvm::is_contained<StringRef>({"optimizer", "lr", "weight-decay", "target"}, key.name);
+        llvm::is_contained<StringRef>({"optimizer", "target"}, key.name) ||
+        (optimizer != "traced" && llvm::is_contained<StringRef>({"lr", "weight-decay"}, key.name));
     if (!main && values == key.get(Recipe())) continue;
     text << key.name << " = ";
     if (key.form == Form::List) {

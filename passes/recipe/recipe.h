@@ -45,6 +45,7 @@ struct Recipe {
   int64_t warmupSteps = 0;
   int64_t scheduleSteps = 0;
   std::optional<double> scheduleFactor;
+  std::optional<double> ema;
   bool allowNonFinite = false;
 
   std::vector<std::string> recompute;
@@ -91,6 +92,7 @@ struct Recipe {
 
   Target describeTarget() const;
   bool trains() const { return !eval && optimizer != "none"; }
+  bool usesTracedUpdate() const { return trains() && optimizer == "traced"; }
   bool scalesLoss() const { return precision == "f16" && trains(); }
   bool fusesAttention() const {
     return attention == "fused" && describeTarget().attentionInHalf == (precision != "f32");

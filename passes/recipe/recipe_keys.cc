@@ -171,8 +171,9 @@ Words getGroups(const Recipe& recipe) {
 
 const std::vector<Key>& Recipe::keys() {
   static const std::vector<Key> table = {
-      choice("optimizer", &Recipe::optimizer, "sgd|adam|adamw|none",
-             "The update rule (default sgd); with none, only what forward writes changes"),
+      choice("optimizer", &Recipe::optimizer, "sgd|adam|adamw|traced|none",
+             "The update rule (default: traced, if the archive holds an optimizer, and otherwise "
+             "sgd); with none, only what forward writes changes"),
       numeric("lr", &Recipe::lr, number, "X", "Learning rate (default 0.001)"),
       numeric("momentum", &Recipe::momentum, number, "X", "Momentum of sgd (default 0)"),
       toggle("nesterov", &Recipe::nesterov, "Use Nesterov's momentum"),
@@ -198,6 +199,9 @@ const std::vector<Key>& Recipe::keys() {
       numeric("schedule-factor", &Recipe::scheduleFactor, number, "X",
               "The share of the rate at which cosine and linear end (default 0); for step, the "
               "share that each drop leaves (default 0.1)"),
+      numeric("ema", &Recipe::ema, fraction, "X",
+              "Keep an average of the weights, of which this share survives each step (default: "
+              "don't)"),
       toggle("allow-non-finite", &Recipe::allowNonFinite,
              "Train on when the loss or a gradient is NaN or infinite, or a buffer becomes NaN"),
       {"recompute", Form::List, "GLOB",

@@ -61,6 +61,8 @@ class Checkpoint {
  public:
   // Checks all but the states' bytes.
   static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder);
+  Checkpoint(Checkpoint&&) = default;
+  Checkpoint& operator=(Checkpoint&&) = default;
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }

@@ -6,6 +6,7 @@
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/distributed/job/facts.h"
+#include "runtime/io/convert.h"
 #include "runtime/plan/dtype.h"
 #include "runtime/plan/effects.h"
 #include "runtime/session/weights.h"
@@ -15,10 +16,13 @@ namespace {
 
 using plan::StateKind;
 
-// passes/training/add_optimizer.cc gives these names. The last two are followed by a parameter's.
+// passes/training gives these names. The last four are followed by a
+// parameter's.
 constexpr std::string_view kSkippedSteps = "optimizer.skipped_steps";
 constexpr std::string_view kMeanGradient = "optimizer.exp_avg.";
 constexpr std::string_view kStartStep = "optimizer.start_step.";
+constexpr std::string_view kAverage = "optimizer.average.";
+constexpr std::string_view kHasAverage = "optimizer.has_average.";
 
 std::string NameOf(const plan::State& state) { return state.names()->Get(0)->str(); }
 
@@ -80,6 +84,11 @@ absl::StatusOr<int64_t> ReadCounter(const Checkpoint& checkpoint, std::optional<
   return count;
 }
 
+// An update that was traced from Python counts its steps in its own way.
+bool UsesRecipesOptimizer(const std::map<std::string, const plan::State*>& states) {
+  return !states.contains("optimizer.layout");
+}
+
 // For each parameter that Adam trains, how many of the plan's updates came before its first. One
 // whose moments the checkpoint lacks starts now. One that has moments and no start, as in the
 // checkpoints of earlier releases, has trained all along.
@@ -96,7 +105,7 @@ absl::StatusOr<std::map<const plan::State*, int64_t>> StartSteps(const plan::Pro
   const bool miscounts = skipped != 0 && !states.contains(std::string(kSkippedSteps));
   std::map<const plan::State*, int64_t> starts;
   for (const auto& [name, mean] : states) {
-    if (!name.starts_with(kMeanGradient)) continue;
+    if (!name.starts_with(kMeanGradient) || !UsesRecipesOptimizer(states)) continue;
     const std::string parameter = name.substr(kMeanGradient.size());
     const std::string start_name = absl::StrCat(kStartStep, parameter);
     LOCKSTEP_ASSIGN_OR_RETURN(
@@ -121,10 +130,11 @@ struct Pairing {
 };
 
 absl::StatusOr<Pairing> Pair(const plan::Program& program, const std::vector<SavedState>& saved,
-                             const Index& index) {
+                             const Index& index, const std::set<std::string>& ignored) {
   Pairing pairing;
   for (const plan::State* state : VariableStates(program)) {
     const std::string name = NameOf(*state);
+    if (ignored.contains(name)) continue;
     const std::optional<size_t> place = index.Find(*state);
     if (!place) {
       if (IsWeight(*state))
@@ -142,7 +152,7 @@ absl::StatusOr<Pairing> Pair(const plan::Program& program, const std::vector<Sav
   }
   for (size_t place = 0; place < saved.size(); ++place) {
     const StateKind kind = saved[place].kind;
-    if (pairing.matches.contains(place)) continue;
+    if (pairing.matches.contains(place) || ignored.contains(saved[place].names[0])) continue;
     const std::string& name = saved[place].names.back();
     if (kind == StateKind::Parameter || kind == StateKind::Buffer) {
       return Invalid("its weight ", Quoted(name), " would be lost, since the plan ",
@@ -160,7 +170,7 @@ absl::StatusOr<Pairing> Pair(const plan::Program& program, const std::vector<Sav
 void AddRemark(std::string_view remark, std::vector<std::string> names,
                std::vector<std::string>& remarks) {
   std::erase_if(names, [](const std::string& name) {
-    return name == kSkippedSteps || name.starts_with(kStartStep);
+    return name == kSkippedSteps || name.starts_with(kStartStep) || name.starts_with(kHasAverage);
   });
   if (!names.empty()) remarks.push_back(absl::StrCat(remark, QuotedList(names)));
 }
@@ -191,32 +201,42 @@ int CountParts(const Session& session, PlanId id) {
 }
 
 absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder, Manifest manifest,
-                           PlanId id) {
+                           PlanId id, const Amendments& amendments) {
   std::vector<const plan::State*> states;
   for (const plan::State* state : VariableStates(session.program(id))) {
     if (state->kind() == StateKind::Hyperparameter && !session.WasSetByHand(*state)) continue;
+    if (amendments.omitted.contains(NameOf(*state))) continue;
     states.push_back(state);
     manifest.states.push_back({TextsOf(state->names()),
                                state->kind(),
                                state->dtype(),
                                {state->shape()->begin(), state->shape()->end()}});
   }
+  std::vector<std::span<const std::byte>> added;
+  for (const auto& [name, tensor] : amendments.added) {
+    added.push_back(tensor.bytes);
+    manifest.states.push_back({{name}, StateKind::Optimizer, tensor.dtype, tensor.shape});
+  }
   for (int rank = 0; rank < session.assignment().ranks(); ++rank) {
     LOCKSTEP_RETURN_IF_ERROR(
         WritePart(folder, session.assignment().PlaceOf(rank).rank, CountParts(session, id),
                   manifest, [&](size_t state, int64_t offset, std::span<std::byte> bytes) {
-                    return session.ReadState(*states[state], offset, bytes);
+                    if (state < states.size())
+                      return session.ReadState(*states[state], offset, bytes);
+                    std::ranges::copy(added[state - states.size()].subspan(offset, bytes.size()),
+                                      bytes.begin());
+                    return absl::OkStatus();
                   }));
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<std::string>> Restore(Session& session, const Checkpoint& checkpoint,
-                                                 PlanId id) {
+                                                 PlanId id, const std::set<std::string>& ignored) {
   const plan::Program& program = session.program(id);
   const Index index(checkpoint.manifest());
   LOCKSTEP_ASSIGN_OR_RETURN(const Pairing pairing,
-                            Pair(program, checkpoint.manifest().states, index));
+                            Pair(program, checkpoint.manifest().states, index, ignored));
   LOCKSTEP_ASSIGN_OR_RETURN(const auto starts, StartSteps(program, checkpoint, index));
 
   const DeviceAssignment& assignment = session.assignment();
@@ -244,10 +264,42 @@ absl::StatusOr<std::vector<std::string>> Restore(Session& session, const Checkpo
   return remarks;
 }
 
+absl::StatusOr<Tensor> ReadSaved(const Checkpoint& checkpoint, size_t place) {
+  const SavedState& saved = checkpoint.manifest().states.at(place);
+  Tensor whole{saved.dtype, saved.shape, {}};
+  const int64_t size = DenseBytes(ByteWidth(saved.dtype), saved.shape).value_or(0);
+  whole.bytes.reserve(size);
+  LOCKSTEP_RETURN_IF_ERROR(
+      checkpoint.Visit(place, 0, size, [&](int64_t, std::span<const std::byte> bytes) {
+        whole.bytes.insert(whole.bytes.end(), bytes.begin(), bytes.end());
+        return absl::OkStatus();
+      }));
+  return whole;
+}
+
+bool KeepsAverages(const plan::Program& program) {
+  return std::any_of(
+      program.states()->begin(), program.states()->end(), [](const plan::State* state) {
+        return state->kind() == StateKind::Optimizer && NameOf(*state).starts_with(kAverage);
+      });
+}
+
 absl::Status ExportWeights(const plan::Program& program, const Checkpoint& checkpoint,
-                           const std::filesystem::path& path) {
+                           const std::filesystem::path& path, bool averaged) {
   const Index index(checkpoint.manifest());
+  Tensor average;  // of the weight that is being written, in its type
   const auto read = [&](const plan::State& state, int64_t begin, std::span<std::byte> into) {
+    if (const auto place = index.Find(StateKind::Optimizer, absl::StrCat(kAverage, NameOf(state)));
+        place && averaged) {
+      if (begin == 0) {
+        LOCKSTEP_ASSIGN_OR_RETURN(const Tensor saved, ReadSaved(checkpoint, *place));
+        LOCKSTEP_ASSIGN_OR_RETURN(average, Convert(saved.view(), state.dtype()));
+      }
+      if (std::ssize(average.bytes) != BytesOf(state))
+        return Invalid("the average of ", Quoted(NameOf(state)), " has another shape");
+      std::ranges::copy(std::span(average.bytes).subspan(begin, into.size()), into.begin());
+      return absl::OkStatus();
+    }
     const std::optional<size_t> place = index.Find(state);
     if (!place) return Invalid("the checkpoint has no ", QuotedList(TextsOf(state.names())));
     return checkpoint.Visit(*place, begin, begin + std::ssize(into),

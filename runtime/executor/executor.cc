@@ -26,7 +26,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(
   for (const plan::State* state : *program.states()) {
     Allocation& buffer = executor->buffers_[state->buffer()];
     const bool aliased = aliases.contains(state->buffer());
-    executor->holders_[state->buffer()] = aliased ? Holder::kOtherPlan : Holder::kExecutor;
+    executor->holders_[state->buffer()] = aliased ? Holder::kOther : Holder::kExecutor;
     if (aliased) {
       buffer = aliases.at(state->buffer());
     } else {
@@ -88,7 +88,7 @@ void Executor::FindWaits() {
 
 Executor::~Executor() {
   for (size_t i = 0; i < buffers_.size(); ++i) {
-    if (holders_[i] != Holder::kOtherPlan) allocator_.Free(buffers_[i]);
+    if (holders_[i] != Holder::kOther) allocator_.Free(buffers_[i]);
   }
   allocator_.Free(device_faults_);
 }
@@ -125,6 +125,8 @@ Executor::Instruction Executor::Decode(const plan::Command& command, int64_t& fa
       return command.action_as_ReadSize();
     case plan::Action::Require:
       return command.action_as_Require();
+    case plan::Action::Guard:
+      return command.action_as_Guard();
     case plan::Action::Assign:
       return command.action_as_Assign();
     case plan::Action::Repeat:
@@ -141,6 +143,7 @@ Executor::Instruction Executor::Decode(const plan::Command& command, int64_t& fa
 absl::Status Executor::Step(const RankBatch& now, const RankBatch* next,
                             const std::atomic<bool>* interrupt) {
   committed_ = false;
+  broken_guard_.reset();
   rows_ = now.rows;
   absl::Status status = CatchExceptions([&] {
     LOCKSTEP_RETURN_IF_ERROR(Start(now));
@@ -295,13 +298,26 @@ absl::Status Executor::Run(const plan::ReduceScatter* scatter) {
        scatter->even()});
 }
 
-absl::Status Executor::Run(const plan::ReadSize* read) {
-  const Allocation& buffer = buffers_[read->buffer()];
+absl::StatusOr<int64_t> Executor::ReadInteger(uint32_t buffer) {
   int64_t value = 0;
-  if (std::cmp_less(buffer.bytes, sizeof(value))) return WrongSize("a size");
+  if (std::cmp_less(buffers_[buffer].bytes, sizeof(value))) return WrongSize("an integer");
   LOCKSTEP_RETURN_IF_ERROR(
-      device_.Download(buffer.data, std::as_writable_bytes(std::span(&value, 1))));
+      device_.Download(buffers_[buffer].data, std::as_writable_bytes(std::span(&value, 1))));
+  return value;
+}
+
+absl::Status Executor::Run(const plan::ReadSize* read) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const int64_t value, ReadInteger(read->buffer()));
   return sizes_.SetDataSymbol(read->symbol(), value);
+}
+
+// Every rank sees the same value, so all leave here and none is left waiting.
+absl::Status Executor::Run(const plan::Guard* guard) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const int64_t value, ReadInteger(guard->buffer()));
+  if (value == guard->expected()) return absl::OkStatus();
+  broken_guard_ = {guard->number(), value, program_.commands()->Get(next_ - 1)->source()};
+  next_ = instructions_.size();
+  return absl::OkStatus();
 }
 
 absl::Status Executor::Run(const plan::Require* require) {

@@ -6,7 +6,8 @@
 // and PredictMemory can replay it.
 //
 // On an asynchronous device the whole step is queued, and waited for once, at its end. Only a size
-// that the data decides, an Assign, and the Commit of a program that is not guarded wait earlier.
+// that the data decides, a Guard, an Assign, and the Commit of a program that is not guarded wait
+// earlier.
 
 #ifndef RUNTIME_EXECUTOR_EXECUTOR_H_
 #define RUNTIME_EXECUTOR_EXECUTOR_H_
@@ -32,6 +33,13 @@
 #include "runtime/memory/bin_allocator.h"
 
 namespace lockstep::runtime {
+
+// A branch on a value that went another way than the program was traced for.
+struct BrokenGuard {
+  uint32_t number;
+  int64_t value;
+  const plan::Source* source;
+};
 
 class Executor {
  public:
@@ -64,7 +72,12 @@ class Executor {
   // Whether the last step got past its Commit. If it then failed, the states may be half updated.
   [[nodiscard]] bool committed() const { return committed_; }
 
+  // If there is one, the last step ended at it without an error, and changed nothing.
+  [[nodiscard]] const std::optional<BrokenGuard>& broken_guard() const { return broken_guard_; }
+
   [[nodiscard]] const Allocation& buffer(uint32_t index) const { return buffers_[index]; }
+  // For a buffer that `aliases` gave its memory.
+  void MoveAlias(uint32_t index, std::byte* data) { buffers_[index].data = data; }
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
 
  private:
@@ -88,7 +101,8 @@ class Executor {
       std::variant<Allocate, Free, Launch, std::unique_ptr<LibraryCommand>, const plan::Copy*,
                    const plan::AllReduce*, const plan::AllGather*, const plan::ReduceScatter*,
                    const plan::ReadSize*, const plan::Require*, const plan::Commit*,
-                   const plan::Assign*, const plan::Repeat*, const plan::EndRepeat*>;
+                   const plan::Assign*, const plan::Repeat*, const plan::EndRepeat*,
+                   const plan::Guard*>;
 
   Executor(const plan::Program& program, Device& device, BinAllocator& allocator,
            Communicator& communicator, RankPlace place);
@@ -101,6 +115,7 @@ class Executor {
   absl::Status RunTimed(uint32_t index);
   absl::Status Finish(const RankBatch* next);
   absl::Status FirstFault();
+  absl::StatusOr<int64_t> ReadInteger(uint32_t buffer);
 
   absl::Status Run(const Allocate& allocate);
   absl::Status Run(const Free& free);
@@ -112,6 +127,7 @@ class Executor {
   absl::Status Run(const plan::ReduceScatter* scatter);
   absl::Status Run(const plan::ReadSize* read);
   absl::Status Run(const plan::Require* require);
+  absl::Status Run(const plan::Guard* guard);
   absl::Status Run(const plan::Commit* commit);
   absl::Status Run(const plan::Assign* assign);
   absl::Status Run(const plan::Repeat* repeat);
@@ -126,7 +142,7 @@ class Executor {
   Sizes sizes_;
   RowRange rows_;
   std::vector<Allocation> buffers_;
-  enum class Holder : uint8_t { kStep, kExecutor, kOtherPlan };
+  enum class Holder : uint8_t { kStep, kExecutor, kOther };
   std::vector<Holder> holders_;  // of each buffer
   // For each command, how many collectives have come since the last that shares a buffer with it.
   std::vector<std::optional<int32_t>> waits_;
@@ -137,6 +153,7 @@ class Executor {
   FaultTable faults_;
   Allocation device_faults_;
   bool committed_ = false;
+  std::optional<BrokenGuard> broken_guard_;
   std::optional<Profile> profile_;
   uint32_t next_ = 0;  // the instruction after the one that is running
   struct OpenLoop {

@@ -48,6 +48,7 @@ std::vector<uint32_t> BuffersOf(const plan::Command& command) {
   };
   if (const auto* c = command.action_as_Free()) add({c->buffer()});
   if (const auto* c = command.action_as_ReadSize()) add({c->buffer()});
+  if (const auto* c = command.action_as_Guard()) add({c->buffer()});
   if (const auto* c = command.action_as_Launch())
     all.assign(c->buffers()->begin(), c->buffers()->end());
   if (const auto* c = command.action_as_MatMul())

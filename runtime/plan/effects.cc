@@ -9,6 +9,8 @@ std::set<uint32_t> WrittenBuffers(const plan::Program& program) {
     committed = committed || command->action_as_Commit() != nullptr;
     if (!committed) continue;
     if (const plan::Copy* copy = command->action_as_Copy()) written.insert(copy->to());
+    if (const plan::AllGather* gather = command->action_as_AllGather())
+      written.insert(gather->to());
     const plan::Launch* launch = command->action_as_Launch();
     if (launch == nullptr) continue;
     std::set<uint32_t> seen;

@@ -213,6 +213,10 @@ class Verifier {
       case plan::Action::Require:
         Expect(!committed_, "it requires a condition after Commit");
         return Verify(*command.action_as_Require()->condition());
+      case plan::Action::Guard:
+        Expect(!committed_, "it is a guard after Commit");
+        Use(command.action_as_Guard()->buffer());
+        return;
       case plan::Action::Commit:
         Expect(!committed_, "it is a second Commit");
         committed_ = true;

@@ -41,6 +41,7 @@ class DeviceAssignment {
     return {first_rank_ + rank, static_cast<int>(shares_.size())};
   }
   [[nodiscard]] std::string DeviceName(int rank) const;
+  [[nodiscard]] int DeviceNumber(int rank) const { return devices_[rank]; }
 
   // CPU ranks share their machine's cores equally, and each has at least one thread.
   [[nodiscard]] int ThreadsARank() const { return std::max(1, cores_a_rank_); }

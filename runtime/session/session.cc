@@ -5,7 +5,6 @@
 
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "runtime/executor/executor.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
 #include "runtime/plan/effects.h"
@@ -90,7 +89,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Plan& plan, Sessi
   return CatchExceptions([&]() -> absl::StatusOr<std::unique_ptr<Session>> {
     std::unique_ptr<Session> session(new Session(options));
     LOCKSTEP_RETURN_IF_ERROR(session->OpenRanks(options));
-    LOCKSTEP_RETURN_IF_ERROR(session->Load(plan, {}, options.seed));
+    LOCKSTEP_RETURN_IF_ERROR(session->Load(plan, {}, options.seed, options.lent));
     for (const Rank& rank : session->ranks_) {
       if (options.profile) rank.executor(kMainPlan).StartProfile();
     }
@@ -122,24 +121,30 @@ absl::Status Session::OpenRanks(const SessionOptions& options) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<PlanId> Session::Add(const Plan& plan, const StateAliases& aliases, int64_t seed) {
+absl::StatusOr<PlanId> Session::Add(const Plan& plan, const StateAliases& aliases, int64_t seed,
+                                    const LentMemory& lent) {
   if (plan.program().target()->backend() != assignment_.backend())
     return Invalid("it was compiled for another target");
   for (const auto& [wanted, owned] : aliases) LOCKSTEP_RETURN_IF_ERROR(CheckAlias(*wanted, *owned));
   const PlanId id = plans_.size();
-  absl::Status status = CatchExceptions([&] { return Load(plan, aliases, seed); });
+  absl::Status status = CatchExceptions([&] { return Load(plan, aliases, seed, lent); });
   if (status.ok()) return id;
   for (Rank& rank : ranks_) rank.executors.resize(id);
   plans_.resize(id);
+  for (const plan::State* state : *plan.program().states()) borrowers_.erase(state);
   return status;
 }
 
-absl::Status Session::Load(const Plan& plan, const StateAliases& aliases, int64_t seed) {
+absl::Status Session::Load(const Plan& plan, const StateAliases& aliases, int64_t seed,
+                           const LentMemory& lent) {
   const plan::Program& program = plan.program();
   for (int index = 0; index < assignment_.ranks(); ++index) {
     Rank& rank = ranks_[index];
     std::map<uint32_t, Allocation> owned;
     for (const auto& [wanted, state] : aliases) owned[wanted->buffer()] = BufferOf(index, *state);
+    for (const auto& [state, memory] : lent) {
+      if (index == 0) owned[state->buffer()] = {.data = memory, .bytes = BytesOf(*state)};
+    }
     auto executor =
         Executor::Create(program, *rank.device, *rank.allocator, group_->communicator(index),
                          assignment_.PlaceOf(index), owned, plans_.empty());
@@ -154,10 +159,28 @@ absl::Status Session::Load(const Plan& plan, const StateAliases& aliases, int64_
     owners_[state] = plans_.size();
     initial_values_[state] = plan.InitialValue(*state);
   }
+  for (const auto& [wanted, owned] : aliases) {
+    if (!borrowers_.contains(owned)) continue;
+    const plan::State* first = borrowers_.at(owned);
+    borrowers_[wanted] = first;
+  }
+  for (const auto& [state, memory] : lent) borrowers_[state] = state;
   plans_.push_back(
       {&program, std::make_unique<BoundBatch>(program), std::make_unique<BoundBatch>(program)});
   LOCKSTEP_RETURN_IF_ERROR(SetInitialValues(plan, aliases, seed));
   for (const Rank& rank : ranks_) LOCKSTEP_RETURN_IF_ERROR(rank.device->Synchronize());
+  for (const auto& [state, memory] : lent) lent_bytes_ += BytesOf(*state);
+  return absl::OkStatus();
+}
+
+absl::Status Session::MoveState(const plan::State& state, std::byte* memory) {
+  const auto found = borrowers_.find(&state);
+  if (found == borrowers_.end())
+    return Invalid(QuotedList(TextsOf(state.names())), " is not on lent memory");
+  for (const auto& [other, first] : borrowers_) {
+    if (first == found->second)
+      ranks_[0].executor(owners_.at(other)).MoveAlias(other->buffer(), memory);
+  }
   return absl::OkStatus();
 }
 
@@ -173,12 +196,14 @@ absl::Status Session::SetInitialValues(const Plan& plan, const StateAliases& ali
   // Each rank touches its own memory first, so the pages lie near its cores.
   LOCKSTEP_RETURN_IF_ERROR(threads_->Run([&](int index) {
     for (const plan::State* state : states) {
+      if (index == 0 && borrowers_.contains(state)) continue;
       const Allocation& buffer = BufferOf(index, *state);
       LOCKSTEP_RETURN_IF_ERROR(ranks_[index].device->Zero(buffer.data, buffer.bytes));
     }
     return absl::OkStatus();
   }));
   for (const plan::State* state : states) {
+    if (borrowers_.contains(state)) continue;
     const std::span<const std::byte> value = state->kind() == plan::StateKind::Seed
                                                  ? std::as_bytes(std::span<const int64_t>(&seed, 1))
                                                  : plan.InitialValue(*state);
@@ -202,23 +227,39 @@ absl::Status Session::ResetState(const plan::State& state) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<RowRange>> Session::Divide(int64_t rows,
-                                                      const std::optional<BatchPart>& part) const {
-  if (part) return assignment_.SplitOwn(part->own);
-  return assignment_.Split(rows);
+// Also says which `part` of all the rows the tensors hold, if not all.
+absl::StatusOr<std::vector<RowRange>> Session::BindAndDivide(const TensorMap& batch,
+                                                             const StepOptions& options,
+                                                             std::optional<BatchPart>& part) {
+  const Loaded& loaded = plans_.at(options.plan);
+  part = options.part;
+  if (options.within) {
+    if (!part) {
+      LOCKSTEP_ASSIGN_OR_RETURN(part.emplace().own.count, CountRows(*loaded.program, batch));
+    }
+    part->own.first += options.within->first_row;
+    part->total = options.within->total_rows;
+  }
+  LOCKSTEP_RETURN_IF_ERROR(CatchExceptions([&] { return loaded.batch->Bind(batch, part); }));
+  if (!part) return assignment_.Split(rows());
+  if (options.part) return assignment_.SplitOwn(part->own);
+  std::vector<RowRange> ranges = assignment_.Split(part->own.count);
+  for (RowRange& range : ranges) range.first += part->own.first;
+  return ranges;
 }
 
-absl::Status Session::CheckFits(const StepOptions& options) {
-  const BoundBatch& batch = *plans_[options.plan].batch;
+absl::Status Session::CheckFits(PlanId id, const std::optional<BatchPart>& part) {
+  const BoundBatch& batch = *plans_[id].batch;
   std::vector<MemoryGuard::Rank> ranks;
   for (int index = 0; index < assignment_.ranks(); ++index) {
     const Rank& rank = ranks_[index];
-    const bool main = options.plan == kMainPlan;
+    const bool main = id == kMainPlan;
     const int64_t staging = rank.executor(kMainPlan).staging_bytes();
-    ranks.push_back({rank.device.get(), rank.allocator->stats().in_use - (main ? staging : 0),
+    const int64_t held = rank.allocator->stats().in_use + (index == 0 ? lent_bytes_ : 0);
+    ranks.push_back({rank.device.get(), held - (main ? staging : 0),
                      main ? std::optional(staging) : std::nullopt});
   }
-  return guard_->Check(program(options.plan), batch, options.part, assignment_, ranks);
+  return guard_->Check(program(id), batch, part, assignment_, ranks);
 }
 
 absl::Status Session::CheckStatesIntact() const {
@@ -229,18 +270,19 @@ absl::Status Session::CheckStatesIntact() const {
 absl::Status Session::Step(const TensorMap& batch, const StepOptions& options) {
   LOCKSTEP_RETURN_IF_ERROR(CheckStatesIntact());
   has_outputs_ = false;
+  broken_guard_.reset();
   if (guard_ || options.plan != last_) {
     for (const Rank& rank : ranks_) rank.executor(last_).Release();
   }
   last_ = options.plan;
   const Loaded& loaded = plans_.at(last_);
-  LOCKSTEP_RETURN_IF_ERROR(
-      CatchExceptions([&] { return loaded.batch->Bind(batch, options.part); }));
-  LOCKSTEP_ASSIGN_OR_RETURN(const std::vector<RowRange> ranges, Divide(rows(), options.part));
-  if (guard_) LOCKSTEP_RETURN_IF_ERROR(CheckFits(options));
+  std::optional<BatchPart> part;
+  LOCKSTEP_ASSIGN_OR_RETURN(const std::vector<RowRange> ranges,
+                            BindAndDivide(batch, options, part));
+  if (guard_) LOCKSTEP_RETURN_IF_ERROR(CheckFits(last_, part));
   // Whatever is wrong with the next batch is for its own step to say.
-  const bool ahead = options.next != nullptr && !options.part &&
-                     loaded.next->Bind(*options.next).ok() && !loaded.next->converted();
+  const bool ahead = options.next != nullptr && !part && loaded.next->Bind(*options.next).ok() &&
+                     !loaded.next->converted();
   const std::vector<RowRange> next_ranges = ahead ? assignment_.Split(loaded.next->rows()) : ranges;
 
   absl::Status status = threads_->Run([&](int rank) {
@@ -248,6 +290,14 @@ absl::Status Session::Step(const TensorMap& batch, const StepOptions& options) {
     return ranks_[rank].executor(last_).Step({*loaded.batch, ranges[rank], options.check_copy},
                                              ahead ? &next : nullptr, options.interrupt);
   });
+  if (status.ok()) broken_guard_ = ranks_[0].executor(last_).broken_guard();
+  if (broken_guard_) {
+    return absl::FailedPreconditionError(
+        AtSource(broken_guard_->source,
+                 "this batch takes another side of a branch on a tensor's value than the example "
+                 "did\nnote: choose with torch.where or a mask, or train with lockstep.compile, "
+                 "which follows such branches"));
+  }
   has_outputs_ = status.ok();
   if (!status.ok()) {
     group_->Reset();
@@ -316,9 +366,10 @@ absl::Status Session::WriteState(const plan::State& state, int64_t offset,
     const Shard shard = ShardOf(state, assignment_.PlaceOf(index));
     const Shard part = Overlap(shard, {offset, std::ssize(bytes)});
     if (part.bytes == 0) return absl::OkStatus();
-    const Rank& rank = ranks_[index];
-    return rank.device->Upload({bytes.data() + (part.offset - offset), part.bytes},
-                               BufferOf(index, state).data + (part.offset - shard.offset));
+    const std::byte* from = bytes.data() + (part.offset - offset);
+    std::byte* to = BufferOf(index, state).data + (part.offset - shard.offset);
+    // They are the same for lent memory.
+    return from == to ? absl::OkStatus() : ranks_[index].device->Upload({from, part.bytes}, to);
   });
 }
 

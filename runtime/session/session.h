@@ -26,6 +26,7 @@
 #include "absl/status/statusor.h"
 #include "runtime/distributed/job/job.h"
 #include "runtime/executor/batch.h"
+#include "runtime/executor/executor.h"
 #include "runtime/executor/profile.h"
 #include "runtime/io/tensor.h"
 #include "runtime/memory/bin_allocator.h"
@@ -38,6 +39,11 @@ namespace lockstep::runtime {
 
 class RankThreads;
 
+// For states that are not sharded, memory on the first rank's device that belongs to the caller and
+// already holds their values. It must outlive the session. The caller writes the other ranks'
+// copies.
+using LentMemory = std::map<const plan::State*, std::byte*>;
+
 struct SessionOptions {
   DeviceAssignment assignment;
   int64_t seed = 0;
@@ -45,7 +51,9 @@ struct SessionOptions {
   Job* job = nullptr;                   // the one that made the assignment, if any
   Seconds timeout = kDefaultTimeout;    // for a collective among GPUs
 
-  bool profile = false;  // of the main plan
+  // Of the main plan.
+  bool profile = false;
+  LentMemory lent;
 };
 
 // A session's plans are numbered in the order in which they came.
@@ -59,9 +67,16 @@ using StateAliases = std::map<const plan::State*, const plan::State*>;
 // steps of `owner` write. It keeps its other constants.
 absl::StatusOr<StateAliases> AliasesByName(const plan::Program& later, const plan::Program& owner);
 
+// Where a batch lies among several that together make one update.
+struct UnionPlace {
+  int64_t first_row = 0;
+  int64_t total_rows = 0;
+};
+
 struct StepOptions {
   // The tensors are only these rows, which this process's ranks divide.
   std::optional<BatchPart> part;
+  std::optional<UnionPlace> within;
   // The batch of the next step of the same plan, if it is known; a GPU receives it during this one.
   // It must stay as it is until that step has returned.
   const TensorMap* next = nullptr;
@@ -80,7 +95,11 @@ class Session {
   ~Session();
 
   // The plan must outlive the session, even if this fails. The session then stays as it was.
-  absl::StatusOr<PlanId> Add(const Plan& plan, const StateAliases& aliases, int64_t seed);
+  absl::StatusOr<PlanId> Add(const Plan& plan, const StateAliases& aliases, int64_t seed,
+                             const LentMemory& lent = {});
+
+  // Has a state whose memory was lent, and all its aliases, use other such memory from now on.
+  absl::Status MoveState(const plan::State& state, std::byte* memory);
 
   [[nodiscard]] const plan::Program& program(PlanId id = kMainPlan) const {
     return *plans_[id].program;
@@ -90,6 +109,9 @@ class Session {
   // Checks the batch, gives each rank its rows, and runs the program. Under a memory limit, a batch
   // that cannot fit is refused first.
   absl::Status Step(const TensorMap& batch, const StepOptions& options = {});
+
+  // If the last step failed at one. Unlike other failures, this one leaves a job able to go on.
+  std::optional<BrokenGuard> TakeBrokenGuard() { return std::exchange(broken_guard_, {}); }
 
   // The rows of the last batch, in the whole job.
   [[nodiscard]] int64_t rows() const;
@@ -132,23 +154,29 @@ class Session {
 
   explicit Session(const SessionOptions& options);
   absl::Status OpenRanks(const SessionOptions& options);
-  absl::Status Load(const Plan& plan, const StateAliases& aliases, int64_t seed);
+  absl::Status Load(const Plan& plan, const StateAliases& aliases, int64_t seed,
+                    const LentMemory& lent);
   absl::Status SetInitialValues(const Plan& plan, const StateAliases& aliases, int64_t seed);
   [[nodiscard]] const Allocation& BufferOf(int rank, const plan::State& state) const;
-  absl::StatusOr<std::vector<RowRange>> Divide(int64_t rows,
-                                               const std::optional<BatchPart>& part) const;
-  absl::Status CheckFits(const StepOptions& options);
+  absl::StatusOr<std::vector<RowRange>> BindAndDivide(const TensorMap& batch,
+                                                      const StepOptions& options,
+                                                      std::optional<BatchPart>& part);
+  absl::Status CheckFits(PlanId id, const std::optional<BatchPart>& part);
 
   const DeviceAssignment assignment_;
   std::vector<Loaded> plans_;
   absl::flat_hash_map<const plan::State*, PlanId> owners_;
   absl::flat_hash_map<const plan::State*, std::span<const std::byte>> initial_values_;
   absl::flat_hash_set<const plan::State*> set_by_hand_;
+  // The states on lent memory, each with the one that it was lent for.
+  absl::flat_hash_map<const plan::State*, const plan::State*> borrowers_;
+  int64_t lent_bytes_ = 0;
   std::vector<Rank> ranks_;
   std::unique_ptr<CommunicatorGroup> group_;  // ends before the ranks' devices and memory do
   std::unique_ptr<RankThreads> threads_;
   std::optional<MemoryGuard> guard_;
   PlanId last_ = kMainPlan;
+  std::optional<BrokenGuard> broken_guard_;
   bool has_outputs_ = false;
   bool states_intact_ = true;
 };

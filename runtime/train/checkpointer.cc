@@ -11,7 +11,6 @@
 #include "absl/strings/str_format.h"
 #include "runtime/base/status.h"
 #include "runtime/checkpoint/rescue.h"
-#include "runtime/checkpoint/states.h"
 #include "runtime/checkpoint/store.h"
 #include "runtime/distributed/job/facts.h"
 #include "runtime/io/files.h"
@@ -63,8 +62,9 @@ class Checkpointer::Attempt {
   absl::Status WriteParts() {
     return TryPlaces([&]() -> absl::Status {
       LOCKSTEP_ASSIGN_OR_RETURN(const fs::path draft, MakeDraft());
-      absl::Status status = WriteOwnParts(owner_.session_, draft,
-                                          {owner_.run_, request_.step, request_.data}, owner_.id_);
+      absl::Status status =
+          WriteOwnParts(owner_.session_, draft, {owner_.run_, request_.step, request_.data},
+                        owner_.id_, request_.amendments);
       // The next place may be on the same disk.
       if (std::error_code ignored; !status.ok() && !owner_.needs_all_processes())
         fs::remove_all(draft, ignored);
@@ -219,7 +219,8 @@ absl::StatusOr<SavedCheckpoint> Checkpointer::SaveAfterLeaving(
   return attempt.Publish(written);
 }
 
-absl::Status SaveCheckpoint(Session& session, PlanId id, Job& job, const fs::path& path) {
+absl::Status SaveCheckpoint(Session& session, PlanId id, Job& job, const fs::path& path,
+                            const Amendments& amendments) {
   LOCKSTEP_RETURN_IF_ERROR(session.CheckStatesIntact());
   const std::string context = "cannot save " + path.string();
   std::error_code error;
@@ -232,8 +233,11 @@ absl::Status SaveCheckpoint(Session& session, PlanId id, Job& job, const fs::pat
   LOCKSTEP_ASSIGN_OR_RETURN(const int64_t step, session.CountSteps(id));
   LOCKSTEP_ASSIGN_OR_RETURN(Checkpointer checkpointer, Checkpointer::Create(job, session, id));
   const Job::Patience patience(job);
-  const absl::StatusOr<SavedCheckpoint> saved = checkpointer.Save(
-      {.step = step, .data = {.sources = {{}}}, .path = target, .rescue_name = "checkpoint"});
+  const absl::StatusOr<SavedCheckpoint> saved = checkpointer.Save({.step = step,
+                                                                   .data = {.sources = {{}}},
+                                                                   .path = target,
+                                                                   .rescue_name = "checkpoint",
+                                                                   .amendments = amendments});
   absl::Status status = saved.status();
   if (saved.ok() && saved->rescue_folder) {
     status = {saved->failure.code(),

@@ -19,6 +19,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "runtime/checkpoint/states.h"
 #include "runtime/data/cursor.h"
 #include "runtime/distributed/job/job.h"
 #include "runtime/session/session.h"
@@ -36,6 +37,7 @@ struct SaveRequest {
   // folder.
   std::function<absl::Status()> check_path;
   std::function<absl::Status()> before_publishing;
+  Amendments amendments;
 };
 
 // Only the first process learns this.
@@ -78,7 +80,7 @@ class Checkpointer {
 // Saves at a path that the user chose, for a caller that keeps its own place in the data. Every
 // process learns the outcome. If a rescue folder took the checkpoint, the error says which.
 absl::Status SaveCheckpoint(Session& session, PlanId id, Job& job,
-                            const std::filesystem::path& path);
+                            const std::filesystem::path& path, const Amendments& amendments);
 
 }  // namespace lockstep::runtime
 

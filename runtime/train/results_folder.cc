@@ -12,8 +12,9 @@ namespace fs = std::filesystem;
 using Folder = ResultsFolder;
 
 // Those that only one run may leave in a folder.
-constexpr std::array kResults = {Folder::kModel,   Folder::kStopped, Folder::kOutputs,
-                                 Folder::kSummary, Folder::kMetrics, Folder::kEvaluations};
+constexpr std::array kResults = {Folder::kModel,      Folder::kAverages, Folder::kStopped,
+                                 Folder::kOutputs,    Folder::kSummary,  Folder::kMetrics,
+                                 Folder::kEvaluations};
 
 bool IsThere(const fs::path& path) {
   std::error_code ignored;
@@ -128,7 +129,7 @@ absl::Status ResultsFolder::CheckWritable(std::string_view name) const {
 }
 
 absl::Status ResultsFolder::CheckResumable(const Manifest* checkpoint, int64_t last_step) const {
-  for (const std::string_view name : {kModel, kStopped}) {
+  for (const std::string_view name : {kModel, kAverages, kStopped}) {
     const fs::path path = PathOf(name);
     if (!IsThere(path)) continue;
     const std::string remedy = absl::StrCat("\nnote: to train on from them, give --weights ",

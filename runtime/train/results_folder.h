@@ -26,6 +26,7 @@ class ResultsFolder {
   static constexpr std::string_view kEvaluations = "eval.jsonl";
   static constexpr std::string_view kCheckpoints = "checkpoints";
   static constexpr std::string_view kModel = "model.safetensors";
+  static constexpr std::string_view kAverages = "ema.safetensors";
   static constexpr std::string_view kStopped = "stopped.safetensors";
   static constexpr std::string_view kOutputs = "outputs.safetensors";
   static constexpr std::string_view kSummary = "summary.json";

@@ -27,6 +27,12 @@ absl::StatusOr<Sources> OpenSources(const RunOptions& options) {
   LOCKSTEP_ASSIGN_OR_RETURN(Plan plan, Plan::Load(options.plan));
   Sources sources{std::move(plan)};
   const plan::Program& program = sources.plan.program();
+  for (const plan::State* state : *program.states()) {
+    if (!state->lacks_value()) continue;
+    return Invalid(options.plan, " is a Python trainer's plan, and lacks the value of ",
+                   QuotedList(TextsOf(state->names())),
+                   "; compile an archive from lockstep.export");
+  }
   if (!program.training()) {
     for (const auto& [given, flag] :
          {std::pair(options.epochs > 1, "--epochs"),
@@ -143,7 +149,6 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
                                      .memory_limit = options.memory_limit,
                                      .job = &job,
                                      .timeout = Seconds(options.timeout_seconds),
-
                                      .profile = options.profile}));
   if (sources.evaluation)
     LOCKSTEP_RETURN_IF_ERROR(

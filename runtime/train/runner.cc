@@ -11,6 +11,7 @@
 #include "runtime/base/messages.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "runtime/checkpoint/states.h"
 #include "runtime/io/convert.h"
 #include "runtime/report/profile_report.h"
 #include "runtime/session/job_outputs.h"
@@ -244,6 +245,14 @@ absl::Status Runner::FinishTraining() {
   absl::Status saved = checkpoints_.Save(finished_, feed_.cursor().position());
   LOCKSTEP_RETURN_IF_ERROR(WriteModel());
   if (folder_ == nullptr) return absl::OkStatus();
+  if (KeepsAverages(program_)) {
+    // Under ZeRO only the checkpoint has them whole.
+    LOCKSTEP_RETURN_IF_ERROR(saved);
+    LOCKSTEP_ASSIGN_OR_RETURN(const auto checkpoint, Checkpoint::Open(checkpoints_.newest().path));
+    LOCKSTEP_RETURN_IF_ERROR(folder_->CheckWritable(ResultsFolder::kAverages));
+    LOCKSTEP_RETURN_IF_ERROR(ExportWeights(
+        program_, checkpoint, folder_->PathOf(ResultsFolder::kAverages), /*averaged=*/true));
+  }
   // The model supersedes the stopped weights, but the same command may need them again.
   std::error_code ignored;
   const std::filesystem::path stopped = folder_->PathOf(ResultsFolder::kStopped);

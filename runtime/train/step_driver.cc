@@ -24,8 +24,10 @@ absl::Status TakeStep(Session& session, Job& job, const StepRequest& request) {
     LOCKSTEP_RETURN_IF_ERROR(in_batch(ConvertInputs(program, batch)));
   }
 
-  StepOptions options{
-      .plan = request.plan, .interrupt = request.interrupt, .check_copy = request.check_copy};
+  StepOptions options{.within = request.within,
+                      .plan = request.plan,
+                      .interrupt = request.interrupt,
+                      .check_copy = request.check_copy};
   if (request.own_rows && job.processes() > 1) {
     const absl::StatusOr<OwnBatch> own =
         JoinBatches(job, program, request.batch != nullptr ? &batch.tensors : nullptr);

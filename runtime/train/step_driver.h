@@ -20,6 +20,7 @@ struct StepRequest {
   const TensorMap* batch = nullptr;
   // Each process brings rows of its own. Otherwise all bring the same whole batch.
   bool own_rows = false;
+  std::optional<UnionPlace> within;
 
   // For the step after this one. It is called only if the devices can receive a batch while they
   // work, and may return null. The tensors must stay as they are until that step has returned.
