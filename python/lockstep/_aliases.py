@@ -29,6 +29,11 @@ def bytes_spanned(tensor: Tensor) -> range:
     return range(first * tensor.element_size(), (first + last + 1) * tensor.element_size())
 
 
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Its elements in row-major order, on the host."""
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
 def overlap(a: Tensor, b: Tensor) -> bool:
     """For two on one storage."""
     first, second = bytes_spanned(a), bytes_spanned(b)

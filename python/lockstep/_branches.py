@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from lockstep._samples import Values, lowered, sample
-from lockstep._side_by_side import EagerFailure, side_by_side
+from lockstep._side_by_side import EagerFailure, OtherSide, side_by_side
 from lockstep._size_guards import Guard, value_of
 from lockstep._trace import Trace
 
@@ -35,6 +35,8 @@ def needed_guards(trace: Trace, base: dict[str, int], values: Values, backward: 
             return side_by_side(trace, [sample(trace, sizes, values, 0)], backward).difference is None
         except EagerFailure:
             return None
+        except OtherSide:
+            return False
         except Exception:  # The graph fails where the model does not.
             return False
 

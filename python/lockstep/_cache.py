@@ -14,7 +14,7 @@ _KEPT = 100
 
 @functools.cache
 def package_identity() -> bytes:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
 
 

@@ -27,7 +27,7 @@ def _verdict_file(trace: Trace, backward: bool) -> Path:
             (name, memories.setdefault(memory, len(memories)), rest, grad)
             for name, ((memory, *rest), grad) in layouts.items()
         ],
-        [trace.sizes, trace.evaluating, backward, torch.__version__],
+        [trace.sizes, trace.evaluating, trace.request.autocast, backward, torch.__version__],
     ):
         digest.update(repr(part).encode())
     return _cache.folder() / f"{digest.hexdigest()[:32]}.checked"

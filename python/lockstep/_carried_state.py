@@ -6,15 +6,18 @@ call changes nothing more and gives the same result, which only running the mode
 """
 
 import dataclasses
+from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
-from lockstep._containers import same
+from lockstep._containers import SYMBOLIC, same
 from lockstep._errors import ExportError
 from lockstep._python_state import Change, PythonState
 from lockstep._tensor_mode import ModelTensors
+from lockstep._variables import Variable, as_state, entry_of
 
 REMEDY = "keep what must change in a buffer of a fixed shape, and return what is only for logging"
 
@@ -58,9 +61,20 @@ def _by_leaf(change: Change, tensors: ModelTensors) -> list[Change]:
     ]
 
 
-def keep_assignments(state: PythonState, tensors: ModelTensors, weights: set[str]) -> Assignments:
-    """Adds the writes to the graph that is being traced."""
-    entries = state.changes(tensors.original)
+def keep_assignments(
+    state: PythonState, tensors: ModelTensors, weights: set[str], variables: Mapping[Variable, Tensor]
+) -> Assignments:
+    """Adds the writes to the graph that is being traced. `variables` has the state of each."""
+    entries, numbers = [], {variable.entry: (variable, tensor) for variable, tensor in variables.items()}
+    for change in state.changes(tensors.original):
+        variable, tensor = numbers.get(entry_of(change.container, change.key), (None, None))
+        if variable is None or tensor is None:
+            entries.append(change)
+        elif variable.holds(change.new) or isinstance(change.new, torch.SymInt if variable.whole else SYMBOLIC):
+            with tensors:
+                tensor.detach().copy_(as_state(change.new))
+        else:
+            raise ExportError(f"forward changes the type of the number '{change.name}'; {REMEDY}")
     changes = [part for change in entries for part in _by_leaf(change, tensors)]
     dropped = {id(change.old) for change in entries}
     # For each tensor that was replaced somewhere, what every place that held it holds now.

@@ -1,63 +1,90 @@
 """Compiles the graphs of one model under one recipe."""
 
-import copy
 import dataclasses
-from collections.abc import Mapping
+import warnings
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor, nn
 
 from lockstep import _plans
-from lockstep._batches import Batch, Forward, by_place, name_of
+from lockstep._archive import Variant, hollow_archive
 from lockstep._capture import checked
+from lockstep._errors import Error
+from lockstep._optim.binding import BoundUpdate, OptimizerBinding
+from lockstep._optim.graph import Untraceable
+from lockstep._optim.serialize import serialize
 from lockstep._recipe import Recipe, as_toml
 from lockstep._self_check import Mismatch
-from lockstep._trace import Dynamic, Trace, trace
+from lockstep._trace import TRACING, Trace
+from lockstep._trees import Place
 
 # The keys that an evaluation plan has a use for.
 _EVALUATION_KEYS = {"target", "cpu", "precision", "tf32", "attention", "zero"}
+# The keys that act after the optimiser, or within it.
+_NEED_TRACING = "ema", "schedule", "warmup_steps"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Compiler:
-    model: nn.Module
-    dynamic: Dynamic
     recipe: Recipe
     self_check: bool
-    evaluating: bool = False
-
-    def for_evaluation(self, example: Batch) -> "Compiler":
-        """The batch may lack some of the inputs, such as the labels."""
-        forward = Forward(self.model)
-        places = [
-            place for place, leaf in forward.leaves(forward.arguments(example)).items() if isinstance(leaf, Tensor)
-        ]
-        present = {name for place in places for name in (place[0], name_of(place))}
-
-        def of_present(settings: Mapping[str, Any]) -> dict[str, Any]:
-            return {name: value for name, value in settings.items() if name in present}
-
-        recipe = copy.copy(self.recipe)
-        recipe.keys = {key: value for key, value in recipe.keys.items() if key in _EVALUATION_KEYS} | {"eval": True}
-        recipe.batch_axes, recipe.ragged = of_present(recipe.batch_axes), of_present(recipe.ragged)
-        return dataclasses.replace(self, dynamic=of_present(self.dynamic), recipe=recipe, evaluating=True)
-
-    def trace(self, example: Batch, specialise: bool = False) -> Trace:
-        free = {name: [axes] if isinstance(axes, int) else list(axes) for name, axes in self.dynamic.items()}
-        for name, axes in self.recipe.ragged.items():
-            free[name] = free.get(name, []) + axes
-        return trace(self.model, example, free, self.recipe.batch_axes, self.evaluating, specialise)
+    optimizer: OptimizerBinding | None = None
+    _said: set[str] = dataclasses.field(default_factory=set)
 
     def check(self, traced: Trace) -> Trace:
-        trains = not self.evaluating and self.recipe.keys.get("optimizer") != "none"
+        trains = not traced.evaluating and self.recipe.keys.get("optimizer") != "none"
         try:
             return checked(traced, self.self_check, backward=trains, remember=True)
         except Mismatch:
-            self.plan_for(traced)  # If the compiler refuses the graph too, it knows the cause.
+            # If the compiler refuses the graph too, it knows the cause.
+            self.plan_for(traced, self._update(traced), (), Variant())
             raise
 
-    def plan_for(self, traced: Trace) -> Path:
-        ragged = by_place(self.recipe.ragged, Forward(self.model).leaves(traced.example), "ragged")
-        names = [f"{traced.interface.inputs[place]}={axis}" for place, axes in ragged.items() for axis in axes]
-        return _plans.plan_for(traced, as_toml(self.recipe.keys | {"ragged": names}))
+    def first_plan(
+        self, traced: Trace, ragged: Collection[tuple[Place, int]], variant: Variant
+    ) -> tuple[Path, BoundUpdate | None]:
+        """With the optimiser's update, if there is one."""
+        update = self._update(traced)
+        try:
+            path = self.plan_for(traced, update, ragged, variant)
+        except (Error, Untraceable) as error:
+            if self.optimizer is None or update is None or update.update.refusal:
+                raise
+            # This raises if the fault was not the update's.
+            self.plan_for(traced, self.optimizer.storing_gradients(update, "?"), ragged, variant)
+            update = self._update(
+                traced, " ".join(str(error).split("unsupported: ")[-1].split()) + " cannot be compiled"
+            )
+            path = self.plan_for(traced, update, ragged, variant)
+        if update and update.update.refusal:
+            assert self.optimizer is not None
+            cause = f"{type(self.optimizer.optimizer).__name__} cannot be traced, since {update.update.refusal}"
+            for key in filter(self.recipe.keys.__contains__, _NEED_TRACING):
+                raise Error(f"{cause}; so `{key}` cannot be used with it")
+            self._warn(f"{cause}; it will step in PyTorch, on the gradients that the plan computes, which is slower")
+        return path, update
+
+    def plan_for(
+        self, traced: Trace, update: BoundUpdate | None, ragged: Collection[tuple[Place, int]], variant: Variant
+    ) -> Path:
+        keys = self.recipe.keys
+        if traced.evaluating:
+            keys = {key: value for key, value in keys.items() if key in _EVALUATION_KEYS} | {"eval": True}
+        keys = keys | {"ragged": sorted(f"{traced.interface.inputs[place]}={axis}" for place, axis in ragged)}
+        path, said = _plans.plan_for(
+            hollow_archive(traced, update and serialize(update.update, {}), variant), as_toml(keys)
+        )
+        # The other side of a branch is expected to leave parameters out.
+        if said and not traced.branches:
+            self._warn(said)
+        return path
+
+    def _update(self, traced: Trace, refusal: str = "") -> BoundUpdate | None:
+        if self.optimizer is None or traced.evaluating:
+            return None
+        with TRACING:
+            return self.optimizer.trace(traced.parameters, traced.given_gradients(), refusal)
+
+    def _warn(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            warnings.warn(text, stacklevel=2)

@@ -13,6 +13,7 @@ import torch
 
 ABSENT: Any = object()
 _VALUES = (int, float, complex, str, bytes, range, slice, frozenset, enum.Enum, np.generic, torch.dtype, torch.device)
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 # Of a larger array, only so many elements are looked at.
 _ARRAY_ELEMENTS = 1 << 14
 
@@ -22,11 +23,15 @@ def is_value(thing: Any) -> bool:
     return thing is None or isinstance(thing, _VALUES)
 
 
+def is_number(thing: Any) -> bool:
+    return isinstance(thing, int | float | np.integer | np.floating) and not isinstance(thing, bool | enum.Enum)
+
+
 def same(a: Any, b: Any, original: Callable[[Any], Any] = lambda thing: thing) -> bool:
     """Whether forward could not tell them apart. `original` gives the tensor that a traced one stands for."""
     if original(a) is original(b):
         return True
-    if type(a) is not type(b):
+    if type(a) is not type(b) or isinstance(a, SYMBOLIC):
         return False
     if is_value(a) or isinstance(a, types.MethodType | set):
         return bool(a == b or (a != a and b != b))
@@ -57,6 +62,12 @@ class Container(abc.ABC):
     def name_of(self, key: Hashable) -> str:
         return f"{self.name}[{key!r}]"
 
+    def get(self, key: Hashable) -> Any:
+        return self.entries().get(key, ABSENT)
+
+    def put(self, key: Hashable, value: Any) -> None:
+        self.fill(self.entries() | {key: value})
+
     def keys_read(self) -> Iterable[Hashable] | None:
         """Those whose first value forward has read. None if that cannot be known."""
         return None
@@ -72,6 +83,13 @@ class Items(Container):
 
     def entries(self) -> dict[Any, Any]:
         return dict(dict.items(self.owner))
+
+    def get(self, key: Hashable) -> Any:
+        return dict.get(self.owner, key, ABSENT)
+
+    def put(self, key: Hashable, value: Any) -> None:
+        kind: Any = collections.OrderedDict if isinstance(self.owner, collections.OrderedDict) else dict
+        kind.__setitem__(self.owner, key, value)
 
     def fill(self, entries: dict[Any, Any]) -> None:
         kind: Any = collections.OrderedDict if isinstance(self.owner, collections.OrderedDict) else dict

@@ -6,16 +6,16 @@ class ExportError(Error):
     """The model cannot be turned into a graph that means the same."""
 
 
+class FixedSizeError(ExportError):
+    """The model fixes a size that was to stay free."""
+
+
 class OutOfMemoryError(Error):
     """A step or a plan needs more memory than a device has, or than `memory_limit` allows."""
 
 
 class DataLossError(Error):
     """A checkpoint is damaged, or lacks a part."""
-
-
-class FixedAxisError(Error):
-    """A batch has another size than the example on an axis that was not declared dynamic."""
 
 
 class UnknownAttributeError(Error, AttributeError):

@@ -1,17 +1,25 @@
 """lockstep.export."""
 
+import dataclasses
 import os
 import zipfile
 from pathlib import Path
 
 from torch import nn
+from torch.optim import Optimizer
 
 from lockstep import _archive
-from lockstep._batches import Batch
+from lockstep._axes import BatchAxes, Dynamic, batch_axes, listed_axes
+from lockstep._batches import Batch, Forward, Loss
 from lockstep._capture import checked, expect_evaluable
 from lockstep._containers import Attributes
 from lockstep._errors import Error, ExportError
-from lockstep._trace import BatchAxes, Dynamic, Trace, trace
+from lockstep._optim.binding import OptimizerBinding
+from lockstep._optim.graph import Untraceable
+from lockstep._optim.serialize import serialize
+from lockstep._optim.update import LAYOUT
+from lockstep._request import Request, current_autocast
+from lockstep._trace import TRACING, Trace, trace
 
 
 def _depends_on_mode(training: Trace) -> bool:
@@ -37,11 +45,27 @@ def _expect_replaceable(path: Path) -> None:
     raise Error(f"cannot write {path}: a file that is no exported model is there; choose another name, or remove it")
 
 
+def _update_of(optimizer: OptimizerBinding, training: Trace) -> _archive.SerializedUpdate:
+    with TRACING:
+        update = optimizer.trace(training.parameters, training.given_gradients()).update
+    try:
+        if update.refusal:
+            raise Untraceable(update.refusal)
+        return serialize(update, optimizer.values | {LAYOUT: next(iter(update.layouts))})
+    except Untraceable as error:
+        raise ExportError(
+            f"{type(optimizer.optimizer).__name__} cannot be traced, since {error}; train with lockstep.compile, "
+            "which lets it step in PyTorch"
+        ) from None
+
+
 def export(
     model: nn.Module,
     example: Batch,
     path: str | os.PathLike[str],
     *,
+    optimizer: Optimizer | None = None,
+    loss: Loss | None = None,
     dynamic: Dynamic | None = None,
     batch_axis: BatchAxes | None = None,
     self_check: bool = True,
@@ -49,21 +73,34 @@ def export(
     """Writes the archive that `lockstep compile` takes: the model as it is, and as it is after `model.eval()`.
 
     Args:
-        model: its forward takes a batch, and returns the loss first.
+        model: without `loss`, its forward takes a batch and returns the loss first.
         example: a batch. Its values do not matter.
         path: the file to write, such as "model.pt2".
+        optimizer: its update is stored too, with its settings and its state as they are now.
+        loss: `loss(model, batch)`, for a model that does not compute its own.
         dynamic: by input, the axes that vary besides the batch's, such as {"tokens": 1}.
         batch_axis: by input, the axis that holds the rows, if it is not 0; None if there is none.
         self_check: whether to run copies of the model and of its graph side by side, and refuse a difference.
     """
     _expect_replaceable(Path(path))
-    how = model, example, dynamic or {}, batch_axis or {}
-    training = checked(trace(*how), self_check)
+    if not (optimizer is None or isinstance(optimizer, Optimizer)):
+        raise Error(
+            f"optimizer must be a torch.optim.Optimizer, not {optimizer!r:.60}; a name goes to `lockstep compile "
+            "--optimizer`"
+        )
+    forward, binding = Forward(model, loss), optimizer and OptimizerBinding(optimizer)
+    leaves = forward.leaves(example)
+    rows, free = batch_axes(batch_axis or {}, leaves, "batch_axis"), listed_axes(dynamic or {}, leaves, "dynamic")
+    request = Request(
+        forward, example, rows, free, autocast=current_autocast(), parameters=binding and binding.parameters()
+    )
+    training = checked(trace(request), self_check)
+    request = dataclasses.replace(training.request, evaluating=True)
     evaluation: Trace | str | None = None
     if _depends_on_mode(training):
         try:
-            evaluation = checked(trace(*how, evaluating=True), self_check, backward=False)
+            evaluation = checked(trace(request), self_check, backward=False)
             expect_evaluable(training.assignments.lost(), evaluation)
         except ExportError as error:
             evaluation = str(error)
-    _archive.write(training, evaluation, Path(path))
+    _archive.write(training, evaluation, binding and _update_of(binding, training), Path(path))

@@ -3,27 +3,30 @@
 import re
 import traceback
 
-from lockstep._errors import ExportError
+from lockstep._errors import Error, ExportError, FixedSizeError
 from lockstep._tracing import users_line
 
+_FIXES_SIZE = r"specialized it to be|specialized it to a constant|Constraints violated"
 # The first pattern that is found in the error's type and message applies.
 _CAUSES = {
     r"GuardOnDataDependent|DataDependentOutput": (
-        "Python needs the value of a tensor here, which is not known while exporting; "
-        "choose with torch.where or a mask in place of `if`, and keep numbers as tensors"
+        "this needs a number that comes from a tensor's values, in a form that a plan cannot follow; "
+        "keep it as a tensor, and choose with torch.where or a mask"
     ),
     r"\.numpy\(\)|Cannot access data pointer|data_ptr": (
         "this reads a tensor's memory, which a plan cannot follow; use PyTorch's ops, or lockstep.assign for matching"
     ),
-    r"specialized it to be|specialized it to a constant|Constraints violated": (
-        "the model fixes a size that must stay free, for instance with len(x), int(), a Python loop over an axis, or "
+    _FIXES_SIZE: (
+        "the model fixes a size that must stay free, for instance with a Python loop over an axis, or "
         "a number in view(); use x.shape[0], or say in batch_axis or dynamic that the axis does not vary"
     ),
-    r"in output, which is not a known type": (
-        "forward returns something other than tensors in tuples, lists and dicts; "
-        "for a model of transformers, set model.config.use_cache = False"
-    ),
 }
+# By a library's function that cannot be traced, the setting that turns it off.
+_SETTINGS = dict.fromkeys(
+    ("_compute_mask_indices", "_mask_hidden_states", "_mask_input_features"),
+    "this is SpecAugment, which draws its masks with NumPy, so that a plan would repeat one draw at every step; "
+    "set model.config.apply_spec_augment = False",
+)
 
 
 def place_of(error: BaseException) -> str:
@@ -37,10 +40,18 @@ def place_of(error: BaseException) -> str:
 
 def explained(error: Exception) -> ExportError:
     place = place_of(error)
-    if isinstance(error, ExportError):
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name in _SETTINGS:
+            return ExportError(place + _SETTINGS[frame.f_code.co_name])
+    if isinstance(error, Error):
         return ExportError(f"{place}{error}")
     said = f"{type(error).__name__}: {error}".strip()
-    cause = next(
-        (cause for pattern, cause in _CAUSES.items() if re.search(pattern, said)), "the model cannot be exported"
-    )
-    return ExportError(f"{place}{cause}\nnote: PyTorch says " + "\n".join(said.splitlines()[:3]))
+    pattern = next((pattern for pattern in _CAUSES if re.search(pattern, said)), None)
+    kind = FixedSizeError if pattern == _FIXES_SIZE else ExportError
+    if pattern:
+        return kind(place + _CAUSES[pattern])
+    # The rest of PyTorch's own messages is advice on its tracer.
+    own = re.split(
+        r"(?i)\n\n|[^.\n]*(?:(?:file|open|submit) an? (?:github )?(?:issue|bug)|report a bug|draft_export)", said
+    )[0]
+    return kind(f"{place}the model cannot be traced: " + "\n".join(own.splitlines()[:3]))

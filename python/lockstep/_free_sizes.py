@@ -1,12 +1,13 @@
-"""Replacements, while a model is traced, for the parts of PyTorch 2.10 that would fix a free size for no reason."""
+"""Replacements, while a model is traced, for the parts of PyTorch 2.10 that would fix a free size or number."""
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from lockstep._tracing import replaced
 
@@ -45,6 +46,40 @@ def _cross_entropy(
         terms = terms * weight.reshape(-1, *[1] * (logits.dim() - 2))
     losses = -terms.sum(1)
     return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if not training or running_mean is None or running_var is None:
+        return F.batch_norm(input, running_mean, running_var, weight, bias, training, 0.0, eps)
+    mean, variance = torch.zeros_like(running_mean), torch.zeros_like(running_var)
+    result = F.batch_norm(input, mean, variance, weight, bias, True, 1.0, eps)
+    for running, seen in (running_mean, mean), (running_var, variance):
+        running.detach().mul_(1 - momentum).add_(seen.detach() * momentum)
+    return result
+
+
+def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if not training:
+        return input
+    kept = torch.scalar_tensor(1 - p, dtype=torch.float32, device=input.device)
+    scale = torch.where(torch.rand_like(input, dtype=torch.float32) < kept, 1 / kept, 0).to(input.dtype)
+    return input.mul_(scale) if inplace else input * scale
+
+
+# For when a number among the arguments changes from step to step.
+WITH_SYMBOLIC_NUMBERS: dict[Callable[..., Any], Callable[..., Tensor]] = {
+    F.batch_norm: _batch_norm,
+    F.dropout: _dropout,
+}
 
 
 @contextlib.contextmanager

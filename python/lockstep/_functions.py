@@ -148,3 +148,13 @@ def carrying_backwards() -> Iterator[None]:
             adopt(kind)
         undo.enter_context(replaced(Function, "__init_subclass__", classmethod(adopt)))
         yield
+
+
+def identity_with_backward(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    class GradientHook:
+        vjp = staticmethod(lambda _, gradient: function(gradient))
+
+    wanted = torch.is_grad_enabled()
+    result: Tensor = _trace(GradientHook, lambda _: tensor.clone(), (tensor,), True)
+    torch._C._set_grad_enabled(wanted)
+    return result

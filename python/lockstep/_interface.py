@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from lockstep._batches import Arguments, Forward, Place, name_of
-from lockstep._errors import Error
+from lockstep._batches import Arguments, Leaves
+from lockstep._containers import same
+from lockstep._trees import Place
 
 
 def _keys(spec: pytree.TreeSpec) -> Sequence[Any]:
@@ -27,7 +28,7 @@ def _keys(spec: pytree.TreeSpec) -> Sequence[Any]:
     return context if isinstance(context, list | tuple) and len(context) == spec.num_children else ()
 
 
-def _loss_place(spec: pytree.TreeSpec, made: Sequence[bool]) -> int:
+def loss_place(spec: pytree.TreeSpec, made: Sequence[bool]) -> int:
     """Among the leaves, of which a plan gives those that are `made`: the entry "loss", or else the first.
 
     compiler/import/signature.cc has the same rule, and refuses to train on a dict that leaves a doubt.
@@ -51,37 +52,31 @@ class Interface:
 
     inputs: dict[Place, str]  # the archive's name for each tensor
     constants: dict[Place, Any]  # the other leaves, whose values the graph has built in
+    unbound: frozenset[Place]  # those whose values it has not
     outputs: list[Any]  # for each leaf, its rank, or a ConstantArgument if the plan does not make it
     out_spec: pytree.TreeSpec
 
     @functools.cached_property
     def loss_place(self) -> int:
-        return _loss_place(self.out_spec, [not isinstance(out, ConstantArgument) for out in self.outputs])
+        return loss_place(self.out_spec, [not isinstance(out, ConstantArgument) for out in self.outputs])
 
-    def accepts(self, leaves: Mapping[Place, Any]) -> bool:
-        return self._complaint(leaves) is None
+    def changed(self, leaves: Mapping[Place, Any]) -> list[Place] | None:
+        """The constants that have other values in this batch. None if its leaves are others."""
+        if leaves.keys() != self.places.keys():
+            return None
+        if any(isinstance(leaves[place], Tensor) != (place in self.inputs) for place in self.places):
+            return None
+        return [place for place, value in self.constants.items() if not same(leaves[place], value)]
+
+    @functools.cached_property
+    def places(self) -> dict[Place, None]:
+        return dict.fromkeys([*self.inputs, *self.constants, *self.unbound])
 
     def tensors(self, leaves: Mapping[Place, Any]) -> dict[str, Tensor]:
-        if complaint := self._complaint(leaves):
-            raise Error(complaint)
         return {name: leaves[place] for place, name in self.inputs.items()}
 
-    def _complaint(self, leaves: Mapping[Place, Any]) -> str | None:
-        if leaves.keys() != self.inputs.keys() | self.constants.keys():
-            wanted = ", ".join(map(name_of, [*self.inputs, *self.constants]))
-            return f"the batch has {', '.join(map(name_of, leaves))}, but the example had {wanted}"
-        for place, leaf in leaves.items():
-            if isinstance(leaf, Tensor) != (place in self.inputs):
-                return f"'{name_of(place)}' must be a tensor in both the batch and the example, or in neither"
-            if place in self.constants and leaf != self.constants[place]:
-                return (
-                    f"'{name_of(place)}' is {leaf!r}, but the plan was made for {self.constants[place]!r}; "
-                    "pass what changes as a tensor"
-                )
-        return None
-
     def rebuild(self, tensors: Sequence[Tensor]) -> Any:
-        """What forward returns, from an evaluation plan's outputs."""
+        """What forward returns, from a plan that gives all its outputs."""
         made = iter(tensors[1:])  # A plan puts the loss first.
         leaves = [
             out.value
@@ -97,11 +92,13 @@ def _with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.dim() == rank else tensor.reshape([1] * rank)
 
 
-def interface_of(program: torch.export.ExportedProgram, forward: Forward, example: Arguments) -> Interface:
+def interface_of(
+    program: torch.export.ExportedProgram, given: Arguments, leaves: Leaves, unbound: frozenset[Place]
+) -> Interface:
+    """`given` is what export got for the `leaves`."""
     signature = program.graph_signature
     names = [spec.arg.name for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT]
-    named = forward.leaves(pytree.tree_unflatten(names, program.call_spec.in_spec))
-    leaves = forward.leaves(example)
+    named = {id(leaf): name for leaf, name in zip(program.call_spec.in_spec.flatten_up_to(given), names, strict=True)}
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     outputs = [
         out
@@ -110,8 +107,11 @@ def interface_of(program: torch.export.ExportedProgram, forward: Forward, exampl
         for out in (spec.arg for spec in signature.output_specs if spec.kind == OutputKind.USER_OUTPUT)
     ]
     return Interface(
-        inputs={place: named[place] for place, leaf in leaves.items() if isinstance(leaf, Tensor)},
-        constants={place: leaf for place, leaf in leaves.items() if not isinstance(leaf, Tensor)},
+        inputs={place: named[id(leaf)] for place, leaf in leaves.items() if isinstance(leaf, Tensor)},
+        constants={
+            place: leaf for place, leaf in leaves.items() if not isinstance(leaf, Tensor) and place not in unbound
+        },
+        unbound=unbound,
         outputs=outputs,
         out_spec=program.call_spec.out_spec,
     )

@@ -62,6 +62,7 @@ def _copied(values: Mapping[fx.Node, Any]) -> dict[fx.Node, Any]:
 
 class Interpreter:
     def __init__(self, program: torch.export.ExportedProgram) -> None:
+        self.broken_guards: set[int] = set()
         self._specs = program.graph_signature.input_specs
         graph = fx.Graph()
         self._inputs = [graph.placeholder(f"input_{place}") for place in range(len(self._specs))]
@@ -70,11 +71,10 @@ class Interpreter:
         graph.output(self._outputs)
         self._writes = any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in self._nodes)
 
-    def __call__(self, states: Mapping[str, Tensor], batch: Sequence[Any], watch: Watch | None) -> list[Any]:
+    def __call__(self, states: Mapping[str, Tensor], batch: Mapping[str, Tensor], watch: Watch | None) -> list[Any]:
         """In a plan, a later write never changes what a gradient is computed from."""
-        given = iter(batch)
         values: dict[fx.Node, Any] = {
-            node: next(given) if spec.kind == InputKind.USER_INPUT else states[str(spec.target)]
+            node: batch.get(spec.arg.name) if spec.kind == InputKind.USER_INPUT else states[str(spec.target)]
             for node, spec in zip(self._inputs, self._specs, strict=True)
         }
         for value in values.values():
@@ -103,6 +103,9 @@ class Interpreter:
         target: Any = node.target
         if target is torch.ops.lockstep.incoming_gradient.default:
             return torch.zeros_like(args[0], memory_format=torch.contiguous_format)
+        if target is torch.ops.lockstep.guard.default:
+            self.broken_guards |= {args[2]} if int(args[0]) != args[1] else set()
+            return None
         autocast = node.meta.get("wrap_with_autocast")
         with (
             torch.set_grad_enabled(*node.meta.get("wrap_with_set_grad_enabled", [True])),

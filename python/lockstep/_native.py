@@ -1,21 +1,61 @@
-"""Keeps the runtime's client safe from threads, forks and signals."""
+"""The runtime's client, kept safe from threads, forks and signals."""
 
 import atexit
 import contextlib
 import ctypes
+import dataclasses
+import functools
+import json
 import os
 import signal
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from torch import Tensor
+
+from lockstep._dlpack import capsule, capsules
 from lockstep._errors import Error
 from lockstep._files import runtime
 from lockstep._job import join
 
 if TYPE_CHECKING:
     from lockstep import _runtime
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    names: list[str]
+    kind: str
+    sharded: bool
+    written: bool  # by the plan's steps
+    lent: bool  # the first device works on the memory of the tensor that was offered
+
+    @property
+    def is_weight(self) -> bool:
+        return self.kind in ("Parameter", "Buffer")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    number: int
+    path: Path
+    states: list[State]
+    outputs: list[str]
+    lr: float  # the recipe's
+
+    @functools.cached_property
+    def named(self) -> dict[str, State]:
+        return {name: state for state in self.states for name in state.names}
+
+    def of_kind(self, *kinds: str) -> list[State]:
+        return [state for state in self.states if state.kind in kinds]
+
+
+# A plan, and the name of one of its states.
+StateRef: TypeAlias = tuple[Plan, str]
 
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 
@@ -57,3 +97,73 @@ class Client:
         )
         with self._lock:
             yield self._native, runtime().Call(together, interruptible)
+
+    @property
+    def copies(self) -> int:
+        """How many devices or processes hold a state that is not sharded; at least."""
+        return max(self._native.ranks, self.job.processes)
+
+    def share(self, what: str, own: Any) -> list[Any]:
+        """Each process's value, through JSON."""
+        with self.calling(what) as (native, call):
+            return [json.loads(text) for text in native.share(call, json.dumps(own).encode())]
+
+    def add_plan(self, path: Path, aliases: Mapping[str, StateRef], offered: Mapping[str, object]) -> Plan:
+        with self.calling("load a plan") as (native, call):
+            info = native.add_plan(
+                call, path, {name: (plan.number, own) for name, (plan, own) in aliases.items()}, offered
+            )
+        states = [State(x.names, x.kind.name, x.sharded, x.written, x.lent) for x in info.states]
+        return Plan(info.id, path, states, info.outputs, info.lr)
+
+    def move(self, state: StateRef, memory: object) -> bool:
+        with self.calling() as (native, _):
+            return native.move(state[0].number, state[1], memory)
+
+    def admits(self, plan: Plan, batch: Mapping[str, Tensor]) -> bool:
+        with self.calling() as (native, _):
+            return native.admits(plan.number, capsules(batch))
+
+    def step(
+        self, plan: Plan, batch: Mapping[str, object], own_rows: bool, within: tuple[int, int] | None, action: str
+    ) -> list[Tensor] | tuple[int, int]:
+        """The outputs; or the number of the guard at which the step ended, and the value found there."""
+        with self.calling(f"{action} with plan {plan.number}{' on their own batches' * own_rows}") as (native, call):
+            return native.step(call, plan.number, batch, own_rows, within)
+
+    def read(self, plan: Plan, names: Sequence[str]) -> list[Tensor]:
+        together = f"read the states of plan {plan.number}" if any(plan.named[name].sharded for name in names) else None
+        with self.calling(together) as (native, call):
+            return native.read(call, plan.number, names)
+
+    def holds(self, state: StateRef, tensor: Tensor) -> bool:
+        with self.calling() as (native, call):
+            return native.holds(call, state[0].number, state[1], capsule(state[1], tensor))
+
+    def write(
+        self, plan: Plan, names: Sequence[str], tensors: Mapping[str, Tensor], what: str = "set the weights"
+    ) -> None:
+        """In a job, the first process's values count."""
+        with self.calling(f"{what} of plan {plan.number}") as (native, call):
+            native.write(call, plan.number, names, capsules(tensors))
+
+    def read_numbers(self, plan: Plan, names: Sequence[str]) -> list[float]:
+        with self.calling() as (native, _):
+            return native.read_numbers(plan.number, names)
+
+    def write_numbers(self, plan: Plan, numbers: Mapping[str, float]) -> None:
+        with self.calling() as (native, _):
+            native.write_numbers(plan.number, numbers)
+
+    def save(self, plan: Plan, path: str, omitted: set[str], added: Mapping[str, Tensor]) -> None:
+        with self.calling("save") as (native, call):
+            native.save(call, plan.number, path, omitted, capsules(added))
+
+    def open(self, path: str) -> "_runtime.Checkpoint":
+        with self.calling("load") as (native, call):
+            return native.open(call, path)
+
+    def restore(self, plan: Plan, checkpoint: "_runtime.Checkpoint", ignored: set[str]) -> list[str]:
+        """Returns warnings."""
+        with self.calling("restore") as (native, call):
+            return native.restore(call, plan.number, checkpoint, ignored)

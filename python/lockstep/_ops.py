@@ -30,13 +30,16 @@ if not hasattr(torch.ops.lockstep, "assign"):
     _assign = torch.library.custom_op("lockstep::assign", _solve, mutates_args=())
     _assign.register_fake(lambda cost, count: cost.new_empty(cost.shape[:2], dtype=torch.int64))
 
-# These two exist only while a model is traced.
+# These exist only while a model is traced.
 torch.library.define("lockstep::incoming_gradient", "(Tensor like) -> Tensor")
 torch.library.register_fake("lockstep::incoming_gradient", lambda like: like.new_empty(like.shape))
 torch.library.define(
     "lockstep::custom_gradient", "(Tensor[] values, Tensor[] incoming, Tensor[] inputs, Tensor[] gradients) -> Tensor[]"
 )
 torch.library.register_fake("lockstep::custom_gradient", _copies)
+torch.library.define("lockstep::guard", "(Tensor value, int expected, int number) -> ()")
+torch.library.register_fake("lockstep::guard", lambda value, expected, number: None)
+torch.fx.node.has_side_effect(torch.ops.lockstep.guard.default)
 
 
 def assign(cost: Tensor, count: Tensor) -> Tensor:

@@ -8,13 +8,12 @@ import hashlib
 import re
 import subprocess
 import tempfile
-import warnings
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
-from lockstep import _archive, _cache, _files
+from lockstep import _cache, _files
 from lockstep._errors import Error
-from lockstep._trace import Trace
 
 
 @functools.cache
@@ -24,13 +23,11 @@ def _compiler_identity(command: Path) -> bytes:
     return hashlib.sha256(command.read_bytes()).digest() + (features[0] if features else b"")
 
 
-def _key(archive: Path, recipe: str) -> str:
+def _key(entries: Mapping[str, bytes], recipe: str) -> str:
     digest = hashlib.sha256(_compiler_identity(_files.command()) + recipe.encode())
-    with zipfile.ZipFile(archive) as contents:
-        for entry in sorted(contents.namelist()):
-            name = entry.partition("/")[2]
-            if name.startswith(("models/", "data/constants/", "extra/")) or name.endswith("_weights_config.json"):
-                digest.update(hashlib.sha256(name.encode() + contents.read(entry)).digest())
+    for name in sorted(entries):
+        if name.startswith(("models/", "data/constants/", "extra/")) or name.endswith("_weights_config.json"):
+            digest.update(hashlib.sha256(name.encode() + entries[name]).digest())
     return digest.hexdigest()[:32]
 
 
@@ -40,14 +37,11 @@ def _lockstep(*words: str | Path, cwd: Path) -> subprocess.CompletedProcess[str]
     )
 
 
-def plan_for(trace: Trace, recipe: str) -> Path:
+def plan_for(entries: Mapping[str, bytes], recipe: str) -> tuple[Path, str]:
+    """From an archive's entries. Also gives the compiler's warnings."""
     with tempfile.TemporaryDirectory(prefix="lockstep-") as name:
         scratch = Path(name)
-        evaluation = (
-            None if trace.evaluating else "a trainer's plan has one graph; write an archive with lockstep.export"
-        )
-        _archive.write(trace, evaluation, scratch / "model.pt2")
-        plan = _cache.folder() / f"{_key(scratch / 'model.pt2', recipe)}.plan"
+        plan = _cache.folder() / f"{_key(entries, recipe)}.plan"
         log = plan.with_suffix(".log")
         if (cached := log.exists()) and _lockstep("inspect", plan, cwd=scratch).returncode == 0:
             log.touch()
@@ -55,6 +49,9 @@ def plan_for(trace: Trace, recipe: str) -> Path:
         else:
             if cached:
                 plan.unlink(missing_ok=True)  # It is damaged, and the command replaces only a plan.
+            with zipfile.ZipFile(scratch / "model.pt2", "w") as archive:
+                for entry, contents in entries.items():
+                    archive.writestr(f"model/{entry}", contents)
             (scratch / "recipe").write_text(recipe, encoding="utf-8")
             flags = "--config", "recipe", "--no-weights", "--anonymous-files"
             done = _lockstep("compile", "model.pt2", "-o", plan, *flags, cwd=scratch)
@@ -62,6 +59,4 @@ def plan_for(trace: Trace, recipe: str) -> Path:
             if done.returncode != 0:
                 raise Error(said or f"the compiler ended with status {done.returncode}")
             _cache.store(log, said)
-    if said:
-        warnings.warn(said, stacklevel=2)
-    return plan
+    return plan, said

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from lockstep._batches import Batch, Forward
 from lockstep._comparison import comparable
 
 PATTERNS = 2
@@ -64,14 +65,15 @@ class _WithoutDropout(TorchFunctionMode):
 
 
 class Probed(nn.Module):
-    """Takes a model's arguments. Returns its loss, and the fingerprints of its modules' outputs in order of exit.
+    """Takes a batch. Returns its loss, and the fingerprints of its modules' outputs in order of exit.
 
     The first call finds the inputs that have gradients; `add_taps` then gives those their parameters.
     """
 
-    def __init__(self, model: nn.Module, loss_place: int, hooks: contextlib.ExitStack) -> None:
+    def __init__(self, forward: Forward, loss_place: int, hooks: contextlib.ExitStack) -> None:
         super().__init__()
-        self.model, self.loss_place = model, loss_place
+        model = forward.model
+        self.model, self.call, self.loss_place = model, forward, loss_place
         self.taps = nn.ParameterList()
         self.record = _Record()
         for path, module in model.named_modules():
@@ -79,17 +81,16 @@ class Probed(nn.Module):
                 module.register_forward_pre_hook(functools.partial(self._enter, path), with_kwargs=True)
             )
             hooks.enter_context(module.register_forward_hook(functools.partial(self._leave, path)))
-        vars(self)["forward"] = functools.wraps(model.forward)(lambda *args, **kwargs: self._forward(args, kwargs))
 
     def add_taps(self) -> None:
         self.record.taps = {spot: number for number, spot in enumerate(self.record.inputs)}
         device = next(self.model.parameters(), torch.empty(0)).device
         self.taps.extend(nn.Parameter(torch.zeros(PATTERNS, device=device)) for _ in self.record.taps)
 
-    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
         self.record.begin()
         with _WithoutDropout():
-            loss = pytree.tree_leaves(self.model(*args, **kwargs))[self.loss_place]
+            loss = pytree.tree_leaves(self.call(batch))[self.loss_place]
         return {"loss": loss, **self.record.take_prints()}
 
     def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,9 +89,11 @@ class PythonState:
         self._walking = False
 
     @contextlib.contextmanager
-    def watching(self, model: nn.Module) -> Iterator[None]:
+    def watching(self, roots: Mapping[str, Any]) -> Iterator[None]:
+        """The walk starts from these, under their names."""
         with self._undo:
-            self._walk(self._visit, "", model)
+            for name, root in roots.items():
+                self._walk(self._visit, name, root)
             yield
 
     def changes(self, original: Callable[[Any], Any] = lambda thing: thing) -> list[Change]:
@@ -205,7 +207,7 @@ class PythonState:
                 self._visit(container.name_of(key), value)
 
     def _visit(self, name: str, thing: Any) -> None:
-        if is_value(thing) or thing is ABSENT or id(thing) in self._seen:
+        if is_value(thing) or thing is ABSENT or isinstance(thing, _containers.SYMBOLIC) or id(thing) in self._seen:
             return
         self._seen[id(thing)] = thing
         match thing:

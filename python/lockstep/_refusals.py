@@ -15,7 +15,7 @@ from torch import nn
 from lockstep._errors import ExportError
 from lockstep._tracing import is_machinery, replaced, traced_graph
 
-_REMEDY = "remove it, or write it as the backward of a torch.autograd.Function"
+_REMEDY = "remove it, or use Tensor.register_hook or the backward of a torch.autograd.Function"
 FROZEN_DRAW = "and a plan would repeat that one draw at every step; draw with torch.rand, and choose with torch.where"
 _RESEEDING = "a plan has one stream of random numbers, which forward cannot seed or rewind"
 
@@ -34,7 +34,7 @@ def refuse_hooks(model: nn.Module) -> None:
     for path, module in model.named_modules():
         owners.append((f"module '{path}'" if path else "the model", module, ("_backward_hooks", "_backward_pre_hooks")))
     for path, parameter in model.named_parameters():
-        owners.append((f"parameter '{path}'", parameter, ("_backward_hooks", "_post_accumulate_grad_hooks")))
+        owners.append((f"parameter '{path}'", parameter, ("_post_accumulate_grad_hooks",)))
     for what, owner, fields in owners:
         for hooks in filter(None, (getattr(owner, field, None) for field in fields)):
             raise ExportError(f"{what} has the gradient hook {_name(hooks)}, which a plan cannot run; {_REMEDY}")
@@ -75,9 +75,6 @@ def _other_random_numbers() -> Iterator[contextlib.AbstractContextManager[None]]
 
 
 def _gradient_hooks() -> Iterator[contextlib.AbstractContextManager[None]]:
-    yield _refusing(
-        torch.Tensor, "register_hook", f"a plan cannot run the gradient hook of Tensor.register_hook; {_REMEDY}"
-    )
     # Every kind of grad_fn registers its hooks through this.
     yield _refusing(torch.autograd.Function, "_register_hook", f"a plan cannot run a hook on a grad_fn; {_REMEDY}")
     yield _refusing(

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from lockstep._batches import Arguments, Forward
+from lockstep._batches import Batch, tensors_of
 from lockstep._size_guards import Sizes, value_of
 from lockstep._trace import Trace
 
@@ -26,11 +25,14 @@ class Values(enum.Enum):
 
 
 def example_sizes(trace: Trace) -> dict[str, int]:
-    return trace.sizes.sizes_of(Forward(trace.model).leaves(trace.example)) or {}
+    return (
+        trace.sizes.sizes_of({place: x.shape for place, x in tensors_of(trace.forward.leaves(trace.example)).items()})
+        or {}
+    )
 
 
 def _row_symbols(trace: Trace) -> set[str]:
-    axes = {place: trace.batch_axes.get(place, 0) for place, shape in trace.sizes.shapes.items() if shape}
+    axes = {place: trace.request.rows.get(place) for place, shape in trace.sizes.shapes.items() if shape}
     return {trace.sizes.shapes[place][axis] for place, axis in axes.items() if axis is not None}
 
 
@@ -88,10 +90,10 @@ def _filled(given: Tensor, values: Values, step: int, generator: torch.Generator
     return torch.full_like(given, int(values is not Values.ZEROS))
 
 
-def sample(trace: Trace, sizes: Sizes, values: Values, step: int) -> Arguments:
+def sample(trace: Trace, sizes: Sizes, values: Values, step: int) -> Batch:
     generator = torch.Generator().manual_seed(step)
     made = {}
-    leaves = Forward(trace.model).leaves(trace.example)
+    leaves = trace.forward.leaves(trace.example)
     for place, shape in trace.sizes.shapes.items():
         tensor = leaves[place]
         if tensor.is_meta:
@@ -99,9 +101,8 @@ def sample(trace: Trace, sizes: Sizes, values: Values, step: int) -> Arguments:
         for axis, source in enumerate(shape):
             if not source.isdecimal():
                 extent = value_of(source, sizes)
-                first = step * extent if axis == trace.batch_axes.get(place, 0) else 0
+                first = step * extent if axis == trace.request.rows.get(place) else 0
                 places = torch.arange(first, first + extent, device=tensor.device)
                 tensor = tensor.index_select(axis, places % tensor.shape[axis])
-        made[id(leaves[place])] = _filled(tensor, values, step, generator)
-    arguments: Arguments = pytree.tree_map_only(Tensor, lambda x: made[id(x)], trace.example)
-    return arguments
+        made[place] = _filled(tensor, values, step, generator)
+    return trace.forward.rebuilt(trace.example, made)

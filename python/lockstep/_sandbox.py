@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from lockstep._aliases import copies_of, keeping_versions
-from lockstep._batches import Arguments
+from lockstep._batches import Batch, Forward
 from lockstep._python_state import PythonState
 from lockstep._recomputation import marking_checkpoints
 from lockstep._tensor_mode import registered_tensors
 from lockstep._trace import Trace
+from lockstep._value_guards import EagerBranches
+from lockstep._variables import as_state
 
 
 class Sandbox:
@@ -23,17 +25,25 @@ class Sandbox:
         self._trace, self._undo = trace, undo
         self._kept = {id(change.old): change for change in trace.assignments.kept}
 
-    def call(self, module: torch.nn.Module, arguments: Arguments) -> tuple[Any, PythonState]:
-        """Calls the model, or a module around it. Also returns what that call read and changed."""
+    def call(self, batch: Batch, forward: Forward | None = None) -> tuple[Any, PythonState]:
+        """Calls the model on the trace's side of each branch, or else a `forward` around it on whichever it takes.
+
+        Also returns what that call read and changed.
+        """
+        request = self._trace.request
+        forced = (
+            EagerBranches(self._trace.branches) if self._trace.branches and not forward else contextlib.nullcontext()
+        )
         state = PythonState()
         self._undo.callback(state.restore)
         for tensor in self._trace.reached:
             if tensor.is_leaf:
                 tensor.grad = None
-        with torch.enable_grad(), marking_checkpoints(), state.watching(module):
-            if self._trace.evaluating:
-                module.eval()
-            return module(*arguments[0], **arguments[1]), state
+        with torch.enable_grad(), marking_checkpoints(), state.watching(request.roots()), request.autocasting(), forced:
+            if request.evaluating:
+                request.forward.model.eval()
+            result = (forward or request.forward)(batch)
+        return result if forward else request.kept(result), state
 
     def states(self) -> dict[str, Tensor]:
         """What is now in the place of each tensor that the graph takes and keeps up to date."""
@@ -42,7 +52,7 @@ class Sandbox:
             name: registered.get(name, self._kept[id(x)].current() if id(x) in self._kept else x)
             for name, x in self._trace.tensors.items()
             if name not in lost
-        }
+        } | {x.name: as_state(float(x.container.get(x.key))) for x in self._trace.variables if x.container}
 
 
 def _put_back(tensor: Tensor, data: Tensor, leaf: tuple[bool, Tensor | None] | None) -> None:

@@ -8,7 +8,7 @@ from lockstep._comparison import Finding
 from lockstep._errors import ExportError
 from lockstep._failures import place_of
 from lockstep._samples import Values, example_sizes, other_sizes, sample, small_sizes
-from lockstep._side_by_side import EagerFailure, Outcome, side_by_side
+from lockstep._side_by_side import EagerFailure, OtherSide, Outcome, side_by_side
 from lockstep._size_guards import Guard
 from lockstep._trace import Trace
 
@@ -62,6 +62,8 @@ def _first_usable(trace: Trace, backward: bool) -> tuple[Outcome, dict[str, int]
         except EagerFailure as failure:
             failures.append(failure)
             continue
+        except OtherSide:
+            continue
         except Exception as error:
             raise ExportError(f"the model runs, but its traced graph does not: {_said(error)}; {_OFF}") from error
         if outcome.finite:
@@ -69,11 +71,15 @@ def _first_usable(trace: Trace, backward: bool) -> tuple[Outcome, dict[str, int]
         not_finite.append((outcome, sizes, values))
     if not_finite:
         return not_finite[0]
+    if not failures:
+        return None
     cause = next((failure for failure in failures if failure.backward), failures[0])
     assert cause.__cause__ is not None
     place, said = place_of(cause.__cause__), _said(cause.__cause__)
     if cause.backward:
         raise ExportError(f"{place}PyTorch itself cannot train this model: {said}") from cause.__cause__
+    if trace.branches:
+        return None  # The samples were not meant for the sides that it was made to take.
     warnings.warn(f"{place}the self-check was skipped, since the model rejects the example: {said}", stacklevel=2)
     return None
 

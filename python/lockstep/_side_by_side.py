@@ -18,14 +18,16 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from lockstep._aliases import copies_of
-from lockstep._batches import Arguments
+from lockstep._batches import Batch
 from lockstep._comparison import Finding, distance, gradient_findings, norm, relative, state_findings
 from lockstep._containers import is_value
 from lockstep._interpreter import Interpreter, Watch
 from lockstep._locator import Locator
 from lockstep._python_state import Change
+from lockstep._request import without_autocast
 from lockstep._sandbox import Sandbox, sandbox
 from lockstep._trace import Trace
+from lockstep._variables import entry_of
 
 _TOLERANCE = 1e-5
 _ROUNDING = 1e-6
@@ -37,6 +39,10 @@ class EagerFailure(Exception):
 
     def __init__(self, backward: bool) -> None:
         self.backward = backward
+
+
+class OtherSide(Exception):
+    """The batch takes another side than the graph, at a branch where the eager model cannot be made to follow that."""
 
 
 @dataclasses.dataclass
@@ -80,9 +86,16 @@ def _same_random_numbers(trace: Trace, step: int) -> Iterator[None]:
         yield
 
 
-def _fresh(arguments: Arguments) -> Arguments:
-    copied: Arguments = pytree.tree_map_only(Tensor, Tensor.clone, arguments)
-    return copied
+def _fresh(trace: Trace, batch: Batch) -> Batch:
+    return trace.forward.map_tensors(batch, Tensor.clone)
+
+
+def _roundings(trace: Trace) -> tuple[float, float]:
+    """The tolerance, and the change of the weights that stands for rounding."""
+    modules = trace.program.graph_module.modules()
+    types = {getattr(node.meta.get("val"), "dtype", None) for module in modules for node in module.graph.nodes}
+    unit = max((torch.finfo(half).eps for half in types & {torch.bfloat16, torch.float16}), default=0)
+    return max(_TOLERANCE, unit / 4), max(_ROUNDING, unit / 2)
 
 
 class _Graph:
@@ -93,25 +106,30 @@ class _Graph:
         self.states = {name: copies[id(x)] for name, x in trace.tensors.items()}
         self.trained = {name: self.states[name].requires_grad_() for name in trained}
 
-    def step(self, arguments: Arguments, backward: bool, watch: Watch | None) -> _Step:
-        outputs = self._interpreter(self.states, pytree.tree_leaves(_fresh(arguments)), watch)
+    def step(self, batch: Batch, backward: bool, watch: Watch | None) -> _Step:
+        trace = self._trace
+        outputs = self._interpreter(
+            self.states, trace.interface.tensors(trace.forward.leaves(_fresh(trace, batch))), watch
+        )
+        if any(trace.branches[number].site[2] != "truth" for number in self._interpreter.broken_guards):
+            raise OtherSide
         gradients = _gradients(_loss(self._trace, outputs), self.trained if backward else {})
         # A plan carries values from step to step, and no gradients.
         self.states = {name: x if x.grad_fn is None else x.detach() for name, x in self.states.items()}
         return _Step(outputs, gradients, self.states)
 
 
-def _eager_step(
-    trace: Trace, box: Sandbox, arguments: Arguments, trained: Mapping[str, Tensor]
-) -> tuple[_Step, list[Change]]:
+def _eager_step(trace: Trace, box: Sandbox, batch: Batch, trained: Mapping[str, Tensor]) -> tuple[_Step, list[Change]]:
     backward = False
     try:
-        result, state = box.call(trace.model, _fresh(arguments))
+        result, state = box.call(_fresh(trace, batch))
         outputs, backward = pytree.tree_leaves(result), True
         step = _Step(outputs, _gradients(_loss(trace, outputs), trained), box.states())
     except Exception as error:
         raise EagerFailure(backward) from error
-    return step, [change for change in state.changes(functools.partial(_kind, {})) if change.carried]
+    variables = {variable.entry for variable in trace.variables}
+    changes = state.changes(functools.partial(_kind, {}))
+    return step, [x for x in changes if x.carried and entry_of(x.container, x.key) not in variables]
 
 
 def _findings(trace: Trace, theirs: _Step, ours: _Step) -> Iterator[Finding]:
@@ -134,14 +152,15 @@ class _Pair:
 
     def __init__(self, trace: Trace, backward: bool, confirming: bool, undo: contextlib.ExitStack) -> None:
         self._trace, self._backward = trace, backward
-        self._trained = {name: x for name, x in trace.model.named_parameters() if x.requires_grad}
+        self._trained = {name: x for name, x in trace.parameters.items() if x.requires_grad}
         self._graphs = [_Graph(trace, self._trained) for _ in range(1 + confirming)]
-        self._locator = Locator(trace.model, _TOLERANCE, undo) if confirming else None
+        self._tolerance, rounding = _roundings(trace)
+        self._locator = Locator(trace.model, self._tolerance, undo) if confirming else None
         self._box = undo.enter_context(sandbox(trace))
         if confirming:
             with _same_random_numbers(trace, 0):
                 for parameter in self._graphs[1].trained.values():
-                    parameter.data.mul_(1 + _ROUNDING * torch.randn_like(parameter))
+                    parameter.data.mul_(1 + rounding * torch.randn_like(parameter))
             self.move()
 
     def move(self) -> None:
@@ -152,10 +171,10 @@ class _Pair:
                 parameter.grad = None
                 parameter.data.mul_(0.97).add_(1e-3)
 
-    def step(self, number: int, arguments: Arguments) -> Outcome:
+    def step(self, number: int, batch: Batch) -> Outcome:
         trace, locator = self._trace, self._locator
         with _same_random_numbers(trace, number):
-            theirs, changes = _eager_step(trace, self._box, arguments, self._trained if self._backward else {})
+            theirs, changes = _eager_step(trace, self._box, batch, self._trained if self._backward else {})
         loss = _loss(trace, theirs.outputs)
         outcome = Outcome(number, finite=loss is None or bool(loss.isfinite()))
         if number == 2 and changes:
@@ -163,10 +182,10 @@ class _Pair:
         ours: list[_Step] = []
         for graph in self._graphs:
             with _same_random_numbers(trace, number):
-                ours.append(graph.step(arguments, self._backward, locator.watch if locator and not ours else None))
+                ours.append(graph.step(batch, self._backward, locator.watch if locator and not ours else None))
         noise = (finding.error for finding in _findings(trace, *ours)) if len(ours) == 2 else iter(())
         for finding in _findings(trace, theirs, ours[0]):
-            allowed = _TOLERANCE * finding.slack + _NOISE_ALLOWANCE * next(noise, 0)
+            allowed = self._tolerance * finding.slack + _NOISE_ALLOWANCE * next(noise, 0)
             if finding.error > allowed or finding.error == math.inf:
                 module = locator.first() if locator else ""
                 found = Finding(module, "output", finding.error) if module else finding
@@ -174,22 +193,22 @@ class _Pair:
         return outcome
 
 
-def _run(trace: Trace, batches: Sequence[Arguments], backward: bool, confirming: bool) -> Outcome:
+def _run(trace: Trace, batches: Sequence[Batch], backward: bool, confirming: bool) -> Outcome:
     with contextlib.ExitStack() as undo:
         pair, finite = _Pair(trace, backward, confirming, undo), True
-        for number, arguments in enumerate(batches, 1):
+        for number, batch in enumerate(batches, 1):
             if number > 1:
                 pair.move()
-            outcome = pair.step(number, arguments)
+            outcome = pair.step(number, batch)
             finite &= outcome.finite
             if outcome.difference or outcome.still_changing:
                 break
     return dataclasses.replace(outcome, finite=finite)
 
 
-def side_by_side(trace: Trace, batches: Sequence[Arguments], backward: bool) -> Outcome:
-    """One step for each batch. Raises EagerFailure, or whatever the graph raises."""
-    with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
+def side_by_side(trace: Trace, batches: Sequence[Batch], backward: bool) -> Outcome:
+    """One step for each batch. Raises EagerFailure, OtherSide, or whatever the graph raises."""
+    with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), without_autocast():
         warnings.simplefilter("ignore")
         outcome = _run(trace, batches, backward, confirming=False)
         return _run(trace, batches, backward, confirming=True) if outcome.difference else outcome

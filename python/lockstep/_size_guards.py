@@ -20,10 +20,11 @@ import sympy
 import torch
 from torch.utils._sympy.printers import PythonPrinter
 
-from lockstep._batches import Place
-from lockstep._tracing import TORCH, current_line, is_machinery, replaced
+from lockstep._tracing import calling_frame, current_line, is_models, replaced
+from lockstep._trees import Place
 
 Sizes: TypeAlias = Mapping[str, int]  # by symbol
+Shapes: TypeAlias = Mapping[Place, tuple[int, ...]]
 # "assumed" is for what PyTorch decides by taking a size to be at least 2, such as the axes that a squeeze drops.
 Origin: TypeAlias = Literal["op", "branch", "assumed"]
 
@@ -73,39 +74,20 @@ class SizeRules:
     shapes: dict[Place, tuple[str, ...]]  # each extent as source
     guards: tuple[Guard, ...]
 
-    def sizes_of(self, leaves: Mapping[Place, Any]) -> dict[str, int] | None:
-        """None if the batch has other shapes."""
-        if any(len(shape) != leaves[place].dim() for place, shape in self.shapes.items()):
+    def sizes_of(self, shapes: Shapes) -> dict[str, int] | None:
+        """None if the graph is not for such shapes."""
+        if any(len(shape) != len(shapes[place]) for place, shape in self.shapes.items()):
             return None
-        extents = [
-            pair for place, shape in self.shapes.items() for pair in zip(shape, leaves[place].shape, strict=True)
-        ]
+        extents = [pair for place, shape in self.shapes.items() for pair in zip(shape, shapes[place], strict=True)]
         sizes = {source: extent for source, extent in extents if source.isidentifier()}
         return sizes if all(value_of(source, sizes) == extent for source, extent in extents) else None
 
-    def admit(self, leaves: Mapping[Place, Any]) -> bool:
-        sizes = self.sizes_of(leaves)
-        return sizes is not None and all(guard.holds(sizes) for guard in self.guards)
-
-    def broken_branch(self, leaves: Mapping[Place, Any]) -> Guard | None:
-        """A branch of the model's that this batch takes the other side of."""
-        if not self._branches or (sizes := self.sizes_of(leaves)) is None:
-            return None
-        return next((guard for guard in self._branches if not guard.holds(sizes)), None)
-
-    @functools.cached_property
-    def _branches(self) -> list[Guard]:
-        return [guard for guard in self.guards if guard.origin != "op"]
-
-
-def _is_models(frame: types.FrameType) -> bool:
-    """torch.nn counts: its branches choose which ops are traced."""
-    file = frame.f_code.co_filename
-    return not is_machinery(file) or file.startswith((f"{TORCH}nn/", f"{TORCH}functional.py"))
+    def broken(self, sizes: Sizes) -> list[Guard]:
+        return [guard for guard in self.guards if not guard.holds(sizes)]
 
 
 def _is_inside_op(frame: types.FrameType) -> bool:
-    callers = itertools.takewhile(lambda caller: not _is_models(caller), (x for x, _ in traceback.walk_stack(frame)))
+    callers = itertools.takewhile(lambda caller: not is_models(caller), (x for x, _ in traceback.walk_stack(frame)))
     return any(caller.f_code.co_name == "__torch_dispatch__" for caller in callers)
 
 
@@ -133,10 +115,10 @@ class GuardRecorder:
         truth: Callable[[Any], bool] = torch.SymBool.__bool__
 
         def branch(test: torch.SymBool) -> bool:
-            return self._decide(test, truth, "branch") if _is_models(sys._getframe(1)) else truth(test)
+            return self._decide(test, truth, "branch") if is_models(calling_frame()) else truth(test)
 
         def nonzero(size: Any) -> bool:
-            return self._decide(size != 0, truth, "branch") if _is_models(sys._getframe(1)) else bool(size != 0)
+            return self._decide(size != 0, truth, "branch") if is_models(calling_frame()) else bool(size != 0)
 
         with contextlib.ExitStack() as undo:
             noting = shape_env.guards = _NotingList(shape_env.guards, self._note_own)

@@ -1,124 +1,101 @@
-"""One set of weights on one set of devices, and the plans that use it."""
+"""One set of tensors on one set of devices, and the plans that use it."""
 
-import dataclasses
-import os
-from collections.abc import Mapping
+import abc
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import TypeAlias
 
-import torch
 from torch import Tensor
 
-from lockstep import _native
-from lockstep._dlpack import batch_capsules, capsule, capsules
-from lockstep._writes import WriteWatches
-
-# Sets the plans' random numbers apart: a generator's noise must not repeat its discriminator's.
-_SEED_STRIDE = 0x9E3779B97F4A7C15
+from lockstep._dlpack import batch_capsules
+from lockstep._native import Client, Plan, State, StateRef
 
 
-@dataclasses.dataclass(frozen=True)
-class State:
-    names: list[str]
-    kind: str
-    sharded: bool
+class StateStore(abc.ABC):
+    """Knows which state stands for each of the user's tensors. How the two stay equal is for a subclass to say."""
 
-    @property
-    def is_weight(self) -> bool:
-        return self.kind in ("Parameter", "Buffer")
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    number: int
-    path: Path
-    states: list[State]
-    outputs: list[str]
-    lr: float  # the recipe's
-
-    def of_kind(self, *kinds: str) -> list[State]:
-        return [state for state in self.states if state.kind in kinds]
-
-
-# The number of a plan, and the name of one of its states.
-StateRef: TypeAlias = tuple[int, str]
-
-
-class StateStore:
-    def __init__(self, target: str, client: _native.Client) -> None:
+    def __init__(self, target: str, client: Client) -> None:
         self.target, self.client = target, client
-        # By the identity of a model's tensor, which its watch keeps alive.
-        self._states: dict[int, StateRef] = {}
-        self._watches = WriteWatches()
-
-    def add(self, path: Path, tensors: Mapping[str, Tensor], aliases: Mapping[str, StateRef]) -> Plan:
-        """The plan shares the memory of its `aliases`, and of the model's `tensors` that an earlier plan holds."""
-        aliases = {name: self._states[id(x)] for name, x in tensors.items() if self.has(x)} | dict(aliases)
-        with self.client.calling("load a plan") as (native, call):
-            info = native.add_plan(call, path, aliases)
-        states = [State(state.names, state.kind.name, state.sharded) for state in info.states]
-        plan = Plan(info.id, path, states, info.outputs, info.lr)
-        own = [state for state in plan.states if aliases.keys().isdisjoint(state.names)]
-        weights = [state.names[0] for state in own if state.is_weight]
-        self.write(plan, weights, {name: tensors[name] for name in weights})
-        for name in (name for state in own for name in state.names if name in tensors):
-            if not self.has(tensors[name]):
-                self._watches.add(tensors[name])
-            self._states[id(tensors[name])] = plan.number, name
-        return plan
+        self.epoch = 0  # once it grows, no plan that was added before may take a step
+        self.changed: set[int] = set()  # the identities of the tensors that a plan or a checkpoint may have changed
+        self._states: dict[int, tuple[Tensor, StateRef]] = {}
+        self._written: dict[Plan, list[int]] = {}
 
     def has(self, tensor: Tensor) -> bool:
         return id(tensor) in self._states
 
-    def written_tensor(self) -> str | None:
-        """The plans work on copies, so a write to the model's tensors is in order only if it made them equal those.
+    def state_of(self, tensor: Tensor) -> StateRef:
+        return self._states[id(tensor)][1]
 
-        Returns the name of one for which that is not so.
+    def add(
+        self, path: Path, tensors: Mapping[str, Tensor], aliases: Mapping[str, StateRef], blank: Collection[str] = ()
+    ) -> Plan:
+        """The plan shares the memory of its `aliases`, and of those `tensors` that an earlier plan holds.
+
+        The values of the `blank` tensors do not matter.
         """
-        stray = None
-        for watch in self._watches.written():
-            plan, name = self._states[id(watch.tensor)]
-            if not watch.tensor.is_meta and self._holds(plan, name, watch.tensor):
-                watch.accept()
-            else:
-                stray = stray or name
-        return stray
+        aliases = dict(aliases) | {name: self.state_of(x) for name, x in tensors.items() if self.has(x)}
+        new = {name: x for name, x in tensors.items() if name not in aliases}
+        plan = self.client.add_plan(path, aliases, self._offer(new))
+        own = [
+            (state, name)
+            for state in plan.states
+            for name in state.names
+            if name in new and aliases.keys().isdisjoint(state.names)
+        ]
+        for state, name in own:
+            if not self.has(new[name]):
+                self._states[id(new[name])] = new[name], (plan, name)
+                self._adopt(new[name], state, name in blank)
+        written = (name for state in plan.states if state.written for name in state.names if name in tensors)
+        self._written[plan] = list({id(tensors[name]): None for name in written})
+        self.changed.update(self._written[plan])
+        return plan
 
-    def step(self, plan: Plan, batch: Mapping[str, Tensor], own_rows: bool, action: str) -> list[Tensor]:
-        together = f"{action} with plan {plan.number}{' on their own batches' * own_rows}"
-        with self.client.calling(together) as (native, call):
-            return native.step(call, plan.number, batch_capsules(batch, self.target == "cuda"), own_rows)
+    def step(
+        self, plan: Plan, batch: Mapping[str, Tensor], own_rows: bool, within: tuple[int, int] | None, action: str
+    ) -> list[Tensor] | tuple[int, int]:
+        try:
+            result = self.client.step(plan, batch_capsules(batch, self.target == "cuda"), own_rows, within, action)
+        except KeyboardInterrupt:  # It may have come after the update.
+            if self.client.job.processes == 1:
+                self._after_step(plan)
+            raise
+        if isinstance(result, list):
+            self._after_step(plan)
+        return result
 
-    def set_seed(self, plan: Plan, seed: int) -> None:
-        """In a job, the first process's counts."""
-        value = torch.tensor((seed + plan.number * _SEED_STRIDE) % 2**63, device="cpu")
-        for state in plan.of_kind("Seed"):
-            self.write(plan, state.names, {state.names[0]: value}, "seed the random numbers")
+    def forget(self, tensor: Tensor) -> None:
+        """For one that its state can no longer stand for."""
+        del self._states[id(tensor)]
+        self.epoch += 1
 
-    def read(self, plan: Plan, states: list[State]) -> list[Tensor]:
-        together = f"read the states of plan {plan.number}" if any(state.sharded for state in states) else None
-        with self.client.calling(together) as (native, call):
-            return native.read(call, plan.number, [state.names[0] for state in states])
+    def was_set(self, tensors: Iterable[Tensor]) -> None:
+        """Notes that their states have been given other values, since the last `flush`."""
+        self.changed.update(map(id, tensors))
 
-    def write(self, plan: Plan, names: list[str], tensors: Mapping[str, Tensor], what: str = "set the weights") -> None:
-        """In a job, the first process's values count."""
-        with self.client.calling(f"{what} of plan {plan.number}") as (native, call):
-            native.write(call, plan.number, names, capsules(tensors))
+    def has_news(self) -> bool:
+        """Whether a tensor has been added or replaced since the last `flush`."""
+        return False
 
-    def set_number(self, plan: Plan, name: str, value: float) -> None:
-        tensor = torch.tensor(value, dtype=torch.float64, device="cpu")
-        with self.client.calling() as (native, call):
-            native.write(call, plan.number, [name], capsules({name: tensor}))
+    @abc.abstractmethod
+    def flush(self) -> None:
+        """Deals with what the user has done to the tensors. It comes before any use of the states."""
 
-    def save(self, plan: Plan, path: str | os.PathLike[str]) -> None:
-        with self.client.calling("save") as (native, call):
-            native.save(call, plan.number, os.path.abspath(path))
+    @abc.abstractmethod
+    def sync(self) -> None:
+        """Makes the user's tensors readable. Every process of a job must call it."""
 
-    def load(self, plan: Plan, path: str | os.PathLike[str]) -> list[str]:
-        """Returns warnings."""
-        with self.client.calling("load") as (native, call):
-            return native.load(call, plan.number, os.path.abspath(path))
+    @abc.abstractmethod
+    def replace(self, old: Tensor, new: Tensor) -> bool:
+        """Has the state of one tensor stand for another of its shape and type, if it can."""
 
-    def _holds(self, plan: int, name: str, tensor: Tensor) -> bool:
-        with self.client.calling() as (native, call):
-            return native.holds(call, plan, name, capsule(name, tensor))
+    @abc.abstractmethod
+    def _offer(self, tensors: Mapping[str, Tensor]) -> dict[str, object]:
+        """Those on whose memory a plan may work."""
+
+    @abc.abstractmethod
+    def _adopt(self, tensor: Tensor, state: State, blank: bool) -> None:
+        """Gives the state the tensor's value, now or at the next `flush`, unless that is `blank`."""
+
+    @abc.abstractmethod
+    def _after_step(self, plan: Plan) -> None: ...

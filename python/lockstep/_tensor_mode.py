@@ -20,9 +20,13 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from lockstep._aliases import as_part_of, keeping_versions, memory_of, overlap
+from lockstep._conversions import builtin_of
 from lockstep._errors import ExportError
+from lockstep._free_sizes import WITH_SYMBOLIC_NUMBERS
+from lockstep._hooks import Handle, hooked
 from lockstep._refusals import refuse_generator
 from lockstep._tracing import replaced, traced_graph
+from lockstep._value_guards import TracedBranches
 
 _TENSOR: Any = Tensor
 
@@ -89,7 +93,7 @@ def _protected(tensor: Tensor) -> Iterator[None]:
 class ModelTensors(TorchFunctionMode):
     """`real` has the model's registered tensors, and `traced` what stands for them now.
 
-    Python can read the values of any other tensor, unless its identity is among the `hidden`.
+    Python can read the values of any other tensor, unless it `is_hidden`.
     """
 
     def __init__(
@@ -97,13 +101,14 @@ class ModelTensors(TorchFunctionMode):
         real: Mapping[str, Tensor],
         traced: Mapping[str, Tensor],
         weights: set[str],
-        hidden: set[int],
+        is_hidden: Callable[[Tensor], bool],
         is_one: Callable[[Any], bool],
+        branches: TracedBranches,
     ) -> None:
         super().__init__()
         self.others: dict[int, Tensor] = {}  # the unregistered tensors that forward has used
         self.undo = contextlib.ExitStack()
-        self._hidden, self._is_one = hidden, is_one
+        self._is_hidden, self._is_one, self._branches = is_hidden, is_one, branches
         self._traced = {id(real[name]): traced[name] for name in real}
         self._real = {id(traced[name]): real[name] for name in real}
         self._names = {id(real[name]): name for name in reversed(list(real))}
@@ -114,6 +119,7 @@ class ModelTensors(TorchFunctionMode):
         self._parts: dict[int, Callable[[], Tensor] | None] = {}
         self._versions: dict[int, int] = {}  # of the others, at first
         self._requires_grad: dict[int, bool] = {}  # as forward has set it
+        self._hooked: dict[int, tuple[Tensor, Tensor]] = {}  # each tensor with a hook, and its stand-in
 
     def original(self, thing: Any) -> Any:
         """The model's own tensor for a traced one."""
@@ -132,7 +138,26 @@ class ModelTensors(TorchFunctionMode):
 
     def written_in_sight(self) -> set[int]:
         """The identities of the others that forward changes, although Python could have taken their values."""
-        return {key for key, version in self._versions.items() if _version(self.others[key]) != version} - self._hidden
+        written = (self.others[key] for key, version in self._versions.items() if _version(self.others[key]) != version)
+        return {id(tensor) for tensor in written if not self._is_hidden(tensor)}
+
+    def carry_hooks(self) -> None:
+        """Those that the parameters have from before the call."""
+        for real in list(self._real.values()):
+            if real.requires_grad and real._backward_hooks:
+                traced = self._traced[id(real)]
+                self._hooked[id(traced)] = traced, hooked(traced, real._backward_hooks.values())
+
+    def with_gradients(self, loss: Any) -> set[int]:
+        """The identities of the model's tensors to which PyTorch would give a gradient."""
+        found, seen, pending = set(), set(), [getattr(loss, "grad_fn", None)]
+        while pending:
+            if (node := pending.pop()) is None or node in seen:
+                continue
+            seen.add(node)
+            found.add(id(self.original(getattr(node, "variable", None))))
+            pending += [earlier for earlier, _ in node.next_functions]
+        return found | {id(self.original(loss))}
 
     def refuse_unfrozen(self) -> None:
         for key, required in self._requires_grad.items():
@@ -151,7 +176,15 @@ class ModelTensors(TorchFunctionMode):
             self._requires_grad[id(self.original(args[0]))] = args[1] if args[1:] else kwargs.get("requires_grad", True)
             return args[0]
         given = args
-        args, kwargs = pytree.tree_map_only(Tensor, self.resolve, (args, kwargs))
+        if func is Tensor.register_hook:
+            return self._register_hook(*args, **kwargs)
+        args, kwargs = pytree.tree_map(
+            lambda x: self.resolve(x) if isinstance(x, Tensor) else builtin_of(x), (args, kwargs)
+        )
+        if args and (value := self._branches.read(func, args[0])) is not None:
+            return value
+        if func in WITH_SYMBOLIC_NUMBERS and any(isinstance(x, torch.SymFloat) for x in (*args, *kwargs.values())):
+            return WITH_SYMBOLIC_NUMBERS[func](*args, **kwargs)
         if func == _TENSOR.data.__get__:
             return args[0].detach()
         if func == _TENSOR.data.__set__:
@@ -164,6 +197,24 @@ class ModelTensors(TorchFunctionMode):
         return given[0] if args and result is args[0] else result
 
     def resolve(self, tensor: Tensor) -> Tensor:
+        traced = self._resolve(tensor)
+        return self._hooked[id(traced)][1] if id(traced) in self._hooked else traced
+
+    def _register_hook(self, tensor: Tensor, hook: Callable[[Tensor], Any]) -> Handle:
+        if id(self.original(tensor)) in self._names:
+            raise ExportError("forward adds a hook to a parameter at every call; register it once, before training")
+        traced = self._resolve(tensor)
+        if id(traced) in self._hooked:
+            raise ExportError(
+                "a plan takes one gradient hook for a tensor that forward computes; join the two in one function"
+            )
+        if not traced.requires_grad:
+            raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
+        with self:
+            self._hooked[id(traced)] = traced, hooked(traced, [hook])
+        return Handle()
+
+    def _resolve(self, tensor: Tensor) -> Tensor:
         real: Tensor = self.original(tensor)
         # Variable() makes a meta tensor of a traced one.
         if id(real) not in self._traced and (isinstance(real, FakeTensor) or real.is_meta):
@@ -174,7 +225,7 @@ class ModelTensors(TorchFunctionMode):
             if id(real) not in self.others:
                 self.others[id(real)], self._versions[id(real)] = real, _version(real)
                 self.undo.enter_context(_protected(real))
-            return real.detach() if id(real) in self._hidden else real
+            return real.detach() if self._is_hidden(real) else real
         traced = self._traced[id(real)]
         return traced if self._requires_grad.get(id(real), True) else traced.detach()
 

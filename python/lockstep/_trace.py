@@ -2,192 +2,103 @@
 
 import contextlib
 import dataclasses
-import functools
-import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export.graph_signature import InputKind
-from torch.utils import _pytree as pytree
 
 from lockstep._aliases import layout_of
-from lockstep._batches import Arguments, Batch, Forward, Place, by_place, name_of
-from lockstep._carried_state import REMEDY, Assignments, keep_assignments
-from lockstep._containers import Array
-from lockstep._errors import Error, ExportError
-from lockstep._failures import explained
-from lockstep._free_sizes import leaving_sizes_free
-from lockstep._functions import carrying_backwards
+from lockstep._batches import Batch, Forward, name_of, tensors_of
+from lockstep._carried_state import Assignments
+from lockstep._containers import is_number
+from lockstep._conversions import Conversions, Restart
+from lockstep._dry_run import values_read
+from lockstep._errors import ExportError, FixedSizeError
 from lockstep._interface import Interface, interface_of
+from lockstep._live import release_everything
 from lockstep._python_state import PythonState
-from lockstep._recomputation import marking_checkpoints
-from lockstep._refusals import FROZEN_DRAW, refuse_hooks, refusing_lost_calls
+from lockstep._refusals import refuse_hooks
+from lockstep._request import Request, without_autocast
 from lockstep._size_guards import GuardRecorder, SizeRules, source_of
-from lockstep._tensor_mode import ModelTensors, inference_mode_as_no_grad, registered_tensors, weight_names
-from lockstep._tracing import replaced, traced_graph
-
-Dynamic: TypeAlias = Mapping[str, int | Sequence[int]]
-BatchAxes: TypeAlias = Mapping[str, int | None]
+from lockstep._traced_call import TracedCall
+from lockstep._value_guards import Branch, NeedsValues, Site, TracedBranches
+from lockstep._variables import Variable, with_variable
 
 # Tracing changes PyTorch's classes for a while, and the self-check the model's tensors.
 TRACING = threading.RLock()
-# The attributes of the model that torch.export must see replaced, and forward must not.
-_REPLACED = "_call_impl", "forward"
 
 
 @dataclasses.dataclass
 class Trace:
-    model: nn.Module
-    evaluating: bool  # of the model after `model.eval()`
-    example: Arguments
+    request: Request
+    example: Batch  # the request's, with no assumption hidden in it
     program: torch.export.ExportedProgram
     interface: Interface
-    batch_axes: dict[Place, int | None]
     sizes: SizeRules
+    branches: tuple[Branch, ...]
     tensors: dict[str, Tensor]  # the model's own, under the names that the graph takes them by
     private: set[str]  # those of the names whose states in a plan stand for no tensor of the model
+    variables: dict[Variable, Tensor]  # each with its state
+    parameters: dict[str, nn.Parameter]  # the model's, and the optimiser's others
+    with_gradients: set[int]  # the identities of those that the loss depends on
     reached: list[Tensor]  # every tensor that forward could change
+    visible: list[tuple[str, Tensor]]  # those of which Python could have built the values into the graph
     state: PythonState
     assignments: Assignments
 
+    @property
+    def forward(self) -> Forward:
+        return self.request.forward
 
-def _free_axes(leaves: Mapping[Place, Any], dynamic: Dynamic, batch_axis: BatchAxes) -> dict[Place, set[int]]:
-    rows, others = by_place(batch_axis, leaves, "batch_axis"), by_place(dynamic, leaves, "dynamic")
-    free: dict[Place, set[int]] = {}
-    for place, leaf in leaves.items():
-        if not isinstance(leaf, Tensor):
-            continue
-        own = others.get(place, ())
-        axes = [rows.get(place, 0 if leaf.dim() else None), *([own] if isinstance(own, int) else own)]
-        for axis in axes:
-            if axis is not None and not (isinstance(axis, int) and -leaf.dim() <= axis < leaf.dim()):
-                raise Error(f"'{name_of(place)}' has shape {list(leaf.shape)}, and so no axis {axis!r}")
-        free[place] = {axis % leaf.dim() for axis in axes if axis is not None}
-    return free
+    @property
+    def model(self) -> nn.Module:
+        return self.request.forward.model
+
+    @property
+    def evaluating(self) -> bool:
+        return self.request.evaluating
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        given = None if self.request.parameters is None else set(map(id, self.request.parameters))
+        return {name: x for name, x in self.parameters.items() if x.requires_grad and (given is None or id(x) in given)}
+
+    def given_gradients(self) -> set[str]:
+        return {name for name, x in self.trained().items() if id(x) in self.with_gradients}
 
 
-def _generalised(
-    forward: Forward, example: Arguments, free: dict[Place, set[int]], specialise: bool
-) -> tuple[Arguments, Any]:
+def _generalised(request: Request) -> tuple[Batch, Any]:
     """A copy of the example that hides no assumption, and its dynamic shapes.
 
     PyTorch would take a tensor that is given twice for one input, a size of 1 for a constant, and strides as fixed.
     """
-    copied: Arguments = pytree.tree_map_only(
-        Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), example
-    )
-    shapes = torch.export.ShapesCollection()
-    for place, leaf in forward.leaves(copied).items():
-        for axis in () if specialise else free.get(place, ()):
-            if leaf.shape[axis] == 0:
-                raise Error(f"the example's '{name_of(place)}' is empty along axis {axis}; give one that is not")
-            if leaf.shape[axis] == 1:
-                leaf.data = torch.cat([leaf, leaf], axis)
-        if free.get(place):
-            shapes[leaf] = dict.fromkeys(free[place], torch.export.Dim.AUTO if specialise else torch.export.Dim.DYNAMIC)
-    return copied, shapes
+    copies, shapes = {}, torch.export.ShapesCollection()
+    for place, given in tensors_of(request.forward.leaves(request.example)).items():
+        with torch.inference_mode(False):
+            leaf = given.detach().clone(memory_format=torch.contiguous_format)
+            free = sorted(axis for axis in {request.rows.get(place), *request.free.get(place, ())} if axis is not None)
+            for axis in () if request.specialise else free:
+                if leaf.shape[axis] == 0:
+                    raise FixedSizeError(
+                        f"the example's '{name_of(place)}' is empty along axis {axis}; give one that is not"
+                    )
+                if leaf.shape[axis] == 1:
+                    leaf = torch.cat([leaf, leaf], axis)
+        if free:
+            shapes[leaf] = dict.fromkeys(
+                free, torch.export.Dim.AUTO if request.specialise else torch.export.Dim.DYNAMIC
+            )
+        copies[place] = leaf
+    return request.forward.rebuilt(request.example, copies), shapes
 
 
-def _with_signature(forward: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
-    """PyTorch cannot match dynamic shapes with arguments that go to **kwargs."""
-    named = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
-    vars(named)["__signature__"] = signature
-    return named
-
-
-@contextlib.contextmanager
-def _keeping_attributes(model: nn.Module) -> Iterator[None]:
-    """torch.export puts copies in place of the lists and dicts that modules hold."""
-    before = [(vars(module), dict(vars(module))) for module in model.modules()]
-    try:
-        yield
-    finally:
-        for attributes, entries in before:
-            attributes.clear()
-            attributes.update(entries)
-
-
-def _switch_to_evaluation(model: nn.Module) -> None:
-    model.eval()
-    graph = traced_graph()
-    if graph and any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in graph.nodes):
-        raise ExportError("model.eval() writes to the model's tensors, which evaluating would do to the trained ones")
-
-
-class _Call:
-    """Takes the place of the model's call, hooks included, while torch.export traces it."""
-
-    def __init__(self, model: nn.Module, evaluating: bool, hidden: set[int]) -> None:
-        self.model, self.evaluating, self._hidden = model, evaluating, hidden
-        self.real, self.weights = registered_tensors(model), weight_names(model)
-        self._own = {name: vars(model)[name] for name in _REPLACED if name in vars(model)}
-        self.state, self.guards = PythonState(), GuardRecorder()
-        # torch.export adds a hook that follows only some assignments to buffers.
-        self._buffer_hooks = nn.modules.module._global_buffer_registration_hooks.copy()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self.model
-        exporters = {name: vars(model).pop(name) for name in _REPLACED if name in vars(model)}
-        vars(model).update(self._own)
-        self.tensors = ModelTensors(
-            self.real, registered_tensors(model), self.weights, self._hidden, self.guards.is_one
-        )
-        with (
-            self.tensors.undo as undo,
-            replaced(nn.modules.module, "_global_buffer_registration_hooks", self._buffer_hooks),
-            self.guards.recording(torch._guards.TracingContext.get().fake_mode.shape_env),  # type: ignore[union-attr]
-        ):
-            undo.callback(vars(model).update, exporters)
-            undo.callback(self.state.restore)
-            with self.state.watching(model), self.tensors:
-                if self.evaluating:
-                    _switch_to_evaluation(model)
-                result = model._call_impl(*args, **kwargs)
-            # This also copies a container of the model's, which is about to be restored.
-            result = pytree.tree_map_only(Tensor, self.tensors.resolve, result)
-            for generator in self.state.drawn_from():
-                raise ExportError(f"forward draws from the generator '{generator}', {FROZEN_DRAW}")
-            for iterator in self.state.iterators:
-                raise ExportError(f"forward uses the iterator '{iterator}', which a plan would not advance; {REMEDY}")
-            for array in (x for x in self.state.containers if isinstance(x, Array)):
-                self.tensors.refuse_array_on_weight(array.name, array.owner)
-            if not self.evaluating:
-                self.tensors.refuse_unfrozen()
-            self.assignments = keep_assignments(self.state, self.tensors, self.weights)
-            self.written = self.tensors.written_in_sight()
-        return result
-
-
-def _export(call: _Call, arguments: Arguments, shapes: Any) -> torch.export.ExportedProgram:
-    model = call.model
-    try:
-        with (
-            TRACING,
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            _keeping_attributes(model),
-            leaving_sizes_free(),
-            refusing_lost_calls(),
-            inference_mode_as_no_grad(),
-            carrying_backwards(),
-            marking_checkpoints(),
-        ):
-            vars(model)["_call_impl"] = call
-            if signature := Forward(model).spelled_out(arguments):
-                vars(model)["forward"] = _with_signature(model.forward, signature)
-            return torch.export.export(model, *arguments, dynamic_shapes=shapes, strict=False)
-    except Exception as error:
-        raise explained(error) from error
-
-
-def _name_constants(program: torch.export.ExportedProgram, call: _Call) -> tuple[dict[str, Tensor], set[str]]:
+def _name_constants(program: torch.export.ExportedProgram, call: TracedCall) -> tuple[dict[str, Tensor], set[str]]:
     """Calls each by the way that leads to it from the model, which is the same in every graph of that model."""
     known = {
         layout_of(x): (name, x) for name, x in reversed(call.state.tensors.values()) if id(x) in call.tensors.others
     }
+    known |= {layout_of(state): (variable.name, state) for variable, state in call.variables.items()}
     tensors, constants = dict(call.real), {}
     private = {name for name, x in tensors.items() if call.tensors.is_alias(x)}
     for spec in program.graph_signature.input_specs:
@@ -195,7 +106,7 @@ def _name_constants(program: torch.export.ExportedProgram, call: _Call) -> tuple
             value: Any = program.constants[spec.target]
             name, own = known.get(layout_of(value), ("", value))
             if not name or tensors.get(name, own) is not own or not value.numel():
-                name, own = f"{'eval.' * call.evaluating}{spec.target}", value
+                name, own = f"{'eval.' * call.request.evaluating}{spec.target}", value
                 private.add(name)
             spec.target, tensors[name], constants[name] = name, own, own.detach()
     for name in program.constants.keys() - call.real.keys():
@@ -211,23 +122,42 @@ def _size_rules(program: torch.export.ExportedProgram, interface: Interface, rec
     return SizeRules(shapes, tuple(recorder.guards(symbols)))
 
 
-def trace(
-    model: nn.Module,
-    example: Batch,
-    dynamic: Dynamic,
-    batch_axis: BatchAxes,
-    evaluating: bool = False,
-    specialise: bool = False,
-) -> Trace:
-    """With `specialise`, the graph is for this example's side of every branch, even if that fixes a free size."""
-    forward = Forward(model)
-    arguments = forward.arguments(example)
-    leaves = forward.leaves(arguments)
-    arguments, shapes = _generalised(forward, arguments, _free_axes(leaves, dynamic, batch_axis), specialise)
-    refuse_hooks(model)
-    program = _export(call := _Call(model, evaluating, set()), arguments, shapes)
-    if call.written:  # Python may have built their first values into the graph.
-        program = _export(call := _Call(model, evaluating, call.written), arguments, shapes)
+def _export(
+    request: Request, conversions: Conversions, converts_values: bool
+) -> tuple[torch.export.ExportedProgram, TracedCall]:
+    """Each try may learn something that the next needs from its start."""
+    example, shapes = _generalised(request)
+    values: dict[Site, Any] | None = None
+    hidden: set[int] = set()
+    while True:
+        call = TracedCall(
+            request, example, hidden, TracedBranches(request.forced, values, conversions, converts_values)
+        )
+        try:
+            program = call.export(shapes)
+        except Restart:
+            continue
+        except NeedsValues:
+            values = values_read(request)
+            continue
+        if not call.written:
+            return program, call
+        hidden |= call.written  # Python may have built their first values into the graph.
+
+
+def _traced(request: Request) -> Trace:
+    conversions = Conversions()
+    try:
+        program, call = _export(request, conversions, converts_values=True)
+    except ExportError as error:
+        if not conversions.uses("int", "float"):
+            raise
+        try:  # The model may need the plain numbers, which a guard can give it.
+            program, call = _export(request, conversions := Conversions(), converts_values=False)
+        except FixedSizeError:
+            raise
+        except ExportError:
+            raise error from error.__cause__
     # The example may be private, and the nodes' ancestry differs from run to run.
     program.example_inputs = None
     for module in program.graph_module.modules():
@@ -235,22 +165,48 @@ def trace(
             node.meta.pop("from_node", None)
 
     original = call.tensors.original
-    call.state.replace_values(original)
-    interface = interface_of(program, forward, arguments)
+    call.state.replace_values(lambda thing: conversions.original(original(thing)))
+    interface = interface_of(program, call.arguments, call.leaves, call.unbound)
     tensors, private = _name_constants(program, call)
     reached = [*call.real.values(), *call.tensors.others.values(), *(x for _, x in call.state.tensors.values())]
-    rows = by_place(batch_axis, leaves, "batch_axis")
     return Trace(
-        model,
-        evaluating,
-        arguments,
+        request,
+        call.example,
         program,
         interface,
-        {place: axis if axis is None else axis % leaves[place].dim() for place, axis in rows.items()},
         _size_rules(program, interface, call.guards),
+        tuple(call.branches.taken),
         tensors,
         private,
+        call.variables,
+        dict(call.model.named_parameters()) | call.outside,
+        call.with_gradients,
         list({id(original(x)): original(x) for x in reached}.values()),
+        [
+            (name, x)
+            for name, x in call.state.tensors.values()
+            if id(x) in call.tensors.others and not call.is_hidden(x) and not call.tensors.is_alias(x)
+        ],
         call.state,
         call.assignments,
     )
+
+
+def _with_counters(traced: Trace) -> tuple[Variable, ...]:
+    """Its variables, and one for each number that forward itself changes."""
+    variables = traced.request.variables
+    for change in traced.assignments.unsettled:
+        if is_number(change.old) and is_number(change.new) and change.leaf is None:
+            variables = with_variable(variables, change.container, change.key, change.old + change.new)
+    return variables
+
+
+def trace(request: Request) -> Trace:
+    refuse_hooks(request.forward.model)
+    release_everything()
+    with TRACING, without_autocast():
+        traced = _traced(request)
+        if (variables := _with_counters(traced)) != request.variables:
+            with contextlib.suppress(ExportError):  # The self-check then says whether they matter.
+                return _traced(dataclasses.replace(request, variables=variables))
+        return traced

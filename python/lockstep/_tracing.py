@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import sysconfig
 import traceback
 import types
@@ -14,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 _ABSENT = object()
 TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(__file__) + os.sep
+_LAYERS = f"{TORCH}nn/", f"{TORCH}functional.py", f"{TORCH}distributions/"
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -27,6 +29,18 @@ def is_machinery(file: str) -> bool:
     if f"-packages{os.sep}" in file and not file.startswith((TORCH, _OURS)):
         return any(f"-packages{os.sep}{name}{os.sep}" in file for name in ("sympy", "mpmath", "numpy"))
     return is_installed(file) or file.startswith("<eval_with_key>")
+
+
+def is_models(frame: types.FrameType) -> bool:
+    """The layers and distributions of PyTorch count: their branches choose which ops are traced."""
+    file = frame.f_code.co_filename
+    return not is_machinery(file) or file.startswith(_LAYERS)
+
+
+def calling_frame() -> types.FrameType:
+    """Of the nearest caller outside this package."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(frame for frame in frames if not frame.f_code.co_filename.startswith(_OURS))
 
 
 def users_line(places: Iterable[tuple[types.FrameType, int]]) -> tuple[str, int] | None:

@@ -10,25 +10,28 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from lockstep._aliases import memory_of
 from lockstep._batches import Batch, Forward
 from lockstep._comparison import GRADIENT_SLACK, Finding, distance, gradient_findings, relative, state_findings
 from lockstep._compiler import Compiler
+from lockstep._copies import CopyingStore
 from lockstep._errors import Error
+from lockstep._feed import Feed
 from lockstep._probes import PATTERNS, Probed
 from lockstep._recipe import Recipe
+from lockstep._request import Request
 from lockstep._sandbox import Sandbox, sandbox
 from lockstep._self_check import Mismatch
-from lockstep._trace import TRACING, Trace
+from lockstep._trace import TRACING, Trace, trace
 from lockstep._trainer import Trainer, open_store
+from lockstep._variation import Variation
 
 # With so little momentum, SGD's buffer is the last gradient.
 _MOMENTUM = 1e-30
 # Recipe keys that bear only on the update.
 _UPDATE_KEYS = {"optimizer", "momentum", "nesterov", "beta1", "beta2", "eps", "weight_decay", "clip_norm", "group"}
-_UPDATE_KEYS |= {"schedule", "warmup_steps", "schedule_steps", "schedule_factor"}
+_UPDATE_KEYS |= {"schedule", "warmup_steps", "schedule_steps", "schedule_factor", "ema"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,20 +95,19 @@ def _gradients(probed: Probed, ours: Mapping[str, Tensor]) -> Iterator[Finding]:
 
 def _read(trainer: Trainer, prefix: str, *kinds: str) -> dict[str, Tensor]:
     """The states whose names begin so, under each name of the tensor that the rest of the name is."""
-    plan = trainer._plan
+    plan = trainer._graph.plan
     states = [state for state in plan.of_kind(*kinds) if state.names[0].startswith(prefix)]
     names = {state.names[0]: state.names for state in plan.states}
     return {
         name: value
-        for state, value in zip(states, trainer._store.read(plan, states), strict=True)
+        for state, value in zip(states, trainer._store.client.read(plan, [x.names[0] for x in states]), strict=True)
         for name in names[state.names[0].removeprefix(prefix)]
     }
 
 
 def _eager(box: Sandbox, probed: Probed, batch: Batch, backward: bool) -> dict[str, Tensor]:
-    arguments = pytree.tree_map_only(Tensor, Tensor.clone, Forward(probed).arguments(batch))
     probed.taps.zero_grad()
-    outputs: dict[str, Tensor] = box.call(probed, arguments)[0]
+    outputs: dict[str, Tensor] = box.call(probed.call.map_tensors(batch, Tensor.clone), probed.call.around(probed))[0]
     if probed.record.random is not None:
         raise Error(
             f"random numbers are drawn in or just before module '{probed.record.random}', and Lockstep's are not "
@@ -123,11 +125,11 @@ class _Unchecked(Compiler):
         return traced
 
 
-class _ProbedTrainer(Trainer):
+class _UnwatchedStore(CopyingStore):
     """Its model is meant to change: that is the eager side."""
 
-    def _expect_unchanged(self, graph: object) -> None:
-        pass
+    def stray_writes(self) -> list[str]:
+        return []
 
 
 def _compare(
@@ -181,16 +183,24 @@ def verify(model: nn.Module, batches: Iterable[Batch], *, tolerance: float = 1e-
     placing = {key: options.pop(key) for key in inspect.signature(open_store).parameters.keys() & options.keys()}
     dynamic, self_check = options.pop("dynamic", None) or {}, options.pop("self_check", True)
     globs = options.pop("recompute", [])
-    keys = {key: value for key, value in options.items() if key not in {*_UPDATE_KEYS, "own_batches"}}
-    compiler = Compiler(model, dynamic, Recipe(keys), self_check)
-    traced, mismatch = compiler.trace(first), None
+    keys = {
+        key: value for key, value in options.items() if key not in {*_UPDATE_KEYS, "own_batches", "loss", "outputs"}
+    }
+    forward, compiler = Forward(model, options.pop("loss", None)), Compiler(Recipe(keys), self_check)
+    feed = Feed(forward, [first], None)
+    variation = Variation(dynamic, compiler.recipe.batch_axes, compiler.recipe.ragged).with_shapes(feed)
+    variation.expect_named(feed.leaves[0])
+    traced, mismatch = (
+        trace(Request(forward, first, variation.rows(feed.leaves[0]), variation.free_axes(feed.leaves[0]))),
+        None,
+    )
     try:
         compiler.check(traced)
     except Mismatch as error:
         mismatch = error  # The probes may place it more exactly.
 
     with TRACING, contextlib.ExitStack() as undo:
-        probed = Probed(model, traced.interface.loss_place, undo)
+        probed = Probed(forward, traced.interface.loss_place, undo)
         with sandbox(traced) as box:
             _eager(box, probed, first, backward=False)
         probed.add_taps()
@@ -198,10 +208,10 @@ def verify(model: nn.Module, batches: Iterable[Batch], *, tolerance: float = 1e-
         recipe = Recipe(
             keys | {"recompute": recompute, "momentum": _MOMENTUM, "group": ["taps:lr=0"] * bool(probed.taps)}
         )
-        store, compiler = open_store(recipe, **placing), _Unchecked(probed, dynamic, recipe, self_check=False)
+        store, compiler = open_store(recipe, _UnwatchedStore, **placing), _Unchecked(recipe, self_check=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*no gradient reaches")
-            trainer = _ProbedTrainer(compiler, compiler.trace(first), first, store, placing.get("seed"), False)
+            trainer = Trainer(forward.around(probed), first, compiler, store, dynamic, placing.get("seed"))
         steps = undo.enter_context(
             contextlib.closing(_compare(traced, trainer, probed, itertools.chain([first], remaining)))
         )

@@ -41,6 +41,10 @@ class WriteWatch:
     def written(self) -> bool:
         return self._differs or self._replaced() or self._read(0, _HEAD_BYTES) != self._head
 
+    def is_prompt(self) -> bool:
+        """Whether the write that it has found is sure to be of this very step."""
+        return self._replaced() or self._length <= _HEAD_BYTES
+
     def compare_blocks(self) -> Iterator[int]:
         """Compares one block each time that it is advanced, and yields its length."""
         number = 0
@@ -67,6 +71,9 @@ class WriteWatches:
 
     def add(self, tensor: Tensor) -> None:
         self._watches.append(WriteWatch(tensor))
+
+    def remove(self, tensor: Tensor) -> None:
+        self._watches = [watch for watch in self._watches if watch.tensor is not tensor]
 
     def written(self) -> list[WriteWatch]:
         began = time.perf_counter()

@@ -6,14 +6,14 @@
 #include "runtime/base/hash.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "runtime/checkpoint/states.h"
 #include "runtime/distributed/job/facts.h"
 #include "runtime/plan/access.h"
+#include "runtime/plan/dtype.h"
+#include "runtime/plan/effects.h"
 #include "runtime/plan/version.h"
 #include "runtime/session/job_outputs.h"
 #include "runtime/session/weights.h"
 #include "runtime/train/checkpointer.h"
-#include "runtime/train/step_driver.h"
 #include "toml++/toml.h"
 
 namespace lockstep::python {
@@ -23,10 +23,29 @@ using runtime::Invalid;
 using runtime::PlanId;
 using runtime::Tensor;
 
-PlanInfo Describe(PlanId id, const plan::Program& program) {
+// What a GPU's kernels and cuDNN need. A CPU's need only that of the element.
+constexpr uintptr_t kGpuAlignment = 16;
+
+// The tensor's memory, if the first rank can keep the state there. Otherwise null.
+std::byte* MemoryFor(const plan::State& state, const runtime::TensorView& tensor,
+                     const runtime::DeviceAssignment& assignment) {
+  const bool cuda = assignment.backend() == plan::Backend::Cuda;
+  const auto address = reinterpret_cast<uintptr_t>(tensor.bytes.data());
+  const bool fits =
+      !state.sharded() && !tensor.bytes.empty() && tensor.dtype == state.dtype() &&
+      std::ranges::equal(tensor.shape, runtime::SpanOf(state.shape())) &&
+      tensor.gpu == (cuda ? std::optional(assignment.DeviceNumber(0)) : std::nullopt) &&
+      address % (cuda ? kGpuAlignment : runtime::ByteWidth(tensor.dtype)) == 0;
+  return fits ? const_cast<std::byte*>(tensor.bytes.data()) : nullptr;
+}
+
+PlanInfo Describe(PlanId id, const plan::Program& program, const runtime::LentMemory& lent) {
   PlanInfo info{.id = id, .lr = toml::parse(runtime::TextOf(program.recipe()))["lr"].value_or(0.0)};
-  for (const plan::State* state : *program.states())
-    info.states.push_back({runtime::TextsOf(state->names()), state->kind(), state->sharded()});
+  const std::set<uint32_t> written = runtime::WrittenBuffers(program);
+  for (const plan::State* state : *program.states()) {
+    info.states.push_back({runtime::TextsOf(state->names()), state->kind(), state->sharded(),
+                           written.contains(state->buffer()), lent.contains(state)});
+  }
   for (const plan::Output* output : *program.outputs())
     info.outputs.push_back(output->name()->str());
   return info;
@@ -44,59 +63,86 @@ absl::StatusOr<std::vector<std::byte>> Broadcast(runtime::Job& job,
 }  // namespace
 
 absl::StatusOr<const plan::State*> Client::StateOf(PlanId id, const std::string& name) const {
-  if (const plan::State* state = runtime::FindState(session_->program(id), name)) return state;
+  if (const auto found = states_.at(id).find(name); found != states_[id].end())
+    return found->second;
   return Invalid("the plan has no state ", runtime::Quoted(name));
 }
 
 absl::StatusOr<PlanInfo> Client::AddPlan(const std::filesystem::path& path,
-                                         const std::map<std::string, StateRef>& aliases) {
+                                         const std::map<std::string, StateRef>& aliases,
+                                         const runtime::TensorMap& offered) {
   LOCKSTEP_ASSIGN_OR_RETURN(runtime::Plan loaded, runtime::Plan::Load(path));
   const runtime::Plan& plan = plans_.emplace_back(std::move(loaded));
   LOCKSTEP_RETURN_IF_ERROR(
       runtime::RequireSame(job_, {{"the release of Lockstep", std::string(runtime::kVersion)},
                                   {"the plan that the model and the recipe compile to",
                                    absl::StrCat("checksum ", absl::Hex(plan.checksum()))}}));
-  LOCKSTEP_ASSIGN_OR_RETURN(const PlanId id, Open(plan, aliases));
-  return Describe(id, plan.program());
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto assignment, Assignment(plan.program()));
+  std::map<std::string, const plan::State*> states;
+  for (const plan::State* state : *plan.program().states()) {
+    for (const std::string& name : runtime::TextsOf(state->names())) states[name] = state;
+  }
+  runtime::StateAliases shared;
+  for (const auto& [name, owner] : aliases) {
+    if (!states.contains(name)) continue;
+    LOCKSTEP_ASSIGN_OR_RETURN(shared[states[name]], StateOf(owner.first, owner.second));
+  }
+  runtime::LentMemory lent;
+  for (const auto& [name, tensor] : offered) {
+    if (!states.contains(name) || shared.contains(states[name])) continue;
+    if (std::byte* memory = MemoryFor(*states[name], tensor, assignment))
+      lent[states[name]] = memory;
+  }
+  LOCKSTEP_ASSIGN_OR_RETURN(const PlanId id, Open(plan, assignment, shared, lent));
+  states_.push_back(std::move(states));
+  return Describe(id, plan.program(), lent);
+}
+
+absl::StatusOr<runtime::DeviceAssignment> Client::Assignment(const plan::Program& program) {
+  if (session_ != nullptr) return session_->assignment();
+  return runtime::DeviceAssignment::Join(job_, options_.devices, options_.split,
+                                         program.target()->backend());
 }
 
 absl::StatusOr<PlanId> Client::Open(const runtime::Plan& plan,
-                                    const std::map<std::string, StateRef>& aliases) {
-  if (session_ != nullptr) {
-    runtime::StateAliases states;
-    for (const auto& [name, owner] : aliases) {
-      const plan::State* state = runtime::FindState(plan.program(), name);
-      if (state == nullptr) continue;
-      LOCKSTEP_ASSIGN_OR_RETURN(states[state], StateOf(owner.first, owner.second));
-    }
-    return session_->Add(plan, states, /*seed=*/0);
-  }
-
+                                    const runtime::DeviceAssignment& assignment,
+                                    const runtime::StateAliases& aliases,
+                                    const runtime::LentMemory& lent) {
+  if (session_ != nullptr) return session_->Add(plan, aliases, /*seed=*/0, lent);
   const std::optional<int64_t> limit = runtime::ParseBytes(options_.memory_limit);
   if (!limit && !options_.memory_limit.empty())
     return Invalid("memory_limit needs a size such as 512MiB or 40GB, not ",
                    runtime::Quoted(options_.memory_limit));
-  LOCKSTEP_ASSIGN_OR_RETURN(auto assignment,
-                            runtime::DeviceAssignment::Join(job_, options_.devices, options_.split,
-                                                            plan.program().target()->backend()));
-  LOCKSTEP_ASSIGN_OR_RETURN(session_,
-                            runtime::Session::Create(plan, {.assignment = std::move(assignment),
-                                                            .memory_limit = limit,
-                                                            .job = &job_,
-                                                            .timeout = options_.timeout}));
+  LOCKSTEP_ASSIGN_OR_RETURN(session_, runtime::Session::Create(plan, {.assignment = assignment,
+                                                                      .memory_limit = limit,
+                                                                      .job = &job_,
+                                                                      .timeout = options_.timeout,
+                                                                      .lent = lent}));
   return runtime::kMainPlan;
 }
 
-absl::StatusOr<std::vector<Tensor>> Client::Step(PlanId id, const runtime::TensorMap& batch,
-                                                 bool own_rows,
-                                                 const std::atomic<bool>* interrupt) {
-  LOCKSTEP_RETURN_IF_ERROR(runtime::TakeStep(
-      *session_, job_,
-      {.plan = id, .batch = &batch, .own_rows = own_rows, .interrupt = interrupt}));
+absl::StatusOr<bool> Client::Move(PlanId id, const std::string& name,
+                                  const runtime::TensorView& tensor) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const plan::State* state, StateOf(id, name));
+  std::byte* memory = MemoryFor(*state, tensor, session_->assignment());
+  if (memory == nullptr) return false;
+  LOCKSTEP_RETURN_IF_ERROR(session_->MoveState(*state, memory));
+  return true;
+}
+
+bool Client::Admits(PlanId id, const runtime::TensorMap& batch) const {
+  return runtime::BoundBatch(session_->program(id)).Bind(batch).ok();
+}
+
+absl::StatusOr<StepResult> Client::Step(const runtime::StepRequest& request) {
+  const absl::Status status = runtime::TakeStep(*session_, job_, request);
+  if (const auto guard = session_->TakeBrokenGuard()) return std::pair(guard->number, guard->value);
+  LOCKSTEP_RETURN_IF_ERROR(status);
   std::vector<Tensor> outputs;
-  for (const plan::Output* output : *session_->program(id).outputs()) {
-    LOCKSTEP_ASSIGN_OR_RETURN(outputs.emplace_back(),
-                              own_rows ? session_->ReadOutput(*output) : WholeOutput(*output));
+  for (const plan::Output* output : *session_->program(request.plan).outputs()) {
+    LOCKSTEP_ASSIGN_OR_RETURN(outputs.emplace_back(), request.own_rows
+                                                          ? session_->ReadOutput(*output)
+                                                          : WholeOutput(*output));
   }
   return outputs;
 }
@@ -170,16 +216,37 @@ absl::Status Client::Write(PlanId id, const std::vector<std::string>& names,
   return runtime::LoadStates(*session_, states, given.tensors).status();
 }
 
-absl::Status Client::Save(PlanId id, const std::filesystem::path& path) {
-  return runtime::SaveCheckpoint(*session_, id, job_, path);
+absl::StatusOr<std::vector<double>> Client::ReadNumbers(PlanId id,
+                                                        const std::vector<std::string>& names) {
+  std::vector<double> numbers;
+  for (const std::string& name : names) {
+    LOCKSTEP_ASSIGN_OR_RETURN(const plan::State* state, StateOf(id, name));
+    LOCKSTEP_RETURN_IF_ERROR(session_->ReadState(
+        *state, 0, std::as_writable_bytes(std::span(&numbers.emplace_back(), 1))));
+  }
+  return numbers;
 }
 
-absl::StatusOr<std::vector<std::string>> Client::Load(PlanId id,
-                                                      const std::filesystem::path& path) {
-  LOCKSTEP_ASSIGN_OR_RETURN(const runtime::Checkpoint checkpoint,
-                            runtime::OpenVerified(job_, path));
-  absl::StatusOr<std::vector<std::string>> warnings = runtime::Restore(*session_, checkpoint, id);
-  LOCKSTEP_RETURN_IF_ERROR(runtime::WithContext("cannot load " + path.string(), warnings.status()));
+absl::Status Client::WriteNumbers(PlanId id, const std::map<std::string, double>& numbers) {
+  for (const auto& [name, number] : numbers) {
+    LOCKSTEP_ASSIGN_OR_RETURN(const plan::State* state, StateOf(id, name));
+    LOCKSTEP_RETURN_IF_ERROR(session_->WriteState(*state, 0, std::as_bytes(std::span(&number, 1))));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Client::Save(PlanId id, const std::filesystem::path& path,
+                          const runtime::Amendments& amendments) {
+  return runtime::SaveCheckpoint(*session_, id, job_, path, amendments);
+}
+
+absl::StatusOr<std::vector<std::string>> Client::Restore(PlanId id,
+                                                         const runtime::Checkpoint& checkpoint,
+                                                         const std::set<std::string>& ignored) {
+  absl::StatusOr<std::vector<std::string>> warnings =
+      runtime::Restore(*session_, checkpoint, id, ignored);
+  LOCKSTEP_RETURN_IF_ERROR(
+      runtime::WithContext("cannot load " + checkpoint.folder().string(), warnings.status()));
   return warnings;
 }
 

@@ -12,15 +12,19 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "runtime/checkpoint/states.h"
 #include "runtime/distributed/job/job.h"
 #include "runtime/io/tensor.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/session/session.h"
+#include "runtime/train/step_driver.h"
 
 namespace lockstep::python {
 
@@ -28,6 +32,8 @@ struct StateInfo {
   std::vector<std::string> names;
   plan::StateKind kind;
   bool sharded;
+  bool written;  // by the plan's steps
+  bool lent;     // the first rank uses the memory that was offered
 };
 
 struct PlanInfo {
@@ -39,6 +45,9 @@ struct PlanInfo {
 
 // A plan, and the name of one of its states.
 using StateRef = std::pair<runtime::PlanId, std::string>;
+
+// A step's outputs; or the number of the guard at which it ended, and the value found there.
+using StepResult = std::variant<std::vector<runtime::Tensor>, std::pair<uint32_t, int64_t>>;
 
 // The texts are as the command's flags take them, or empty.
 struct ClientOptions {
@@ -55,14 +64,25 @@ class Client {
 
   [[nodiscard]] runtime::Job& job() const { return job_; }
 
-  // The plan's states that `aliases` names use the memory of earlier plans' states.
-  absl::StatusOr<PlanInfo> AddPlan(const std::filesystem::path& path,
-                                   const std::map<std::string, StateRef>& aliases);
+  // Of this process, once it has a plan.
+  [[nodiscard]] int ranks() const { return session_->assignment().ranks(); }
 
-  // Returns the outputs: of this process's rows if it brings its own, and otherwise whole.
-  absl::StatusOr<std::vector<runtime::Tensor>> Step(runtime::PlanId id,
-                                                    const runtime::TensorMap& batch, bool own_rows,
-                                                    const std::atomic<bool>* interrupt);
+  // The plan's states that `aliases` names use the memory of earlier plans' states. On the first
+  // rank, the others use the memory of the tensors that are `offered` under their names, if they
+  // can.
+  absl::StatusOr<PlanInfo> AddPlan(const std::filesystem::path& path,
+                                   const std::map<std::string, StateRef>& aliases,
+                                   const runtime::TensorMap& offered);
+
+  // Has a state that is on offered memory use this tensor's instead. False if it cannot.
+  absl::StatusOr<bool> Move(runtime::PlanId id, const std::string& name,
+                            const runtime::TensorView& tensor);
+
+  // Whether the batch meets the plan's conditions on sizes. One process may ask alone.
+  [[nodiscard]] bool Admits(runtime::PlanId id, const runtime::TensorMap& batch) const;
+
+  // The outputs are of this process's rows if it brings its own, and otherwise whole.
+  absl::StatusOr<StepResult> Step(const runtime::StepRequest& request);
 
   // One process may do this alone, unless a state is sharded.
   absl::StatusOr<std::vector<runtime::Tensor>> Read(runtime::PlanId id,
@@ -77,14 +97,24 @@ class Client {
   absl::Status Write(runtime::PlanId id, const std::vector<std::string>& names,
                      const runtime::TensorMap& tensors, bool from_first);
 
-  absl::Status Save(runtime::PlanId id, const std::filesystem::path& path);
+  // For float64 scalars. A process may do these alone.
+  absl::StatusOr<std::vector<double>> ReadNumbers(runtime::PlanId id,
+                                                  const std::vector<std::string>& names);
+  absl::Status WriteNumbers(runtime::PlanId id, const std::map<std::string, double>& numbers);
+
+  absl::Status Save(runtime::PlanId id, const std::filesystem::path& path,
+                    const runtime::Amendments& amendments);
   // Returns warnings.
-  absl::StatusOr<std::vector<std::string>> Load(runtime::PlanId id,
-                                                const std::filesystem::path& path);
+  absl::StatusOr<std::vector<std::string>> Restore(runtime::PlanId id,
+                                                   const runtime::Checkpoint& checkpoint,
+                                                   const std::set<std::string>& ignored);
 
  private:
+  absl::StatusOr<runtime::DeviceAssignment> Assignment(const plan::Program& program);
   absl::StatusOr<runtime::PlanId> Open(const runtime::Plan& plan,
-                                       const std::map<std::string, StateRef>& aliases);
+                                       const runtime::DeviceAssignment& assignment,
+                                       const runtime::StateAliases& aliases,
+                                       const runtime::LentMemory& lent);
   absl::StatusOr<runtime::Tensor> WholeOutput(const plan::Output& output);
   absl::StatusOr<runtime::TensorSet> TakeFromFirst(const runtime::TensorMap& tensors);
   [[nodiscard]] absl::StatusOr<const plan::State*> StateOf(runtime::PlanId id,
@@ -94,6 +124,7 @@ class Client {
   const ClientOptions options_;
   std::deque<runtime::Plan> plans_;  // those that failed to load too
   std::unique_ptr<runtime::Session> session_;
+  std::vector<std::map<std::string, const plan::State*>> states_;  // by plan, under all their names
 };
 
 }  // namespace lockstep::python

@@ -1,7 +1,5 @@
 #include "python/native/errors.h"
 
-#include "runtime/executor/batch.h"
-
 namespace lockstep::python {
 
 namespace nb = nanobind;
@@ -12,10 +10,9 @@ nb::object Decoded(const std::string& text) {
 
 void Check(const absl::Status& status) {
   if (status.ok()) return;
-  const char* name = runtime::IsFixedAxisError(status)   ? "FixedAxisError"
-                     : absl::IsResourceExhausted(status) ? "OutOfMemoryError"
-                     : absl::IsDataLoss(status)          ? "DataLossError"
-                                                         : "Error";
+  const char* name = absl::IsResourceExhausted(status) ? "OutOfMemoryError"
+                     : absl::IsDataLoss(status)        ? "DataLossError"
+                                                       : "Error";
   const nb::object type = nb::module_::import_("lockstep._errors").attr(name);
   PyErr_SetObject(type.ptr(), Decoded(std::string(status.message())).ptr());
   throw nb::python_error();

@@ -10,6 +10,7 @@
 #include "nanobind/stl/map.h"
 #include "nanobind/stl/optional.h"
 #include "nanobind/stl/pair.h"
+#include "nanobind/stl/set.h"
 #include "nanobind/stl/string.h"
 #include "nanobind/stl/vector.h"
 #include "python/native/client.h"
@@ -71,12 +72,40 @@ void BindPlans(nb::module_& module) {
   nb::class_<StateInfo>(module, "StateInfo")
       .def_ro("names", &StateInfo::names)
       .def_ro("kind", &StateInfo::kind)
-      .def_ro("sharded", &StateInfo::sharded);
+      .def_ro("sharded", &StateInfo::sharded)
+      .def_ro("written", &StateInfo::written)
+      .def_ro("lent", &StateInfo::lent);
   nb::class_<PlanInfo>(module, "PlanInfo")
       .def_ro("id", &PlanInfo::id)
       .def_ro("states", &PlanInfo::states)
       .def_ro("outputs", &PlanInfo::outputs)
       .def_ro("lr", &PlanInfo::lr);
+}
+
+nb::object Step(Client& client, const Call& call, PlanId id, const Arrays& arrays, bool own_rows,
+                const std::optional<std::pair<int64_t, int64_t>>& within) {
+  const runtime::TensorMap batch = ViewsOf(arrays, Memory::kAny);
+  runtime::StepRequest request{
+      .plan = id, .batch = &batch, .own_rows = own_rows, .interrupt = call.interrupt()};
+  if (within) request.within = {within->first, within->second};
+  StepResult result = call.Make(client, [&] { return client.Step(request); });
+  if (auto* outputs = std::get_if<0>(&result)) return nb::cast(HandOverAll(std::move(*outputs)));
+  return nb::cast(std::get<1>(result));
+}
+
+void BindCheckpoint(nb::module_& module) {
+  using runtime::Checkpoint;
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def_prop_ro("names",
+                   [](const Checkpoint& checkpoint) {
+                     nb::list names;
+                     for (const runtime::SavedState& state : checkpoint.manifest().states)
+                       names.append(Decoded(state.names[0]));
+                     return names;
+                   })
+      .def("read", [](const Checkpoint& checkpoint, size_t place) {
+        return HandOver(WithoutGil([&] { return runtime::ReadSaved(checkpoint, place); }));
+      });
 }
 
 void BindClient(nb::module_& module) {
@@ -90,16 +119,35 @@ void BindClient(nb::module_& module) {
              new (client) Client(job, {std::move(devices), std::move(split),
                                        std::move(memory_limit), Seconds(timeout)});
            })
+      .def_prop_ro("ranks", &Client::ranks)
+      .def("share",
+           [](Client& client, const Call& call, const nb::bytes& own) {
+             const std::string_view text(own.c_str(), own.size());
+             nb::list all;
+             for (const std::string& each :
+                  call.Make(client, [&] { return client.job().Share(text); }))
+               all.append(nb::bytes(each.data(), each.size()));
+             return all;
+           })
       .def("add_plan",
            [](Client& client, const Call& call, const Path& path,
-              const std::map<std::string, StateRef>& aliases) {
-             return call.Make(client, [&] { return client.AddPlan(path, aliases); });
+              const std::map<std::string, StateRef>& aliases, const Arrays& arrays) {
+             const runtime::TensorMap offered = ViewsOf(arrays, Memory::kAny);
+             return call.Make(client, [&] { return client.AddPlan(path, aliases, offered); });
            })
-      .def("step",
-           [](Client& client, const Call& call, PlanId id, const Arrays& arrays, bool own_rows) {
-             const runtime::TensorMap batch = ViewsOf(arrays, Memory::kAny);
-             return HandOverAll(call.Make(
-                 client, [&] { return client.Step(id, batch, own_rows, call.interrupt()); }));
+      .def("move",
+           [](Client& client, PlanId id, const std::string& name, const ArrayArgument& array) {
+             return Check(client.Move(id, name, ViewNamed(name, array, Memory::kAny)));
+           })
+      .def("admits", [](const Client& client, PlanId id,
+                        const Arrays& arrays) { return client.Admits(id, ViewsOf(arrays)); })
+      .def("step", &Step, nb::arg("call"), nb::arg("plan"), nb::arg("batch"), nb::arg("own_rows"),
+           nb::arg("within").none())
+      .def("read_numbers", [](Client& client, PlanId id,
+                              const Names& names) { return Check(client.ReadNumbers(id, names)); })
+      .def("write_numbers",
+           [](Client& client, PlanId id, const std::map<std::string, double>& numbers) {
+             Check(client.WriteNumbers(id, numbers));
            })
       .def("read",
            [](Client& client, const Call& call, PlanId id, const Names& names) {
@@ -119,15 +167,24 @@ void BindClient(nb::module_& module) {
                        [&] { return client.Write(id, names, tensors, call.together.has_value()); });
            })
       .def("save",
-           [](Client& client, const Call& call, PlanId id, const Path& path) {
-             call.Make(client, [&] { return client.Save(id, path); });
+           [](Client& client, const Call& call, PlanId id, const Path& path,
+              const std::set<std::string>& omitted, const Arrays& added) {
+             const runtime::Amendments amendments{omitted, ViewsOf(added)};
+             call.Make(client, [&] { return client.Save(id, path, amendments); });
            })
-      .def("load", [](Client& client, const Call& call, PlanId id, const Path& path) {
-        nb::list warnings;
-        for (const std::string& warning : call.Make(client, [&] { return client.Load(id, path); }))
-          warnings.append(Decoded(warning));
-        return warnings;
-      });
+      .def("open",
+           [](Client& client, const Call& call, const Path& path) {
+             return call.Make(client, [&] { return runtime::OpenVerified(client.job(), path); });
+           })
+      .def("restore",
+           [](Client& client, const Call& call, PlanId id, const runtime::Checkpoint& checkpoint,
+              const std::set<std::string>& ignored) {
+             nb::list warnings;
+             for (const std::string& warning :
+                  call.Make(client, [&] { return client.Restore(id, checkpoint, ignored); }))
+               warnings.append(Decoded(warning));
+             return warnings;
+           });
 }
 
 }  // namespace
@@ -138,5 +195,6 @@ NB_MODULE(_runtime, module) {
   nanobind::set_leak_warnings(false);
   lockstep::python::BindJob(module);
   lockstep::python::BindPlans(module);
+  lockstep::python::BindCheckpoint(module);
   lockstep::python::BindClient(module);
 }
