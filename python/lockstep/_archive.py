@@ -120,7 +120,7 @@ class Variant(NamedTuple):
 
 
 def hollow_archive(trace: Trace, update: SerializedUpdate | None, variant: Variant) -> dict[str, bytes]:
-    """The entries of an archive that describes the model's tensors and holds none, since the runtime gets them in memory."""
+    """The entries of an archive that only describes the model's tensors, which the runtime gets in memory."""
     program = _program_of(trace)
     stored = program.state_dict | program.constants
     hollow = {

@@ -108,6 +108,7 @@ class Checkpoints:
             for name in places.keys() - plan.named.keys() - ignored
             if name.startswith("optimizer.") and name.count(".") > 1 and not name.endswith(".lr")
         }
+        rates = {} if optimizer else self._recipe.rates_in(plan)
         warned += self._client.restore(plan, checkpoint, ignored)
 
         restored = [
@@ -130,7 +131,7 @@ class Checkpoints:
         if optimizer and graph.update:
             self._restore_optimizer(graph, contents, from_command)
         else:
-            self._recipe.restored(plan, list(places))
+            self._recipe.restored(plan, list(places), rates)
         for warning in warned:
             warnings.warn(f"{path}: {warning}", stacklevel=3)
 

@@ -1,6 +1,7 @@
 """Compiles the graphs of one model under one recipe."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Collection
 from pathlib import Path
@@ -21,6 +22,12 @@ from lockstep._trees import Place
 _EVALUATION_KEYS = {"target", "cpu", "precision", "tf32", "attention", "zero"}
 # The keys that act after the optimiser, or within it.
 _NEED_TRACING = "ema", "schedule", "warmup_steps"
+
+
+def _cause_of(error: Exception) -> str:
+    """Why the compiler has refused an update."""
+    unsupported = re.search(r"unsupported: (.*?)(, \d+ times| \(in module|$)", str(error), re.MULTILINE)
+    return f"it calls {unsupported[1]}, which is not supported" if unsupported else " ".join(str(error).split())
 
 
 @dataclasses.dataclass
@@ -51,9 +58,7 @@ class Compiler:
                 raise
             # This raises if the fault was not the update's.
             self.plan_for(traced, self.optimizer.storing_gradients(update, "?"), ragged, variant)
-            update = self._update(
-                traced, " ".join(str(error).split("unsupported: ")[-1].split()) + " cannot be compiled"
-            )
+            update = self._update(traced, _cause_of(error))
             path = self.plan_for(traced, update, ragged, variant)
         if update and update.update.refusal:
             assert self.optimizer is not None

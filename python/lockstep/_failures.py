@@ -2,6 +2,8 @@
 
 import re
 import traceback
+from collections.abc import Mapping
+from typing import Any
 
 from lockstep._errors import Error, ExportError, FixedSizeError
 from lockstep._tracing import users_line
@@ -38,7 +40,8 @@ def place_of(error: BaseException) -> str:
     return "{}:{}: ".format(*line) if line else ""
 
 
-def explained(error: Exception) -> ExportError:
+def explained(error: Exception, sizes: Mapping[str, Any]) -> ExportError:
+    """`sizes` has the example's value for each of PyTorch's symbols."""
     place = place_of(error)
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_name in _SETTINGS:
@@ -54,4 +57,5 @@ def explained(error: Exception) -> ExportError:
     own = re.split(
         r"(?i)\n\n|[^.\n]*(?:(?:file|open|submit) an? (?:github )?(?:issue|bug)|report a bug|draft_export)", said
     )[0]
+    own = re.sub(r"\bs\d+\b", lambda symbol: str(sizes.get(symbol[0], symbol[0])), own)
     return kind(f"{place}the model cannot be traced: " + "\n".join(own.splitlines()[:3]))

@@ -7,6 +7,7 @@ module's mode or the side of a branch, has a graph for each of its values.
 
 import contextlib
 import dataclasses
+import re
 import warnings
 from collections.abc import Collection
 
@@ -28,6 +29,8 @@ from lockstep._variation import Variation
 
 # A trainer says why it has compiled so many graphs, and again at each doubling.
 _MANY_GRAPHS = 8
+# What is said of a model that takes only the inputs of a batch, and returns predictions.
+_LACKS_LOSS = r"not a scalar loss|must be Tensor, not (tuple|list|dict)|'(tuple|list|dict)' object has no attribute"
 
 
 class Graphs:
@@ -133,6 +136,11 @@ class Graphs:
                     raise
                 graph = self._build(plain, feed, purpose, forced, specialise)
         except Error as error:
+            if last is None and feed.forward.loss is None and re.search(_LACKS_LOSS, str(error)):
+                said = str(error).partition("\nnote: forward must return")[0]
+                raise type(error)(
+                    f"{said}\nnote: if the loss is computed outside the model, pass loss=lambda model, batch: ..."
+                ) from error
             if last is None or (last.purpose != purpose and not reason):
                 raise
             raise type(error)(f"this step needs another plan, since {reason}, and that fails:\n{error}") from error
@@ -154,9 +162,11 @@ class Graphs:
         if last is None:
             return ""
         if (changed := last.interface.changed(feed.leaves[0])) is None:
-            return f"the batch has {', '.join(map(name_of, feed.leaves[0]))}, where an earlier one had {', '.join(map(name_of, last.interface.places))}"
+            now, then = (", ".join(map(name_of, places)) for places in (feed.leaves[0], last.interface.places))
+            return f"the batch has {now}, where an earlier one had {then}"
         for place in changed:
-            return f"the batch's '{name_of(place)}' was {last.interface.constants[place]!r:.60} and is now {feed.leaves[0][place]!r:.60}"
+            old, new = last.interface.constants[place], feed.leaves[0][place]
+            return f"the batch's '{name_of(place)}' was {old!r:.60} and is now {new!r:.60}"
         if obstacle := self._obstacle(last):
             return obstacle
         if last.epoch != self._store.epoch:

@@ -58,6 +58,15 @@ def _state_of(generator: Any) -> bytes | None:
     return None if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
 
 
+def _rewind(generator: Any, earlier: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(earlier.getstate())
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(earlier.get_state(legacy=False))
+    else:
+        getattr(generator, "bit_generator", generator).state = getattr(earlier, "bit_generator", earlier).state
+
+
 def _globals_used(code: types.CodeType) -> Iterator[str]:
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
@@ -114,6 +123,9 @@ class PythonState:
     def restore(self) -> None:
         for container in self.containers:
             container.restore()
+        for _, generator, state in self._generators:
+            if state is not None:
+                _rewind(generator, pickle.loads(state))
 
     def replace_values(self, original: Callable[[Any], Any]) -> None:
         """Puts the model's own tensors where traced ones were seen."""

@@ -55,12 +55,13 @@ class RecipeStates:
         """Of a state that the plan lacks."""
         return value + self._updates(plan) - self._left_at[name] if name in self._left_at else value
 
-    def restored(self, plan: Plan, saved: list[str]) -> None:
+    def rates_in(self, plan: Plan) -> dict[str, float]:
+        names = [state.names[0] for state in plan.of_kind("Hyperparameter") if state.names[0].endswith(".lr")]
+        return dict(zip(names, self._client.read_numbers(plan, names), strict=True))
+
+    def restored(self, plan: Plan, saved: list[str], earlier_rates: dict[str, float]) -> None:
         """After a checkpoint with these states has been loaded into the plan."""
-        rates = [state.names[0] for state in plan.of_kind("Hyperparameter") if state.names[0].endswith(".lr")]
-        for name, rate in zip(rates, self._client.read_numbers(plan, rates), strict=True):
-            if name in self.set_by_hand or name in saved:
-                self.set_by_hand[name] = rate
+        self.set_by_hand |= {name: rate for name, rate in self.rates_in(plan).items() if rate != earlier_rates[name]}
         self._left_at = {
             name: self._updates(plan) for name in saved if name.startswith(_MISSED) and name not in plan.named
         }

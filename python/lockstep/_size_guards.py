@@ -129,6 +129,9 @@ class GuardRecorder:
                 undo.enter_context(replaced(torch.SymInt, f"__{name}__", self._comparing(name, relation)))
             yield
 
+    def example_sizes(self) -> dict[str, Any]:
+        return {str(symbol): size for symbol, size in self._shape_env.var_to_val.items()} if self._shape_env else {}
+
     def is_one(self, size: Any) -> bool:
         """Decides a squeeze."""
         return self._decide(size == 1, bool, "assumed") if isinstance(size, torch.SymInt) else bool(size == 1)

@@ -143,10 +143,11 @@ class ModelTensors(TorchFunctionMode):
 
     def carry_hooks(self) -> None:
         """Those that the parameters have from before the call."""
-        for real in list(self._real.values()):
-            if real.requires_grad and real._backward_hooks:
-                traced = self._traced[id(real)]
-                self._hooked[id(traced)] = traced, hooked(traced, real._backward_hooks.values())
+        with torch._C.DisableTorchFunction():
+            hooks = {id(x): x._backward_hooks for x in self._real.values() if x.requires_grad and x._backward_hooks}
+        for key, own in hooks.items():
+            traced = self._traced[key]
+            self._hooked[id(traced)] = traced, hooked(traced, own.values())
 
     def with_gradients(self, loss: Any) -> set[int]:
         """The identities of the model's tensors to which PyTorch would give a gradient."""

@@ -55,6 +55,16 @@ def _keeping_attributes(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _registered(model: nn.Module, parameters: dict[str, nn.Parameter]) -> Iterator[None]:
+    model._parameters.update(parameters)
+    try:
+        yield
+    finally:
+        for name in parameters:
+            del model._parameters[name]
+
+
+@contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """A failure is explained in the user's terms, and what PyTorch says of assignments is not true of a plan."""
     level = logging.root.manager.disable
@@ -123,6 +133,7 @@ class TracedCall:
                 torch.enable_grad(),
                 _quietly(),
                 _keeping_attributes(model),
+                _registered(model, self.outside),
                 leaving_sizes_free(),
                 refusing_lost_calls(),
                 inference_mode_as_no_grad(),
@@ -130,11 +141,9 @@ class TracedCall:
                 marking_checkpoints(),
             ):
                 vars(model).update(_call_impl=self, forward=self._with_signature(signature))
-                if self.outside:
-                    vars(model)["_parameters"] = model._parameters | self.outside
                 return torch.export.export(model, *self.arguments, dynamic_shapes=shapes, strict=False)
         except Exception as error:
-            raise explained(error) from error
+            raise explained(error, self.guards.example_sizes()) from error
 
     def _with_signature(self, signature: inspect.Signature) -> Any:
         def forward(*args: Any, **kwargs: Any) -> Any:

@@ -24,6 +24,7 @@ from lockstep._live import LiveStore
 from lockstep._loader import AVERAGE, HAS_AVERAGE, Loader
 from lockstep._native import Client
 from lockstep._optim.binding import OptimizerBinding
+from lockstep._optim.update import needs_closure
 from lockstep._recipe import Recipe
 from lockstep._recipe_states import RecipeStates
 from lockstep._request import current_autocast
@@ -91,7 +92,7 @@ class Trainer:
         """
         batches = batch, *more
         update = self._graph.update
-        if self._optimizer and update and update.update.refusal and self._optimizer.needs_closure():
+        if self._optimizer and update and update.update.refusal and needs_closure(self._optimizer.optimizer):
             losses: list[float] = []
             self._optimizer.step_in_pytorch(lambda: losses.append(self._step(batches)) or torch.tensor(losses[-1]))  # type: ignore[func-returns-value]
             return losses[0]

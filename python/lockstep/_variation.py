@@ -59,7 +59,7 @@ class Variation:
         return given | {(place, axis) for place, axis in self.ragged if several and place in leaves}
 
     def with_shapes(self, feed: Feed) -> "Variation":
-        """The tensors that have the commonest number of rows are split among the devices. Any choice gives the same result."""
+        """The tensors with the commonest number of rows are split among the devices. Any choice would be right."""
         leaves, rowless = feed.leaves[0], set(self.rowless)
         given = by_place(self.given_rows, leaves, None)
         extents = {

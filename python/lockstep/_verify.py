@@ -140,8 +140,8 @@ def _compare(
     with sandbox(traced) as box:
         probed.load_state_dict(trainer.state_dict())  # Under mpirun, they are the first process's.
         for batch in batches:
+            trainer.step(batch)  # first, since it follows what the eager side assigns
             theirs = _eager(box, probed, batch, backward=True)
-            trainer.step(batch)
             gradients = _read(trainer, "optimizer.momentum_buffer.", "Optimizer")
             states = _of_model(_read(trainer, "", "Parameter", "Buffer", "Constant"))
             # A tensor on a weight's memory has had the update on one side only.

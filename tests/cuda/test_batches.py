@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 import lockstep
-from lockstep import _state_store
+from lockstep import _native, _state_store
 from tests.cuda.gpu_arrays import on_gpu
 from tests.harness import LOCKSTEP
 
@@ -77,7 +77,7 @@ def train(place: str) -> None:
 
     with (
         on_gpu(torch.zeros(1), 0) as bias,
-        mock.patch.object(_state_store, "capsules", lambda _: {"bias": bias}),
+        mock.patch.object(_native, "capsules", lambda _: {"bias": bias}),
         pytest.raises(lockstep.Error, match="'bias': it must be in the host's memory"),
     ):
         trainer.load_state_dict(eager.state_dict())

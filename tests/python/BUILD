@@ -27,6 +27,17 @@ pytest(
     ] + SUPPORT,
 )
 
+[pytest(
+    name = name + "_test",
+    srcs = ["test_%s.py" % name] + SUPPORT,
+) for name in [
+    "guards",
+    "half",
+    "live",
+    "loops",
+    "optimizers",
+]]
+
 pytest(
     name = "processes_test",
     srcs = [

@@ -1,11 +1,13 @@
 """Small models for the package's tests, and PyTorch's result for them."""
 
 import copy
+import functools
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+import lockstep
 from tests.harness import assert_same_updates, optimizer_for
 
 
@@ -118,3 +120,64 @@ def twins(body, **makers):
 def assert_same_steps(trainer, eager, data):
     assert_close([trainer.step(x) for x in data], [eager.step((x.clone(),)) for x in data])
     assert_same_state(trainer, eager)
+
+
+LAYOUTS = {
+    "one": {},
+    "uneven": {"devices": "cpu:0,cpu:1,cpu:2", "split": [0, 1, 3]},
+    "zero3": {"devices": "cpu:0,cpu:1,cpu:2", "zero": 3},
+}
+
+
+def classify(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
+
+
+class Script:
+    """A model and an optimiser object, made twice from one seed: for a trainer, and for PyTorch."""
+
+    def __init__(self, example, model=mlp, optimizer=torch.optim.Adam, loss=classify, **options):
+        self.models = []
+        for _ in range(2):
+            torch.manual_seed(0)
+            self.models.append(model())
+        self.optimizers = [
+            optimizer(each.parameters()) if isinstance(optimizer, type | functools.partial) else optimizer(each)
+            for each in self.models
+        ]
+        self.model, self.optimizer, self.loss = self.models[0], self.optimizers[0], loss
+        self.start = copy.deepcopy(self.models[1].state_dict())
+        self.trainer = lockstep.compile(self.model, example, optimizer=self.optimizer, loss=loss, **options)
+        self.plans = {self.trainer.plan}
+
+    def eager_step(self, batch):
+        self.optimizers[1].zero_grad()
+        loss = self.loss(self.models[1], batch)
+        loss = loss["loss"] if isinstance(loss, dict) else loss
+        loss.backward()
+        self.optimizers[1].step()
+        return loss.item()
+
+    def train(self, data, between=lambda model, optimizer: None):
+        """Asserts that both sides have the same losses, and end with the same weights."""
+        for batch in data:
+            assert_close(self.trainer.step(batch), self.eager_step(batch))
+            self.plans.add(self.trainer.plan)
+            for model, optimizer in zip(self.models, self.optimizers, strict=True):
+                between(model, optimizer)
+        self.assert_same_weights()
+        return self
+
+    def assert_same_weights(self):
+        ours, theirs = (dict(model.state_dict()) for model in self.models)
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+        if all(self.start.get(name, x).shape == x.shape and name in self.start for name, x in theirs.items()):
+            assert_same_updates(ours, theirs, self.start)
+
+    def assert_same_optimizers(self):
+        ours, theirs = (optimizer.state_dict() for optimizer in self.optimizers)
+        torch.testing.assert_close(ours["state"], theirs["state"], rtol=1e-3, atol=1e-6)

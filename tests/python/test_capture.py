@@ -1,7 +1,6 @@
 """What torch.export alone would lose must train as in PyTorch, or be refused by name."""
 
 import collections
-import dataclasses
 import functools
 import itertools
 import random
@@ -147,44 +146,14 @@ def test_verify_takes_the_model_itself(body):
     assert found, str(found)
 
 
-@dataclasses.dataclass
-class Clock:
-    ticks: int = 0
-
-
-STEPS = 0
-
-
-def global_counter(m, x):
-    global STEPS
-    STEPS += 1
-    return square(x * m.w) * (STEPS < 1000)
-
-
-def counting_closure(m):
-    calls = 0
-
-    def count():
-        nonlocal calls
-        calls += 1
-
-    return count
-
-
 def doing(action):
     return lambda m, x: (action(m, x), square(x * m.w + m.v))[1]
 
 
 REFUSED = {
-    "changes 'calls' at every": (doing(lambda m, x: setattr(m, "calls", m.calls + 1)), {"calls": lambda m: 0}),
+    "changes 'name' at every": (doing(lambda m, x: setattr(m, "name", m.name + "!")), {"name": lambda m: ""}),
     r"changes 'seen\['x'\]'": (doing(lambda m, x: m.seen.update("x")), {"seen": lambda m: collections.Counter()}),
     r"changes 'bank\[1\]'": (doing(lambda m, x: m.bank.append(x)), {"bank": lambda m: []}),
-    "changes 'clock.ticks'": (
-        doing(lambda m, x: setattr(m.clock, "ticks", m.clock.ticks + 1)),
-        {"clock": lambda m: Clock()},
-    ),
-    "changes 'STEPS'": (global_counter, {}),
-    "changes 'calls'": (doing(lambda m, x: m.count()), {"count": counting_closure}),
     "changes 'centre'": (
         lambda m, x: square((x - vars(m).setdefault("centre", x.mean(0))) * m.w),
         {},
@@ -201,16 +170,11 @@ REFUSED = {
     "generator without a seed": (doing(lambda m, x: np.random.default_rng().random()), {}),
     "without a seed": (doing(lambda m, x: random.Random().random()), {}),
     "iterator 'ticks'": (doing(lambda m, x: next(m.ticks)), {"ticks": lambda m: itertools.count()}),
-    "changes 'Clock.ticks'": (doing(lambda m, x: setattr(Clock, "ticks", Clock.ticks + 1)), {}),
     "generator 'draw'": (doing(lambda m, x: draw()), {}),
     "generator 'rng'": (doing(lambda m, x: m.rng.random()), {"rng": lambda m: np.random.default_rng(0)}),
     "'array', a NumPy array on the memory of 'w'": (
         doing(lambda m, x: m.array.sum()),
         {"array": lambda m: m.w.detach().numpy()},
-    ),
-    "Python needs the value": (
-        lambda m, x: square(x * m.w * m.count.add_(1)) * (2 if float(m.count * 2) < 100 else 1),
-        {"count": lambda m: torch.tensor(0)},
     ),
     "calls torch.manual_seed": (doing(lambda m, x: torch.manual_seed(1)), {}),
     "torch.Generator of its own": (doing(lambda m, x: torch.rand(3, generator=torch.Generator())), {}),
@@ -225,7 +189,6 @@ def test_refused_by_name(message):
     body, makers = REFUSED[message]
     with pytest.raises(lockstep.Error, match=message):
         lockstep.compile(Small(body, **makers), rows()[0])
-    assert STEPS == 0
 
 
 Losses = collections.namedtuple("Losses", "total kl")

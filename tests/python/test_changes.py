@@ -17,49 +17,61 @@ SETTINGS = types.SimpleNamespace(gain=1.0)
 
 def body(m, x):
     h = m.norm(x * m.w + m.v * m.b) / m.temperature * m.options["scale"] + m.shift
-    return square(h.tanh() * SETTINGS.gain * getattr(m, "extra", 1))
+    return square(h.tanh() * SETTINGS.gain * getattr(m, "extra", 1) * float(m.level))
 
 
 MAKERS = {
-    "norm": lambda m: nn.BatchNorm1d(3),
+    "norm": lambda m: nn.BatchNorm1d(3, affine=False),
     "temperature": lambda m: 2.0,
     "options": lambda m: {"scale": 3},
     "shift": lambda m: torch.zeros(3),
+    "level": lambda m: torch.tensor(1.0),
+}
+CHANGES = {
+    "mode": lambda m: m.eval(),
+    "frozen": lambda m: m.w.requires_grad_(False),
+    "number": lambda m: setattr(m, "temperature", m.temperature * 0.7),
+    "new attribute": lambda m: setattr(m, "extra", 2),
+    "entry": lambda m: m.options.update(scale=m.options["scale"] + 1),
+    "global": lambda m: setattr(SETTINGS, "gain", SETTINGS.gain + 0.125),
+    "module": lambda m: setattr(m, "norm", nn.Identity()),
+    "tensor attribute": lambda m: setattr(m, "shift", m.shift + 1),
+    "buffer": lambda m: setattr(m, "b", m.b.flip(0)),
+    "forward hook": lambda m: m.norm.register_forward_hook(lambda _, __, out: out * 2),
+    "gradient hook": lambda m: m.w.register_hook(torch.neg),
+    "write to a buffer": lambda m: m.b.mul_(2),
+    "write to an attribute": lambda m: m.shift.add_(1),
+    "value that Python reads": lambda m: m.level.data.add_(1),
 }
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda m: m.eval(), "'norm.training' was True and is now False"),
-        (lambda m: m.w.requires_grad_(False), "'w' had requires_grad=True"),
-        (lambda m: setattr(m, "temperature", 1.5), "'temperature' was 2.0 and is now 1.5"),
-        (lambda m: setattr(m, "extra", 2), "'extra' was unset"),
-        (lambda m: m.options.update(scale=4), r"options\['scale'\]"),
-        (lambda m: setattr(SETTINGS, "gain", SETTINGS.gain + 1), "SETTINGS.gain"),
-        (lambda m: setattr(m, "norm", nn.Identity()), "'norm' was a BatchNorm1d"),
-        (lambda m: setattr(m, "shift", torch.ones(3)), "'shift' is no longer the same"),
-        (lambda m: m.norm.register_forward_hook(print), "norm._forward_hooks"),
-        (lambda m: m.w.register_hook(print), "'w' has gained a gradient hook"),
-        (lambda m: m.b.mul_(2), "'b' was written to"),
-        (lambda m: m.shift.add_(1), "'shift' was written to"),
-        (lambda m: m.w.data.clamp_(-1, 1), "'w' was written to"),
-    ],
-)
-def test_a_change_to_the_model_is_an_error(change, message):
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("live", [False, True], ids=["recipe", "live"])
+def test_a_change_to_the_model_is_followed(change, live):
+    (model, eager), data = twins(body, **MAKERS), rows()
+    options = {"optimizer": torch.optim.SGD(model.parameters(), lr=0.1)} if live else {"lr": 0.1}
+    trainer = lockstep.compile(model, data[0], devices="cpu:0,cpu:1", self_check=False, **options)
+    for x in data:
+        assert_close(trainer.step(x), eager.step((x,)))
+        CHANGES[change](model), CHANGES[change](eager.model)
+    assert_close({name: trainer.state_dict()[name] for name in "wv"}, {"w": eager.model.w, "v": eager.model.v})
+
+
+def test_a_write_to_a_copied_weight_is_an_error():
     model, data = Small(body, **MAKERS), rows()
     trainer = lockstep.compile(model, data[0])
     trainer.step(data[0])
-    change(model)
-    with pytest.raises(lockstep.Error, match=message):
+    model.w.data.clamp_(-1, 1)
+    with pytest.raises(lockstep.Error, match="'w' was written to"):
         trainer.step(data[1])
     assert trainer.steps == 1
 
 
 @pytest.mark.parametrize("layout", [{}, {"devices": "cpu:0,cpu:1", "zero": 3}])
-def test_what_changes_nothing_is_allowed(layout):
+def test_what_changes_nothing_keeps_the_plan(layout):
     (model, eager), data = twins(body, **MAKERS), rows()
     trainer = lockstep.compile(model, data[0], lr=0.1, **layout)
+    plan = trainer.plan
     for epoch in range(2):
         assert_same_steps(trainer, eager, data)
         model.load_state_dict(trainer.state_dict())
@@ -70,6 +82,7 @@ def test_what_changes_nothing_is_allowed(layout):
         changed.w.data.clamp_(-1, 1)
     trainer.load_state_dict(model.state_dict())
     assert_same_steps(trainer, eager, data)
+    assert trainer.plan == plan
 
 
 def test_evaluation_follows_an_attribute():

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import lockstep
@@ -186,7 +187,6 @@ class NoBackward(Function):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda model: model.last.bias.register_hook(halve), "parameter 'last.bias' has the gradient hook halve"),
         (lambda model: model.last.bias.register_post_accumulate_grad_hook(halve), "'last.bias' has the gradient hook"),
         (lambda model: model.first.register_full_backward_hook(halve), "module 'first' has the gradient hook halve"),
     ],
@@ -202,13 +202,13 @@ def test_hooks_are_refused(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda self, x: (x.register_hook(halve), x)[1], "Tensor.register_hook"),
+        (lambda self, x: (x.register_hook(halve).remove(), x)[1], "cannot remove a gradient hook"),
         (lambda self, x: (x.grad_fn.register_hook(halve), x)[1], "hook on a grad_fn"),
         (lambda self, x: (x.grad_fn.register_prehook(halve), x)[1], "hook on a grad_fn"),
         (lambda self, x: torch.autograd.graph.saved_tensors_hooks(halve, halve).__enter__(), "saved_tensors_hooks"),
         (lambda self, x: torch.autograd.grad(x.sum(), x)[0], "torch.autograd.grad"),
         (lambda self, x: NoBackward.apply(x), "the backward of NoBackward cannot be traced"),
-        (lambda self, x: x if x.sum() > 0 else -x, "torch.where"),
+        (lambda self, x: F.layer_norm(x, (6,), eps=x.sum().item()), "torch.where"),
         (lambda self, x: torch.tensor(x.detach().numpy()), "reads a tensor's memory"),
     ],
 )

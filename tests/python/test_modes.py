@@ -63,7 +63,7 @@ def test_eval_is_model_eval_from_any_source(tmp_path):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        (lambda m, x: square(x) if x.sum() > 0 else x.sum(), "needs the value of a tensor"),
+        (lambda m, x: square(torch.tensor(x.numpy())), "reads a tensor's memory"),
         (lambda m, x: torch.linalg.matrix_exp(x.T @ x).sum(), "unsupported: aten.linalg_matrix_exp"),
         (lambda m, x: square(x * m.rows), "evaluation reads 'rows'"),
     ],

@@ -29,7 +29,7 @@ def test_trains_and_evaluates_as_pytorch(options):
         assert_close(trainer.evaluate(data[1]), eager.model(*data[1]))
         assert_close(trainer.evaluate(data[0][0][:1]), eager.model(data[0][0][:1]))
         eager.model.train()
-    assert trainer.steps == 6 and list(trainer.metrics) == ["loss", "right"] and model.training
+    assert trainer.steps == 6 and list(trainer.metrics) == ["loss", "right", "grad_norm", "lr"] and model.training
     assert_close(model.state_dict(), before)
 
 
@@ -53,8 +53,7 @@ def test_batches_of_every_form():
     trainer = lockstep.compile(whole, batch, lr=0)
     other = {"scale": 2, "pair": (x, x + 1)}
     assert_close(trainer.step(other), whole(other).item())
-    with pytest.raises(lockstep.Error, match="'x_scale' is 3, but the plan was made for 2"):
-        trainer.step({**batch, "scale": 3})
+    assert_close(trainer.step({**batch, "scale": 3}), whole({**batch, "scale": 3}).item())
 
 
 @pytest.mark.parametrize("keywords", [False, True])
@@ -84,8 +83,7 @@ def test_other_axes():
     )
     axes = {"batch_axis": {"Frames": 1, "table": None}, "lr": 0.1, **TWO}
     assert_same_training(lockstep.compile(model, data[0], dynamic={"Frames": 0}, **axes), Eager(model, lr=0.1), data)
-    with pytest.raises(lockstep.Error, match=r"axis 0 was fixed at export.*`dynamic`"):
-        lockstep.compile(model, data[0], **axes).step(data[1])
+    assert_same_training(lockstep.compile(model, data[0], **axes), Eager(model, lr=0.1), data)
 
 
 def test_pooling_takes_any_size():
@@ -162,11 +160,11 @@ def test_what_is_refused_changes_nothing():
     x, y = data[0]
     for batch, message in [
         ((x, y + 9), r"models.py:\d+: .*label"),
-        ((x[:, :3], y), r"has shape \[5, 3\]"),
+        ((x[:, :3], y), r"(?s)the batch has 'x' \[5, 3\].*models.py:\d+: .*\[5, 3\] X \[4, 6\]"),
         ((x * torch.nan, y), "NaN"),
-        ((x, y[:2]), "5 rows"),
+        ((x, y[:2]), r"(?s)'x' \[5, 4\], 'y' \[2\].*models.py:\d+: "),
         ((x.to(torch.complex64), y), "element type"),
-        (x, "the batch has x, but the example had x, y"),
+        (x, "(?s)the batch has x, where an earlier one had x, y.*not a scalar loss"),
         ({"x": x, "z": y}, r"does not fit forward\(x, y\)"),
         ("text", "not a str"),
     ]:
@@ -209,7 +207,7 @@ def test_plans_are_cached_by_content():
     first = plan(Net())
     assert plan(Net()) == first
     assert first[0] not in (plan(Net(), lr=0.5)[0], plan(Net(nn.ReLU()))[0])
-    scaled = [plan(Net(Lambda(lambda self, x: x * self.scale, scale=torch.tensor(scale))))[0] for scale in (1.0, 2.0)]
+    scaled = [plan(Net(Lambda(lambda self, x: x * self.scale, scale=scale)))[0] for scale in (1.5, 2.0)]
     assert scaled[0] != scaled[1]
     first[0].write_bytes(b"damaged")
     assert plan(Net())[0] == first[0]

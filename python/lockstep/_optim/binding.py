@@ -4,7 +4,6 @@ The object stays the truth. Its tensors are live, as the model's are. Its number
 and those that a step changes come back after it.
 """
 
-import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -212,10 +211,6 @@ class OptimizerBinding:
             elif layout != self.layouts.get(key) or not numbers.keys().isdisjoint(slots_of({key: layout})):
                 self.tables.write(key, built(layout, value))
         self._filled |= slots_of(layouts).keys()
-
-    def needs_closure(self) -> bool:
-        closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
-        return closure is not None and closure.default is inspect.Parameter.empty
 
     def give_gradients(self, bound: BoundUpdate, plan: Plan, store: StateStore) -> None:
         """For an optimiser that steps in PyTorch."""

@@ -166,6 +166,8 @@ class Tables:
     ) -> Layouts:
         """Puts the slots' values in `values`, and what could change in place in `containers`."""
 
+        tensors: dict[int, Slot] = {}  # One tensor is one slot, as a rate that the groups share.
+
         def constant(name: str, thing: Any) -> Constant:
             return Constant(name, repr(thing) if is_value(thing) else id(thing), thing)
 
@@ -179,12 +181,12 @@ class Tables:
                 return Nest(type(thing), tuple(constant("", step) for step in entries), items)
             name = key.slot(path)
             if isinstance(thing, Tensor) and id(thing) not in self._names and thing.layout == torch.strided:
-                slot = Slot(name, Tensor, type_of(thing))
+                slot = tensors.setdefault(id(thing), Slot(name, Tensor, type_of(thing)))
             elif is_number(thing) and (path == "lr" or not is_whole(thing) or name in self._counters):
                 slot = Slot(name, int if is_whole(thing) and path != "lr" else float, NUMBER)
             else:
                 return constant(name, thing)
-            values[name] = thing
+            values[slot.name] = thing
             return slot
 
         return {

@@ -11,6 +11,8 @@ this gives the very nodes that whole steps give.
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 import random
 import sys
 import types
@@ -106,7 +108,7 @@ class _Explorer:
                 if slot.kind is not Tensor and not name.endswith(".lr")
             } - self._written
             with contextlib.suppress(Restart), self._tables.restoring(), symbolic_functions(self._conversions):
-                return self._from(start)
+                return self._watching(start)
 
     def _expect_own_memory(self) -> None:
         states = [memory_of(x) for x in self._values.values() if isinstance(x, Tensor) and x.numel()]
@@ -117,8 +119,7 @@ class _Explorer:
         ):
             raise Untraceable("its state has tensors that share memory, or that are not plain ones")
 
-    def _from(self, start: Layouts) -> Update:
-        state = self._watch(start)
+    def _from(self, start: Layouts, state: PythonState) -> Update:
         layouts, results, lasting = {_number_of(start, {}): start}, dict[float, dict[str, Node]](), set[float]()
         while len(results) < len(layouts):
             number = list(layouts)[len(results)]
@@ -176,8 +177,8 @@ class _Explorer:
             state,
         )
 
-    def _watch(self, start: Layouts) -> PythonState:
-        """One run, to see what the step reads and changes outside its tables."""
+    def _watching(self, start: Layouts) -> Update:
+        """Also sees what the step reads and changes outside its tables."""
         kinds = [kind for each in self._tables.optimizers for kind in type(each).__mro__]
         functions = [getattr(x, "__func__", x) for kind in kinds for x in vars(kind).values()]
         roots: dict[str, Any] = {
@@ -188,18 +189,18 @@ class _Explorer:
         for leaf in (x for layout in start.values() for x in leaves_of(layout) if isinstance(x, Constant)):
             if not isinstance(leaf.value, Tensor | Optimizer):
                 roots[leaf.name] = leaf.value
-        state, generators = PythonState(), (random.getstate(), repr(np.random.get_state()))
+        state = PythonState()
         try:
-            with state.watching(roots):
-                self._run(start, None, lambda _: False)
+            with state.watching(roots | {"random": random.random, "numpy.random": np.random.random}):
+                update = self._from(start, state)
             for change in state.changes():
                 raise Untraceable(f"it changes '{change.name}'")
-            if state.drawn_from() or state.iterators or generators != (random.getstate(), repr(np.random.get_state())):
+            if state.drawn_from() or state.iterators:
                 raise Untraceable("it draws random numbers in Python, or uses an iterator")
         finally:
             state.restore()
         state.replace_values(self._conversions.original)
-        return state
+        return update
 
     def _step_from(self, layout: Layouts, known: dict[float, Layouts]) -> dict[str, Node]:
         """The layouts that it leads to join the `known` ones."""
@@ -302,6 +303,7 @@ class _Explorer:
         return taken, self._outcome(before, tracer)
 
     def _enter(self, layouts: Layouts, only: str | None, tracer: Tracer) -> None:
+        @functools.cache
         def stand_in(slot: Slot) -> Any:
             if slot.kind is not Tensor:
                 return Number(tracer, self._graph.input(slot.name, NUMBER), slot.kind is int)
@@ -384,6 +386,11 @@ def _deep_recursion() -> Iterator[None]:
         sys.setrecursionlimit(limit)
 
 
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
 def trace_update(tables: Tables, names: Mapping[int, str], with_gradients: set[str], counters: set[str]) -> Update:
     """Raises Untraceable. It adds to the `counters`, and leaves the optimiser as it was."""
     hooks = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
@@ -391,6 +398,8 @@ def trace_update(tables: Tables, names: Mapping[int, str], with_gradients: set[s
         hooks += [getattr(each, name, None) for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")]
     if any(hooks):
         raise Untraceable("it has hooks")
+    if needs_closure(tables.optimizers[0]):
+        raise Untraceable("it needs a closure")
     with _deep_recursion():
         return _Explorer(tables, names, with_gradients, counters).explore()
 
