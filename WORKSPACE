@@ -3,6 +3,7 @@ workspace(name = "lockstep")
 load("//third_party:browser.bzl", "browser")
 load("//third_party:cuda.bzl", "cuda")
 load("//third_party:environments.bzl", "environments")
+load("//third_party:mpich.bzl", "mpich")
 load("//third_party:python.bzl", "PYTHONS", "python")
 
 environments(name = "environments")
@@ -10,6 +11,8 @@ environments(name = "environments")
 browser(name = "browser")
 
 cuda(name = "cuda")
+
+mpich(name = "mpich")
 
 [python(name = name) for name in PYTHONS.values()]
 

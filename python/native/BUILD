@@ -32,6 +32,8 @@ cc_library(
         "job.cc",
         "job.h",
         "module.cc",
+        "queued_transport.cc",
+        "queued_transport.h",
         "tensors.cc",
         "tensors.h",
     ],
@@ -44,6 +46,8 @@ cc_library(
     deps = [
         ":client",
         "//runtime/distributed/job:join",
+        "//runtime/distributed/job:launcher",
+        "//runtime/distributed/job:queued_transport",
         "@%s//:nanobind" % environment,
     ],
 ) for abi, environment in PYTHONS.items()]

@@ -5,8 +5,10 @@
 #include "nanobind/stl/optional.h"
 #include "nanobind/stl/string.h"
 #include "python/native/errors.h"
+#include "python/native/queued_transport.h"
 #include "runtime/distributed/job/facts.h"
 #include "runtime/distributed/job/join.h"
+#include "runtime/distributed/job/launcher.h"
 
 namespace lockstep::python {
 
@@ -22,10 +24,8 @@ absl::Status RequireSameCall(Job& job, const std::string& call) {
 absl::Status Leave(Job& job, absl::Status status) {
   if (job.processes() == 1) return status;
   job.Leave(status);
-  job.Report([&](const absl::Status& cause) {
-    if (absl::IsAborted(status)) status = cause;
-  });
-  return status;
+  job.Report([](const absl::Status&) {});  // Every process raises an exception of its own.
+  return absl::IsAborted(status) ? job.Cause() : status;
 }
 
 void BindJob(nb::module_& module) {
@@ -43,7 +43,17 @@ void BindJob(nb::module_& module) {
               return status.ok() ? runtime::CloseJob(job, Seconds(timeout)) : Leave(job, status);
             });
           },
-          nb::arg("timeout"), nb::arg("failure").none());
+          nb::arg("timeout"), nb::arg("failure").none())
+      .def("leave_alone", [](Job& job, const std::string& cause) {
+        WithoutGil([&] {
+          absl::Status earlier = job.failure();
+          job.Leave(absl::UnknownError(cause));
+          earlier.Update(job.Close());
+          return earlier;
+        });
+      });
+  module.def("under_torch_launcher", runtime::UnderTorchLauncher);
+  BindQueuedTransport(module);
   // The job is never freed.
   module.def(
       "join",

@@ -4,10 +4,12 @@ cc_library(
     name = "device_assignment",
     srcs = [
         "cores.cc",
+        "cpu_quota.cc",
         "device_assignment.cc",
     ],
     hdrs = [
         "cores.h",
+        "cpu_quota.h",
         "device_assignment.h",
     ],
     deps = [
@@ -21,7 +23,18 @@ cc_library(
         "//runtime/distributed/collectives:communicator",
         "//runtime/distributed/collectives:shared_memory",
         "//runtime/distributed/job",
+        "//runtime/distributed/job:launcher",
         "//runtime/executor:sizes",
+    ],
+)
+
+cc_test(
+    name = "cores_test",
+    size = "small",
+    srcs = ["cores_test.cc"],
+    deps = [
+        ":device_assignment",
+        "//runtime/testing:helpers",
     ],
 )
 

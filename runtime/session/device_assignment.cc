@@ -1,6 +1,7 @@
 #include "runtime/session/device_assignment.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "absl/strings/ascii.h"
@@ -12,6 +13,7 @@
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/distributed/collectives/shared_memory.h"
+#include "runtime/distributed/job/launcher.h"
 #include "runtime/session/cores.h"
 
 namespace lockstep::runtime {
@@ -69,8 +71,10 @@ absl::StatusOr<std::vector<int>> ParseDevices(std::string_view list, plan::Backe
 
 // A machine's processes take its GPUs in turn, unless the launcher shows each only its own.
 int DefaultGpu(std::span<const CoreClaim> claims, int process) {
-  const auto earlier =
+  auto earlier =
       std::ranges::count(claims.first(process), claims[process].machine, &CoreClaim::machine);
+  // LOCAL_RANK starts again in each container, as the GPUs' numbers do.
+  if (claims.size() > 1) earlier = TorchLocalRank().value_or(earlier);
   if (earlier == 0) return 0;
   const absl::StatusOr<std::vector<GpuFacts>> gpus = ListGpus();
   return gpus.ok() && gpus->size() == 1 ? 0 : static_cast<int>(earlier);
@@ -105,6 +109,15 @@ absl::StatusOr<std::vector<CoreClaim>> ShareClaims(Job& job, const CoreClaim& ow
   claims.reserve(all.size());
   for (const std::vector<int64_t>& other : all) {
     claims.push_back({other[0], other[1], {other.begin() + 2, other.end()}});
+  }
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto quotas,
+                            job.Share({reinterpret_cast<const char*>(own.quotas.data()),
+                                       std::span(own.quotas).size_bytes()}));
+  for (size_t process = 0; process < claims.size(); ++process) {
+    std::vector<CpuQuota>& theirs = claims[process].quotas;
+    theirs.resize(quotas[process].size() / sizeof(CpuQuota));
+    if (!theirs.empty())
+      std::memcpy(theirs.data(), quotas[process].data(), std::span(theirs).size_bytes());
   }
   return claims;
 }
@@ -151,6 +164,7 @@ absl::StatusOr<DeviceAssignment> DeviceAssignment::Join(Job& job, std::string_vi
     assignment.devices_ = {DefaultGpu(claims, job.process())};
   }
   assignment.cores_a_rank_ = CoresARank(claims, job.process());
+  assignment.threads_a_rank_ = runtime::ThreadsARank(assignment.cores_a_rank_, assignment.ranks());
   int ranks = 0;
   for (int process = 0; process < job.processes(); ++process) {
     if (process == job.process()) assignment.first_rank_ = ranks;

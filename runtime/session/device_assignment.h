@@ -42,8 +42,11 @@ class DeviceAssignment {
   }
   [[nodiscard]] std::string DeviceName(int rank) const;
 
-  // CPU ranks share their machine's cores equally, and each has at least one thread.
-  [[nodiscard]] int ThreadsARank() const { return std::max(1, cores_a_rank_); }
+  // The N of the rank's cpu:N or cuda:N.
+  [[nodiscard]] int DeviceNumber(int rank) const { return devices_[rank]; }
+
+  // CPU ranks share their machine's cores equally, within its quotas and OMP_NUM_THREADS.
+  [[nodiscard]] int ThreadsARank() const { return threads_a_rank_; }
   [[nodiscard]] bool ranks_have_own_cores() const { return cores_a_rank_ > 0; }
 
   [[nodiscard]] absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int rank) const;
@@ -73,6 +76,7 @@ class DeviceAssignment {
   int first_rank_ = 0;           // of this process, in the job
   std::vector<int32_t> shares_;  // of the job's ranks
   int cores_a_rank_ = 0;
+  int threads_a_rank_ = 1;
 };
 
 }  // namespace lockstep::runtime

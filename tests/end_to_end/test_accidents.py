@@ -256,7 +256,7 @@ def test_too_little_memory_is_an_error(run, command):
         shutil.rmtree(results, ignore_errors=True)
         results.mkdir()
         limited = ["bash", "-c", f'ulimit -v {kibibytes}; exec "$@"', "", LOCKSTEP, *map(str, words)]
-        return subprocess.run(limited, capture_output=True, text=True, timeout=60, env={"OMP_NUM_THREADS": "1"})
+        return subprocess.run(limited, capture_output=True, text=True, timeout=60, env={"OMP_NUM_THREADS": "2"})
 
     low, high = 2**16, 2**20
     assert attempt(high).returncode == 0

@@ -1,10 +1,11 @@
-"""Runs `lockstep run` under mpirun, on this machine."""
+"""Runs `lockstep run` under mpirun or mpiexec, on this machine."""
 
 import contextlib
 import itertools
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,12 +14,34 @@ import torch
 
 from tests.harness import LOCKSTEP, Results, flags
 
-CPP_ENV = Path(
-    os.environ.get("LOCKSTEP_CPP_ENV") or subprocess.check_output(["tools/environment", "cpp"], text=True).strip()
-)
+
+def environment(name):
+    """The folder of one of tools/environments."""
+    given = os.environ.get(f"LOCKSTEP_{name.upper()}_ENV")
+    return Path(given or subprocess.check_output(["tools/environment", name], text=True).strip())
+
+
+CPP_ENV = environment("cpp")
 MPIRUN = [CPP_ENV / "bin/mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1"]
 ONE_MACHINE = [*MPIRUN, "--mca", "btl", "self,sm"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]  # any free port
 PATIENCE = 60  # seconds, after which a job counts as hung
+
+
+def mpiexec():
+    """MPICH's launcher."""
+    return [environment("mpich") / "bin/mpiexec", "-hosts", "127.0.0.1", "-genv", "UCX_TLS", "self,sm"]
+
+
+def descendants(pid):
+    """Parents come before their children."""
+    found = []
+    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            for child in map(int, children.read_text().split()):
+                found += [child, *descendants(child)]
+    return found
 
 
 def wait_until(condition):
@@ -66,14 +89,13 @@ class Job:
         self.scratch.cleanup()
 
     def pids(self):
-        """Of mpirun's children, by process number."""
+        """Of the job's processes, by number."""
         found = {}
-        for children in Path(f"/proc/{self.mpirun.pid}/task").glob("*/children"):
-            for pid in children.read_text().split():
-                with contextlib.suppress(OSError):
-                    for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
-                        if entry.startswith(b"OMPI_COMM_WORLD_RANK="):
-                            found[int(entry.partition(b"=")[2])] = int(pid)
+        for pid in descendants(self.mpirun.pid):
+            with contextlib.suppress(OSError):
+                for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                    if entry.startswith((b"OMPI_COMM_WORLD_RANK=", b"PMI_RANK=")):
+                        found.setdefault(int(entry.partition(b"=")[2]), pid)
         return found
 
     def signal_when_running(self, process, number):

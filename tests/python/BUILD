@@ -1,3 +1,4 @@
+load("@mpich//:paths.bzl", "MPICH_ENV")
 load("//tests:pytest.bzl", "pytest")
 
 SUPPORT = [
@@ -29,13 +30,22 @@ pytest(
 
 pytest(
     name = "processes_test",
+    size = "large",
     srcs = [
         "job.py",
         "test_processes.py",
     ] + SUPPORT,
     data = ["//tests/mpi:support"],
+    env = {"LOCKSTEP_MPICH_ENV": MPICH_ENV},
     # Open MPI needs more of the machine than the sandbox shows.
     tags = ["no-sandbox"],
+)
+
+pytest(
+    name = "gpu_processes_test",
+    srcs = ["test_processes_on_gpus.py"] + SUPPORT,
+    data = ["//tests/mpi:support"],
+    on_doubles = True,
 )
 
 pytest(

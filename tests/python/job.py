@@ -1,25 +1,32 @@
-"""What each process of test_processes.py runs: job.py FOLDER SCENARIO."""
+"""What each process of test_processes.py runs: job.py FOLDER SCENARIO [GROUP].
+
+GROUP is "before" or "after": when the script makes a process group of its own, if it does.
+"""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import lockstep
-from tests.python.models import Eager, assert_close, assert_same_training, batches, normalised
+from tests.python.models import Eager, Net, assert_close, assert_same_training, batches, normalised
 
-folder, scenario = Path(sys.argv[1]), sys.argv[2]
-process = int(os.environ["OMPI_COMM_WORLD_RANK"])
+folder, scenario, group = Path(sys.argv[1]), sys.argv[2], sys.argv[3:]
+process = next(int(os.environ[name]) for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK") if name in os.environ)
+processes = int(os.environ.get("WORLD_SIZE", 2))
+recipe = {"lr": 0.1, "momentum": 0.9}
 torch.manual_seed(0)
 reference, data = normalised(), batches(7, 4, 9)
 # The first process's weights must count.
 model = normalised() if process else reference
-recipe = {"lr": 0.1, "momentum": 0.9}
-trainer, eager = lockstep.compile(model, data[0], zero=3, split=[1, 2], **recipe), Eager(reference, **recipe)
-assert (trainer.process, trainer.processes) == (process, 2)
 
-if scenario == "train":
+
+def train():
+    eager = Eager(reference, **recipe)
     assert_same_training(trainer, eager, data)
     assert_close(trainer.evaluate(data[0]), eager.model.eval()(*data[0]))
     trainer.save(folder / "saved")
@@ -30,14 +37,59 @@ if scenario == "train":
     eager.model.train()
     assert_close([own.step((x[rows], y[rows])) for x, y in data], [eager.step(batch) for batch in data])
     assert_close(own.evaluate(data[0][0][rows]), eager.model.eval()(data[0][0])[rows])
-    (folder / f"done {process}").touch()
-    sys.exit()
 
-if process == 1:
-    if scenario == "raise":
-        raise ValueError("a fault of the script's")
-    if scenario == "rate":
-        trainer.lr = 0.5
-    if scenario == "leave":
-        sys.exit()
-trainer.step(data[0])
+
+def sample():
+    """The usual script for DistributedDataParallel, with gradients that are too long for one of Gloo's frames."""
+    torch.manual_seed(1)
+    wide = Net(torch.nn.Sequential(torch.nn.Linear(6, 9000), torch.nn.Tanh(), torch.nn.Linear(9000, 6)))
+    rows = TensorDataset(*batches(12)[0])
+    own, eager = lockstep.compile(wide, data[0], own_batches=True, lr=0.01), Eager(wide, lr=0.01)
+    loader = DataLoader(rows, batch_size=2, sampler=DistributedSampler(rows, shuffle=False), num_workers=1)
+    for part, whole in zip(loader, DataLoader(rows, batch_size=4), strict=True):
+        assert_close(own.step(part), eager.step(whole))
+        total = torch.tensor(process + 1)
+        dist.all_reduce(total)
+        assert total == 3
+    dist.destroy_process_group()
+    assert_close(own.state_dict(), eager.model.state_dict())
+
+
+def part_ways():
+    fault, culprit = scenario.split()
+    if process == int(culprit):
+        if fault == "raise":
+            raise ValueError("a fault of the script's")
+        if fault == "rate":
+            trainer.lr = 0.5
+        if fault == "leave":
+            sys.exit()
+        if fault == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+    if group:
+        dist.barrier()
+    trainer.step(data[0])
+
+
+def run_until_stopped():
+    while True:
+        trainer.step(data[0])
+        (folder / f"running {process}").touch()
+
+
+def restart():
+    trainer.step(data[0])
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        sys.exit(3)
+
+
+if group == ["before"]:
+    dist.init_process_group("gloo")
+trainer = lockstep.compile(model, data[0], zero=3, split=range(1, processes + 1), **recipe)
+assert (trainer.process, trainer.processes) == (process, processes)
+assert dist.is_initialized() == (group == ["before"])
+if group == ["after"]:
+    dist.init_process_group("gloo")
+
+{"train": train, "sample": sample, "forever": run_until_stopped, "restart": restart}.get(scenario, part_ways)()
+(folder / f"done {process}").touch()

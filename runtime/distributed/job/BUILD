@@ -27,21 +27,43 @@ cc_library(
 )
 
 cc_library(
+    name = "launcher",
+    srcs = ["launcher.cc"],
+    hdrs = ["launcher.h"],
+    deps = ["//third_party:abseil"],
+)
+
+cc_library(
+    name = "mpi_abi",
+    hdrs = ["mpi_abi.h"],
+    visibility = ["//tests/mpi:__pkg__"],
+)
+
+cc_library(
     name = "mpi",
     srcs = [
-        "launcher.cc",
+        "mpi_library.cc",
+        "mpi_library.h",
         "mpi_transport.cc",
     ],
-    hdrs = [
-        "launcher.h",
-        "mpi_transport.h",
-    ],
+    hdrs = ["mpi_transport.h"],
     linkopts = ["-ldl"],
     deps = [
+        ":launcher",
+        ":mpi_abi",
         ":transport",
         "//runtime/base:status",
         "//third_party:abseil",
-        "//third_party:mpi_headers",
+    ],
+)
+
+cc_library(
+    name = "queued_transport",
+    srcs = ["queued_transport.cc"],
+    hdrs = ["queued_transport.h"],
+    deps = [
+        ":transport",
+        "//runtime/base:status",
     ],
 )
 
@@ -51,7 +73,8 @@ cc_test(
     srcs = ["job_test.cc"],
     deps = [
         ":job",
-        ":mpi",
+        ":launcher",
+        ":queued_transport",
         "//runtime/testing:helpers",
         "//runtime/testing:jobs",
     ],

@@ -99,14 +99,17 @@ absl::Status Job::Transfer(std::span<const ByteRange> to, std::span<const int64_
 
 absl::Status Job::AwaitTransfers() {
   for (Wait wait;; wait.Pause()) {
-    LOCKSTEP_ASSIGN_OR_RETURN(const std::vector<int> awaited, transport_->Progress());
-    if (awaited.empty()) return absl::OkStatus();
-    if (wait.elapsed() < 1ms) continue;
+    const absl::StatusOr<std::vector<int>> progress = transport_->Progress();
+    if (progress.ok() && progress->empty()) return absl::OkStatus();
+    if (progress.ok() && wait.elapsed() < 1ms) continue;
 
     ReadLetters();
     for (const std::optional<Departure>& departure : departures_) {
       if (departure && departure->exchanges <= exchanges_) return AnotherFailed();
     }
+    // A connection that is lost after its process has left is not the cause.
+    LOCKSTEP_RETURN_IF_ERROR(progress.status());
+    const std::vector<int>& awaited = *progress;
     if (wait.elapsed() > timeout_ && patience_ == 0) {
       return absl::DeadlineExceededError(
           absl::StrCat(NameProcesses(awaited), " did not answer for ", timeout_.count(),
@@ -227,10 +230,11 @@ Seconds Job::TimeToReport() const {
     return absl::IsCancelled(Cause()) ? kMoment : kGrace;
   }
   // Process 0 may be in a long computation, or saving the weights, unless it is the one that
-  // stalled.
-  const bool first_stalled = !departures_[0] && absl::IsDeadlineExceeded(Cause());
+  // stalled or it is gone.
+  const bool first_silent =
+      transport_->HasEnded(0) || (!departures_[0] && absl::IsDeadlineExceeded(Cause()));
   const auto ahead = std::count_if(departures_.begin() + 1, departures_.begin() + process_, left);
-  return (first_stalled ? kGrace : timeout_ + 2 * kGrace) + static_cast<double>(ahead) * kGrace;
+  return (first_silent ? kGrace : timeout_ + 2 * kGrace) + static_cast<double>(ahead) * kGrace;
 }
 
 absl::Status Job::Cause() const {

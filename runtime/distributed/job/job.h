@@ -64,6 +64,9 @@ class Job {
   [[nodiscard]] int process() const { return process_; }
   [[nodiscard]] int processes() const { return processes_; }
 
+  // OK until an exchange has failed, or this process has left.
+  [[nodiscard]] const absl::Status& failure() const { return failure_; }
+
   // Room for what the next exchange sends.
   absl::StatusOr<std::span<std::byte>> Outgoing(int64_t bytes);
 
@@ -102,7 +105,11 @@ class Job {
   // soon as any process exits.
   void Report(absl::FunctionRef<void(const absl::Status&)> report);
 
-  // Ends a job in which every process has finished its last exchange.
+  // After Report, on any process: the earliest real failure that it has heard of.
+  [[nodiscard]] absl::Status Cause() const;
+
+  // Ends a job in which every process has finished its last exchange. If the transport's Close
+  // waits for no other process, this may also follow Leave.
   absl::Status Close();
 
  private:
@@ -116,7 +123,6 @@ class Job {
   absl::Status AwaitTransfers();
   void PostToOthers(const std::string& letter);
   void ReadLetters();
-  [[nodiscard]] absl::Status Cause() const;
   [[nodiscard]] Seconds TimeToReport() const;
 
   int process_ = 0;

@@ -9,6 +9,7 @@
 #include "runtime/distributed/job/differences.h"
 #include "runtime/distributed/job/facts.h"
 #include "runtime/distributed/job/launcher.h"
+#include "runtime/distributed/job/queued_transport.h"
 #include "runtime/testing/helpers.h"
 #include "runtime/testing/jobs.h"
 
@@ -112,17 +113,70 @@ TEST(Job, WaitsPastTheTimeoutWithPatience) {
   EXPECT_THAT(Reports(2, body, 0.1s), ElementsAre());
 }
 
-TEST(Launcher, IsRefusedIfItsProcessesCannotBeJoined) {
-  const auto check = [](const std::map<const char*, const char*>& variables) {
-    for (const auto& [name, value] : variables) setenv(name, value, 1);
-    absl::Status status = CheckLauncher();
-    for (const auto& [name, value] : variables) unsetenv(name);
-    return status;
+TEST(Job, NamesWhatAProcessLeftWithAndNotItsLostConnection) {
+  auto first = std::make_unique<QueuedTransport>(0, 2);
+  auto second = std::make_unique<QueuedTransport>(1, 2);
+  QueuedTransport& from = *first;
+  QueuedTransport& to = *second;
+  Job gone(std::move(first), 1h);
+  Job job(std::move(second), 1h);
+  gone.Leave(Invalid("bad file"));
+  to.Deliver({0, from.TakeLetter(1).value()});
+  to.MarkEnded(0);
+  to.FailTransfers(0, LostConnection(0, "closed"));
+
+  job.Leave(Barrier(job));
+  std::string report;
+  job.Report([&](const absl::Status& cause) { report = cause.message(); });
+  EXPECT_EQ(report, "process 0: bad file");
+}
+
+TEST(QueuedTransport, FailsOnlyUnfinishedTransfersAndListsThePeersThatAreBehind) {
+  QueuedTransport transport(0, 3);
+  for (const int peer : {1, 2}) ASSERT_OK(transport.Send(peer, {}));
+  EXPECT_THAT(transport.Progress().value(), ElementsAre(1, 2));
+  EXPECT_EQ(transport.TakeTransfers(2).value().sends.size(), 1);
+  transport.FinishTransfers(2);
+  transport.FailTransfers(2, LostConnection(2, "closed"));
+  EXPECT_THAT(transport.Progress().value(), ElementsAre(1));
+  ASSERT_OK(transport.Receive(2, {}));
+  EXPECT_ERROR(transport.Progress(), "lost the connection with process 2");
+}
+
+using Variables = std::map<std::string, const char*>;
+
+template <typename Function>
+auto With(const Variables& variables, Function function) {
+  for (const auto& [name, value] : variables) setenv(name.c_str(), value, 1);
+  auto result = function();
+  for (const auto& [name, value] : variables) unsetenv(name.c_str());
+  return result;
+}
+
+TEST(Launcher, IsTorchsUnlessAScriptCopiedItsVariablesFromMpirun) {
+  const auto torch = [](Variables variables) {
+    variables.insert(
+        {{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "a"}, {"MASTER_PORT", "1"}});
+    return With(variables, UnderTorchLauncher);
   };
+  EXPECT_TRUE(torch({}));
+  EXPECT_FALSE(torch({{"WORLD_SIZE", "1"}}));
+  EXPECT_FALSE(With({{"RANK", "1"}, {"WORLD_SIZE", "2"}}, UnderTorchLauncher));
+  EXPECT_TRUE(torch({{"SLURM_PROCID", "1"}, {"SLURM_STEP_NUM_TASKS", "2"}, {"PMIX_RANK", "1"}}));
+  EXPECT_FALSE(torch({{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}, {"MPI_LOCALRANKID", "1"}}));
+  EXPECT_FALSE(torch({{"OMPI_COMM_WORLD_RANK", "1"}, {"OMPI_COMM_WORLD_SIZE", "2"}}));
+  EXPECT_TRUE(torch({{"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "1"}}));
+  EXPECT_TRUE(torch({{"OMPI_COMM_WORLD_RANK", "1"},
+                     {"OMPI_COMM_WORLD_SIZE", "2"},
+                     {"TORCHELASTIC_RUN_ID", "a"}}));
+}
+
+TEST(Launcher, IsRefusedIfItsProcessesCannotBeJoined) {
+  const auto check = [](const Variables& variables) { return With(variables, CheckLauncher); };
   EXPECT_ERROR(check({{"TORCHELASTIC_RUN_ID", "a"}, {"WORLD_SIZE", "2"}, {"PMIX_RANK", "0"}}),
                "torchrun started 2 processes");
   EXPECT_ERROR(check({{"RANK", "1"}, {"WORLD_SIZE", "2"}}), "torch.distributed");
-  EXPECT_ERROR(check({{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}}), "MPICH");
+  ASSERT_OK(check({{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}}));
   EXPECT_ERROR(check({{"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "4"}}), "--mpi=pmix");
   ASSERT_OK(check({{"TORCHELASTIC_RUN_ID", "a"}, {"RANK", "0"}, {"WORLD_SIZE", "1"}}));
   ASSERT_OK(check({{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"OMPI_COMM_WORLD_SIZE", "2"}}));

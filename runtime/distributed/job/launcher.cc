@@ -27,15 +27,14 @@ struct ForeignLauncher {
 // It starts its processes itself, whatever started it.
 constexpr ForeignLauncher kTorchrun = {"torchrun", "TORCHELASTIC_RUN_ID", "WORLD_SIZE"};
 
-// These count only where Open MPI's PMIx is missing, since scripts copy such variables from it.
-constexpr std::array<ForeignLauncher, 7> kOthers = {{
+// These count only where there is no launcher for MPI, since scripts copy such variables from one.
+constexpr std::array<ForeignLauncher, 6> kOthers = {{
     {"a launcher for torch.distributed", "RANK", "WORLD_SIZE"},
     {"a launcher for torch.distributed", "LOCAL_RANK", "WORLD_SIZE"},
     {"Horovod's launcher", "HOROVOD_RANK", "HOROVOD_SIZE"},
     {"MVAPICH's launcher", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"},
     {"Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE"},
-    {"srun without --mpi=pmix", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
-    {"the mpiexec of MPICH or Intel MPI", "PMI_RANK", "PMI_SIZE"},
+    {"srun without --mpi=pmix or --mpi=pmi2", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
 }};
 
 bool IsSet(const char* variable) { return std::getenv(variable) != nullptr; }
@@ -52,15 +51,38 @@ absl::Status RefuseSeveral(const ForeignLauncher& launcher) {
   if (!IsSet(launcher.mark) || processes <= 1) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
       launcher.name, " started ", processes,
-      " processes, which Lockstep cannot join, so each would train alone\n"
-      "note: start them with Open MPI's `mpirun -n ",
-      processes, "`, or give one process all the devices\n",
+      " processes, which MPI cannot join, so each would train alone\n"
+      "note: start them with `mpirun -n ",
+      processes, "` of Open MPI or MPICH, or give one process all the devices\n",
+      "note: a script that calls lockstep.compile needs no MPI under torchrun, or wherever RANK, "
+      "WORLD_SIZE, MASTER_ADDR and MASTER_PORT are set\n",
       "note: if they are meant to be separate runs, unset ", launcher.count, " in each"));
 }
 
 }  // namespace
 
-bool UnderMpiLauncher() { return IsSet("OMPI_COMM_WORLD_SIZE") || IsSet("PMIX_RANK"); }
+bool UnderMpiLauncher() { return FamilyOfLauncher() || IsSet("PMIX_RANK"); }
+
+std::optional<MpiFamily> FamilyOfLauncher() {
+  if (IsSet("OMPI_COMM_WORLD_SIZE")) return MpiFamily::kOpenMpi;
+  if (IsSet("PMI_RANK") && IsSet("PMI_SIZE")) return MpiFamily::kMpich;
+  return std::nullopt;
+}
+
+bool UnderTorchLauncher() {
+  if (NumberIn("WORLD_SIZE").value_or(1) <= 1) return false;
+  if (!IsSet("RANK") || !IsSet("MASTER_ADDR") || !IsSet("MASTER_PORT")) return false;
+  // A script under mpirun may set these for groups of its own, and MPI is the faster. But srun
+  // offers MPI's variables whether or not the machine has an MPI. Only MPICH's mpiexec and its
+  // relatives set MPI_LOCALRANKID.
+  const bool mpirun = IsSet("OMPI_COMM_WORLD_SIZE") || IsSet("MPI_LOCALRANKID");
+  return IsSet(kTorchrun.mark) || !mpirun || !FindLaunch();
+}
+
+std::optional<int> TorchLocalRank() {
+  const std::optional<int> rank = NumberIn("LOCAL_RANK");
+  return UnderTorchLauncher() && rank >= 0 ? rank : std::nullopt;
+}
 
 absl::Status CheckLauncher() {
   absl::Status status = RefuseSeveral(kTorchrun);

@@ -1,16 +1,14 @@
 #include "runtime/distributed/job/mpi_transport.h"
 
-#define OMPI_SKIP_MPICXX
-#include <dlfcn.h>
-#include <mpi.h>
-
 #include <algorithm>
 #include <array>
-#include <cstdlib>
+#include <csignal>
 #include <list>
 #include <type_traits>
 
 #include "runtime/base/status.h"
+#include "runtime/distributed/job/mpi_abi.h"
+#include "runtime/distributed/job/mpi_library.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -21,54 +19,58 @@ constexpr int kLetterTag = 2;
 // MPI counts in an int.
 constexpr size_t kMaxMessageBytes = size_t{1} << 30;
 
-// clang-format off
-#define LOCKSTEP_MPI_FUNCTIONS(X)                                                             \
-  X(Init_thread) X(Finalize) X(Comm_rank) X(Comm_size) X(Comm_set_errhandler) X(Error_class) \
-  X(Error_string) X(Isend) X(Irecv) X(Test) X(Get_count) X(Iprobe) X(Recv)
-// clang-format on
+template <typename Abi>
+struct Functions {
+  using Handle = Abi::Handle;
+  using Status = Abi::Status;
 
-struct Library {
-#define LOCKSTEP_DECLARE(name) decltype(&MPI_##name) name;  // NOLINT(bugprone-macro-parentheses)
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define LOCKSTEP_DECLARE(name, ...) int (*name)(__VA_ARGS__);
   LOCKSTEP_MPI_FUNCTIONS(LOCKSTEP_DECLARE)
 #undef LOCKSTEP_DECLARE
 
-  // Open MPI's constants are the addresses of its globals.
-  MPI_Comm world;
-  MPI_Datatype byte;
-  MPI_Errhandler errors_return;
+  Handle world;
+  Handle byte;
+  Handle errors_return;
 };
 
-// The library is never closed: MPI leaves threads and exit handlers behind.
-absl::StatusOr<Library> OpenLibrary() {
-  const char* chosen = std::getenv("LOCKSTEP_MPI_LIBRARY");
-  const char* name = chosen != nullptr ? chosen : "libmpi.so.40";
-  const auto unusable = [] {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "a launcher started several processes, but Open MPI cannot be loaded to join them: ",
-        dlerror(), "\nnote: install Open MPI, or set LOCKSTEP_MPI_LIBRARY to its libmpi.so"));
+template <typename Abi>
+absl::StatusOr<Functions<Abi>> FindFunctions(const MpiLibrary& library) {
+  absl::Status status;
+  const auto find = [&](const char* symbol) {
+    void* address = library.Find(symbol);
+    if (address == nullptr) {
+      status.Update(absl::FailedPreconditionError(
+          absl::StrCat("the MPI library ", library.name, " has no ", symbol)));
+    }
+    return address;
   };
-  // Its plug-ins look for its symbols among the global ones.
-  void* handle = dlopen(name, RTLD_NOW | RTLD_GLOBAL);
-  if (handle == nullptr) return unusable();
-  const auto find = [&](const char* symbol, auto& pointer) {
-    pointer = reinterpret_cast<std::remove_reference_t<decltype(pointer)>>(dlsym(handle, symbol));
-    return pointer != nullptr;
-  };
-  Library mpi{};
-#define LOCKSTEP_FIND(name) \
-  if (!find("MPI_" #name, mpi.name)) return unusable();
+  Functions<Abi> mpi{};
+#define LOCKSTEP_FIND(name, ...) \
+  mpi.name = reinterpret_cast<decltype(mpi.name)>(find("MPI_" #name));
   LOCKSTEP_MPI_FUNCTIONS(LOCKSTEP_FIND)
 #undef LOCKSTEP_FIND
-  if (!find("ompi_mpi_comm_world", mpi.world) || !find("ompi_mpi_byte", mpi.byte) ||
-      !find("ompi_mpi_errors_return", mpi.errors_return)) {
-    return unusable();
-  }
+  const auto handle = [&](auto constant) {
+    if constexpr (std::is_pointer_v<decltype(constant)>) {
+      return find(constant);
+    } else {
+      return constant;
+    }
+  };
+  mpi.world = handle(Abi::kWorld);
+  mpi.byte = handle(Abi::kByte);
+  mpi.errors_return = handle(Abi::kErrorsReturn);
+  LOCKSTEP_RETURN_IF_ERROR(status);
   return mpi;
 }
 
+template <typename Abi>
 class MpiTransport final : public Transport {
+  using Handle = Abi::Handle;
+  using Status = Abi::Status;
+
  public:
-  explicit MpiTransport(const Library& mpi) : mpi_(mpi) {
+  explicit MpiTransport(const Functions<Abi>& mpi) : mpi_(mpi) {
     mpi_.Comm_set_errhandler(mpi_.world, mpi_.errors_return);
     mpi_.Comm_rank(mpi_.world, &process_);
     mpi_.Comm_size(mpi_.world, &processes_);
@@ -100,22 +102,22 @@ class MpiTransport final : public Transport {
   void Post(int to, std::string letter) override {
     Posted& posted = posted_.emplace_back(Posted{std::move(letter)});
     if (mpi_.Isend(posted.bytes.data(), static_cast<int>(posted.bytes.size()), mpi_.byte, to,
-                   kLetterTag, mpi_.world, &posted.request) != MPI_SUCCESS) {
+                   kLetterTag, mpi_.world, &posted.request) != kMpiSuccess) {
       posted_.pop_back();
     }
   }
 
   std::optional<Letter> Collect() override {
     int found = 0;
-    MPI_Status status;
-    if (mpi_.Iprobe(MPI_ANY_SOURCE, kLetterTag, mpi_.world, &found, &status) != MPI_SUCCESS ||
+    Status status;
+    if (mpi_.Iprobe(Abi::kAnySource, kLetterTag, mpi_.world, &found, &status) != kMpiSuccess ||
         found == 0) {
       return std::nullopt;
     }
     const int length = LengthOf(status);
-    Letter letter{status.MPI_SOURCE, std::string(length, '\0')};
+    Letter letter{status.source, std::string(length, '\0')};
     if (mpi_.Recv(letter.bytes.data(), length, mpi_.byte, letter.from, kLetterTag, mpi_.world,
-                  &status) != MPI_SUCCESS) {
+                  &status) != kMpiSuccess) {
       return std::nullopt;
     }
     return letter;
@@ -124,14 +126,14 @@ class MpiTransport final : public Transport {
   bool AllPosted() override {
     posted_.remove_if([&](Posted& posted) {
       int finished = 0;
-      MPI_Status status;
-      return mpi_.Test(&posted.request, &finished, &status) != MPI_SUCCESS || finished != 0;
+      Status status;
+      return mpi_.Test(&posted.request, &finished, &status) != kMpiSuccess || finished != 0;
     });
     return posted_.empty();
   }
 
   absl::Status Close() override {
-    if (mpi_.Finalize() == MPI_SUCCESS) return absl::OkStatus();
+    if (mpi_.Finalize() == kMpiSuccess) return absl::OkStatus();
     return absl::UnavailableError("MPI failed to shut down");
   }
 
@@ -139,13 +141,13 @@ class MpiTransport final : public Transport {
   struct Message {
     int peer;
     std::optional<int> expected_bytes;  // if it is incoming
-    MPI_Request request = nullptr;
+    Handle request{};
     int finished = 0;
   };
 
   struct Posted {
     std::string bytes;
-    MPI_Request request = nullptr;
+    Handle request{};
   };
 
   // The last message of a transfer is never full, so unequal lengths always show.
@@ -163,7 +165,7 @@ class MpiTransport final : public Transport {
 
   absl::Status Test(Message& message) const {
     if (message.finished != 0) return absl::OkStatus();
-    MPI_Status status;
+    Status status;
     LOCKSTEP_RETURN_IF_ERROR(
         Check(message.peer, mpi_.Test(&message.request, &message.finished, &status)));
     if (message.finished != 0 && message.expected_bytes &&
@@ -173,47 +175,74 @@ class MpiTransport final : public Transport {
     return absl::OkStatus();
   }
 
-  [[nodiscard]] int LengthOf(const MPI_Status& status) const {
+  [[nodiscard]] int LengthOf(const Status& status) const {
     int length = 0;
     mpi_.Get_count(&status, mpi_.byte, &length);
     return length;
   }
 
   [[nodiscard]] absl::Status Check(int peer, int code) const {
-    if (code == MPI_SUCCESS) return absl::OkStatus();
+    if (code == kMpiSuccess) return absl::OkStatus();
     int kind = 0;
     mpi_.Error_class(code, &kind);
-    if (kind == MPI_ERR_TRUNCATE) return SizesDiffer();
-    std::array<char, MPI_MAX_ERROR_STRING> text{};
+    if (kind == Abi::kErrorTruncate) return SizesDiffer();
+    std::array<char, Abi::kMaxErrorString> text{};
     int length = 0;
     mpi_.Error_string(code, text.data(), &length);
-    return absl::UnavailableError(
-        absl::StrCat("lost the connection with process ", peer, " (", text.data(), ")"));
+    return LostConnection(peer, text.data());
   }
 
-  const Library mpi_;
+  const Functions<Abi> mpi_;
   int process_ = 0;
   int processes_ = 1;
   std::vector<Message> messages_;
   std::list<Posted> posted_;  // MPI points into these
 };
 
-}  // namespace
+// Puts a signal's handler back as it was.
+class HandlerKeeper {
+ public:
+  explicit HandlerKeeper(int signal) : signal_(signal) { sigaction(signal_, nullptr, &action_); }
+  HandlerKeeper(const HandlerKeeper&) = delete;
+  HandlerKeeper& operator=(const HandlerKeeper&) = delete;
+  ~HandlerKeeper() { sigaction(signal_, &action_, nullptr); }
 
-absl::StatusOr<std::unique_ptr<Transport>> StartMpi(const Launch& launch) {
-  LOCKSTEP_ASSIGN_OR_RETURN(const Library mpi, OpenLibrary());
+ private:
+  const int signal_;
+  struct sigaction action_{};
+};
+
+template <typename Abi>
+absl::StatusOr<std::unique_ptr<Transport>> StartWith(const MpiLibrary& library,
+                                                     const Launch& launch) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const Functions<Abi> mpi, FindFunctions<Abi>(library));
   int provided = 0;
-  if (mpi.Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided) != MPI_SUCCESS) {
+  if (mpi.Init_thread(nullptr, nullptr, kMpiThreadSerialized, &provided) != kMpiSuccess) {
     return absl::UnavailableError("MPI failed to start");
   }
-  auto transport = std::make_unique<MpiTransport>(mpi);
+  auto transport = std::make_unique<MpiTransport<Abi>>(mpi);
   // With a launcher that it does not understand, MPI makes each process a job of its own.
   if (launch.processes && *launch.processes != transport->processes()) {
     return absl::FailedPreconditionError(
-        absl::StrCat("the launcher started ", *launch.processes, " processes, but MPI joined ",
-                     transport->processes(), "; use Open MPI's own mpirun, or srun --mpi=pmix"));
+        absl::StrCat("the launcher started ", *launch.processes, " processes, but ", library.name,
+                     " joined ", transport->processes(),
+                     "\nnote: set LOCKSTEP_MPI_LIBRARY to the libmpi.so of the launcher's MPI"));
   }
   return transport;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Transport>> StartMpi(const Launch& launch) {
+  // Both ask a run to save and stop, but MPICH takes the first for itself, and UCX the second.
+  const HandlerKeeper user_signal(SIGUSR1);
+  const HandlerKeeper hangup(SIGHUP);
+  LOCKSTEP_ASSIGN_OR_RETURN(const MpiLibrary library, LoadMpiLibrary());
+  if (library.Find(OpenMpiAbi::kMark) != nullptr) return StartWith<OpenMpiAbi>(library, launch);
+  if (library.Find(MpichAbi::kMark) != nullptr) return StartWith<MpichAbi>(library, launch);
+  return absl::FailedPreconditionError(
+      absl::StrCat(library.name, " has neither Open MPI's binary interface nor MPICH's\n",
+                   "note: set LOCKSTEP_MPI_LIBRARY to a libmpi.so.40 or a libmpi.so.12"));
 }
 
 }  // namespace lockstep::runtime

@@ -1,8 +1,5 @@
-// The transport of a job that a launcher started.
-//
-// Open MPI is opened at run time, so a machine that runs one process at a time does not need it:
-// the library named by LOCKSTEP_MPI_LIBRARY, or else libmpi.so.40. Only point-to-point calls are
-// used, and only the thread that started MPI may use the transport.
+// The transport of a job that MPI's launcher started, over Open MPI or a library with MPICH's
+// binary interface. Only point-to-point calls are used, and only by one thread at a time.
 
 #ifndef RUNTIME_DISTRIBUTED_JOB_MPI_TRANSPORT_H_
 #define RUNTIME_DISTRIBUTED_JOB_MPI_TRANSPORT_H_

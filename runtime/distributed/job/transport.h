@@ -1,4 +1,5 @@
-// How bytes get from one process of a job to another. Nothing here waits for another process.
+// How bytes get from one process of a job to another. Nothing here waits for another process
+// for more than a moment.
 //
 // There are two channels. Transfers carry the tensors: the n-th Send from one process to another
 // meets the n-th Receive there. Letters are short and come unannounced, in the order posted.
@@ -10,10 +11,12 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 
 namespace lockstep::runtime {
 
@@ -27,6 +30,11 @@ struct Letter {
 
 inline absl::Status SizesDiffer() {
   return absl::InternalError("the ranks disagree about the size of a tensor that they exchange");
+}
+
+inline absl::Status LostConnection(int peer, std::string_view reason) {
+  return absl::UnavailableError(
+      absl::StrCat("lost the connection with process ", peer, " (", reason, ")"));
 }
 
 class Transport {
@@ -48,6 +56,10 @@ class Transport {
   virtual void Post(int to, std::string letter) = 0;
   virtual std::optional<Letter> Collect() = 0;
   virtual bool AllPosted() = 0;
+
+  // Whether a process is known to be gone, so that no more letters will come from it. MPI does not
+  // tell, but its launchers then end the whole job.
+  virtual bool HasEnded(int peer) { return false; }
 
   // Ends a job that succeeded. All processes call it, and it alone may wait for them.
   virtual absl::Status Close() = 0;
