@@ -38,8 +38,8 @@ class _Peer:
 
     def __init__(self, group: Any, queues: "_runtime.QueuedTransport", number: int, stopping: threading.Event) -> None:
         self._group, self._queues, self._number, self._stopping = group, queues, number, stopping
-        self.writer = self._start(self._write_letters)
-        self.threads = [self.writer, self._start(self._read_letters), self._start(self._transfer)]
+        self.released = threading.Event()  # once the peer has all that it needs from this process
+        self.threads = [self._start(work) for work in (self._write_letters, self._read_letters, self._transfer)]
 
     def abort(self) -> None:
         """Closes the group's connections, which ends the waits on them."""
@@ -96,6 +96,7 @@ class _Peer:
             self._queues.finish_letter(self._number)
         # The peer asks for this only once it has read the last letter, and so all that came before that.
         self._send(_frame(_GOODBYE, b""), _LETTER_TAG).wait(_FOREVER)
+        self.released.set()
 
     def _read_letters(self) -> None:
         frame = bytearray(_LENGTH.size + runtime().MAX_LETTER_BYTES)
@@ -107,6 +108,8 @@ class _Peer:
                 self._queues.deliver(self._number, bytes(frame[_LENGTH.size :][:length]))
         finally:
             self._queues.mark_ended(self._number)
+            # The writer may never find out: Gloo does not end a send that was under way when the connection closed.
+            self.released.set()
 
 
 class Workers:
@@ -125,10 +128,10 @@ class Workers:
         A thread that came back from Gloo while Python shuts down would abort the process, so none may be left waiting.
         """
         self._stopping.set()
-        _join((peer.writer for peer in self._peers), timeout)
+        _wait_for_all((peer.released.wait for peer in self._peers), timeout)
         for peer in self._peers:
             peer.abort()
-        _join((thread for peer in self._peers for thread in peer.threads), _GRACE)
+        _wait_for_all((thread.join for peer in self._peers for thread in peer.threads), _GRACE)
 
 
 def _frame(length: int, start: bytes | memoryview) -> bytearray:
@@ -142,10 +145,10 @@ def _wait(works: Iterable[Any]) -> None:
         work.wait(_FOREVER)
 
 
-def _join(threads: Iterable[threading.Thread], timeout: float) -> None:
+def _wait_for_all(waits: Iterable[Callable[[float], object]], timeout: float) -> None:
     deadline = time.monotonic() + timeout
-    for thread in threads:
-        thread.join(max(0.0, deadline - time.monotonic()))
+    for wait in waits:
+        wait(max(0.0, deadline - time.monotonic()))
 
 
 def _reason(error: Exception) -> str:

@@ -1,17 +1,24 @@
 """Connects the processes of torchrun, or of a launcher like it, in a Gloo group that only Lockstep uses."""
 
+import contextlib
 import os
 import time
 import uuid
+from collections.abc import Iterator
 from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
+import torch
 
 from lockstep._errors import Error
 
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import ProcessGroupGloo, Store
 
-def connect(timeout: float) -> "dist.ProcessGroupGloo":
+
+def connect(timeout: float) -> "ProcessGroupGloo":
     """The group is not registered with torch.distributed, so the script's own groups are not affected."""
+    dist: Any = torch.distributed  # What it holds depends on the build.
     if not (dist.is_available() and dist.is_gloo_available()):
         raise Error("this build of PyTorch has no Gloo to connect the processes with; start them with mpirun")
     limit = timedelta(seconds=timeout)
@@ -22,17 +29,38 @@ def connect(timeout: float) -> "dist.ProcessGroupGloo":
             raise ValueError(f"RANK is {process}, but WORLD_SIZE is {processes}")
         store = dist.PrefixStore("lockstep", shared)
         name = _name_job(store, processes, timeout) if process == 0 else _ask_name(store, process, timeout)
-        return dist.ProcessGroupGloo(dist.PrefixStore(name, store), process, processes, limit)
+        with _batch_scheduling():
+            group: ProcessGroupGloo = dist.ProcessGroupGloo(dist.PrefixStore(name, store), process, processes, limit)
+        return group
     except (RuntimeError, ValueError, TimeoutError) as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise Error(f"cannot join the job at {address}: {error}") from None
+
+
+@contextlib.contextmanager
+def _batch_scheduling() -> Iterator[None]:
+    """Threads that are started inside do not preempt others when they wake.
+
+    Gloo's thread spins while a sender holds a connection's lock. If it took that sender's core, it would spin until the
+    scheduler's next tick, which is milliseconds away.
+    """
+    changed = False
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 # torchrun keeps its store when it restarts the processes, with the addresses of the dead ones in it. So each attempt's
 # keys go under a new random name, which process 0 gives in answer to a random token from each of the others.
 
 
-def _name_job(store: "dist.Store", processes: int, timeout: float) -> str:
+def _name_job(store: "Store", processes: int, timeout: float) -> str:
     name, deadline = uuid.uuid4().hex, time.monotonic() + timeout
     missing = list(range(1, processes))
     while missing := [peer for peer in missing if not store.check([f"{name}/joined/{peer}"])]:
@@ -43,7 +71,7 @@ def _name_job(store: "dist.Store", processes: int, timeout: float) -> str:
     return name
 
 
-def _ask_name(store: "dist.Store", process: int, timeout: float) -> str:
+def _ask_name(store: "Store", process: int, timeout: float) -> str:
     token, deadline = uuid.uuid4().hex, time.monotonic() + timeout
     store.set(f"token/{process}", token)
     while not store.check([f"name/{token}"]):

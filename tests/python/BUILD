@@ -33,6 +33,7 @@ pytest(
     size = "large",
     srcs = [
         "job.py",
+        "test_gloo.py",
         "test_processes.py",
     ] + SUPPORT,
     data = ["//tests/mpi:support"],
