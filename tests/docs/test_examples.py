@@ -24,8 +24,9 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.net = nn.Sequential(nn.Embedding(VOCABULARY, 8), nn.Linear(8, VOCABULARY))
 
-    def forward(self, tokens, labels):
-        return F.cross_entropy(self.net(tokens).transpose(1, 2), labels)
+    def forward(self, tokens, labels=None):
+        logits = self.net(tokens).transpose(1, 2)
+        return logits if labels is None else F.cross_entropy(logits, labels)
 
 
 class Player(nn.Module):
@@ -58,6 +59,8 @@ def variables():
     players = nn.Linear(2, 2), nn.Linear(2, 1)
     return {
         "lockstep": lockstep,
+        "torch": torch,
+        "F": F,
         "model": LanguageModel(),
         "loader": DataLoader(list(zip(*text(10, 5).values(), strict=True)), batch_size=4),
         "batches": [text(4, 5), text(3, 7)],
@@ -93,7 +96,7 @@ WITH_EXAMPLES = [page for page in PAGES.values() if page is not TUTORIAL and has
 
 
 def test_the_examples_are_found():
-    expected = "README", "checkpoints", "ir", "memory", "mpi", "python", "recipes"
+    expected = "README", "checkpoints", "guards", "ir", "memory", "mpi", "optimizers", "python", "recipes"
     assert {page.path.stem for page in WITH_EXAMPLES} >= set(expected)
 
 
