@@ -50,7 +50,7 @@ PrecisionScope::~PrecisionScope() {
     const bool heavy = llvm::isa<LibraryCall, Configurable>(op);
     if (chosenPrecision(op)) continue;
     if (isHalf(element_)) {
-      if (heavy) op->setAttr(kHalfAttribute, b_.getStringAttr(nameOf(element_)));
+      if (heavy) op->setAttr(kHalfAttribute, b_.getStringAttr(element_.isF16() ? "f16" : "bf16"));
     } else if (heavy || op->hasTrait<Addition>()) {
       op->setAttr(kFloat32Attribute, b_.getUnitAttr());
     }

@@ -19,9 +19,13 @@ namespace {
 
 // beta*self + alpha*product. A beta of 0 hides even a NaN.
 Tensor addProduct(Call& c, Tensor product) {
-  if (c.real("alpha", 1) != 1) product = product * c.operand("alpha");
-  if (c.real("beta", 1) == 0) return withZeroGradient(product, c.self());
-  return product + (c.real("beta", 1) == 1 ? c.first() : c.first() * c.operand("beta"));
+  // A factor may be known only when the step runs, as an optimiser's are.
+  auto is = [&](Call::Name name, double value) {
+    return (c.has(name) ? c[name].literal() : 1.0) == value;
+  };
+  if (!is("alpha", 1)) product = product * c.operand("alpha");
+  if (is("beta", 0)) return withZeroGradient(product, c.self());
+  return product + (is("beta", 1) ? c.first() : c.first() * c.operand("beta"));
 }
 
 Tensor lastTwoMultiplied(Call& c) { return multiply(c.tensor(c.nameAt(1)), c.tensor(c.nameAt(2))); }

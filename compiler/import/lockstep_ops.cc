@@ -3,6 +3,8 @@
 #include "compiler/import/op_table.h"
 #include "ops/assignment.h"
 #include "ops/custom_gradient.h"
+#include "ops/pointwise.h"
+#include "ops/precision.h"
 #include "ops/program.h"
 #include "ops/views.h"
 
@@ -16,6 +18,12 @@ void addLockstepRules(OpTable& table) {
     expect(expected.isConstant(), "a guard needs a number to expect");
     guard(c.self(), expected.offset(), c.integer("number"));
     return Object();
+  });
+  table.addExactly("lockstep.dropout_scale.default", [](Call& c) {
+    const Tensor like = widened(c.self());
+    const Tensor p = cast(c.tensor("p"), like.element());
+    return cast(select(lessEqual(p, c.context().uniform(like.type())), 1 / (1 - p), 0),
+                c.element());
   });
   table.addExactly("lockstep.incoming_gradient.default",
                    [](Call& c) { return incomingGradient(c.self()); });

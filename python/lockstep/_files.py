@@ -5,12 +5,14 @@ import importlib.util
 import os
 import sys
 import sysconfig
+import threading
 from pathlib import Path
 from typing import Any
 
 from lockstep._errors import Error
 
 _PACKAGE = Path(__file__).absolute().parent
+_LOADING = threading.Lock()
 
 
 def _find(installed: str, built: str) -> Path:
@@ -35,9 +37,14 @@ def extension() -> Path:
     return _find(f"lib/{name}", f"python/native/{name}")
 
 
-@functools.cache
 def runtime() -> Any:
     """The module lockstep._runtime. It is loaded on first use, since exporting needs no build."""
+    with _LOADING:  # loading it twice ends the process
+        return _load_runtime()
+
+
+@functools.cache
+def _load_runtime() -> Any:
     spec = importlib.util.spec_from_file_location("lockstep._runtime", extension())
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)

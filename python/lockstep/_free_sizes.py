@@ -70,8 +70,7 @@ def _batch_norm(
 def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     if not training:
         return input
-    kept = torch.scalar_tensor(1 - p, dtype=torch.float32, device=input.device)
-    scale = torch.where(torch.rand_like(input, dtype=torch.float32) < kept, 1 / kept, 0).to(input.dtype)
+    scale: Tensor = torch.ops.lockstep.dropout_scale(input.detach(), torch.scalar_tensor(p, dtype=torch.float64))
     return input.mul_(scale) if inplace else input * scale
 
 

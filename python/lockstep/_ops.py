@@ -40,6 +40,14 @@ torch.library.register_fake("lockstep::custom_gradient", _copies)
 torch.library.define("lockstep::guard", "(Tensor value, int expected, int number) -> ()")
 torch.library.register_fake("lockstep::guard", lambda value, expected, number: None)
 torch.fx.node.has_side_effect(torch.ops.lockstep.guard.default)
+# The factors of a dropout whose rate is no constant. The self-check needs them to be PyTorch's own.
+torch.library.define(
+    "lockstep::dropout_scale", "(Tensor like, Tensor p) -> Tensor", tags=torch.Tag.nondeterministic_seeded
+)
+torch.library.register_fake("lockstep::dropout_scale", lambda like, p: torch.empty_like(like))
+torch.library.impl(
+    "lockstep::dropout_scale", "default", lambda like, p: torch.dropout(torch.ones_like(like), p.item(), True)
+)
 
 
 def assign(cost: Tensor, count: Tensor) -> Tensor:

@@ -177,6 +177,7 @@ class ModelTensors(TorchFunctionMode):
             self._requires_grad[id(self.original(args[0]))] = args[1] if args[1:] else kwargs.get("requires_grad", True)
             return args[0]
         given = args
+        self._branches.answer_ops()
         if func is Tensor.register_hook:
             return self._register_hook(*args, **kwargs)
         args, kwargs = pytree.tree_map(

@@ -23,11 +23,13 @@ from lockstep._refusals import refuse_hooks
 from lockstep._request import Request, without_autocast
 from lockstep._size_guards import GuardRecorder, SizeRules, source_of
 from lockstep._traced_call import TracedCall
-from lockstep._value_guards import Branch, NeedsValues, Site, TracedBranches
+from lockstep._value_guards import Branch, NeedsValues, Site, TracedBranches, question_of
 from lockstep._variables import Variable, with_variable
 
 # Tracing changes PyTorch's classes for a while, and the self-check the model's tensors.
 TRACING = threading.RLock()
+# Each costs a trace.
+_MOST_QUESTIONS = 16
 
 
 @dataclasses.dataclass
@@ -129,16 +131,22 @@ def _export(
     example, shapes = _generalised(request)
     values: dict[Site, Any] | None = None
     hidden: set[int] = set()
+    questions: list[Any] = []
     while True:
-        call = TracedCall(
-            request, example, hidden, TracedBranches(request.forced, values, conversions, converts_values)
-        )
+        branches = TracedBranches(request.forced, values, conversions, converts_values, questions)
+        call = TracedCall(request, example, hidden, branches)
         try:
             program = call.export(shapes)
         except Restart:
             continue
         except NeedsValues:
             values = values_read(request)
+            continue
+        except ExportError as error:
+            question = question_of(error.__cause__)
+            if question is None or question in questions or len(questions) == _MOST_QUESTIONS:
+                raise
+            questions.append(question)
             continue
         if not call.written:
             return program, call

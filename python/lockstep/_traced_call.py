@@ -160,6 +160,7 @@ class TracedCall:
             self.real, registered_tensors(model), self.weights, self.is_hidden, self.guards.is_one, self.branches
         )
         with (
+            self.branches.converting(),  # around the restoring of the state, which has seen the stand-ins
             self.tensors.undo as undo,
             replaced(nn.modules.module, "_global_buffer_registration_hooks", self._buffer_hooks),
             self.guards.recording(torch._guards.TracingContext.get().fake_mode.shape_env),  # type: ignore[union-attr]

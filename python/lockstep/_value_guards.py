@@ -13,11 +13,15 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import sympy
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols, statically_known_true
 from torch.overrides import TorchFunctionMode
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from lockstep._conversions import Conversions, stand_in
 from lockstep._tracing import current_line, is_models, replaced
@@ -26,6 +30,8 @@ from lockstep._tracing import current_line, is_models, replaced
 Site: TypeAlias = tuple[str, int, str, int]
 
 _OURS = os.path.dirname(__file__) + os.sep
+_MIN_AND_MAX = "_tensor_min_max"  # what torch.export puts in place of those two
+_MAKE_ERROR = ShapeEnv._make_data_dependent_error
 _READS: dict[Callable[..., Any], str] = {
     Tensor.__bool__: "truth",
     Tensor.is_nonzero: "truth",
@@ -83,7 +89,10 @@ class NeedsValues(BaseException):
 
 
 class TracedBranches:
-    """`values` has what the eager model read, or is None if that has not run."""
+    """`values` has what the eager model read, or is None if that has not run.
+
+    `questions` are the conditions on values at which the ops of an earlier try have stopped.
+    """
 
     def __init__(
         self,
@@ -91,7 +100,9 @@ class TracedBranches:
         values: Mapping[Site, Any] | None,
         conversions: Conversions,
         converts_values: bool,
+        questions: Sequence[Any],
     ) -> None:
+        self._open = list(questions)
         self.taken: list[Branch] = []
         self._forced, self._values = {branch.site: branch.value for branch in forced}, values
         self._conversions, self._converts_values = conversions, converts_values
@@ -122,16 +133,34 @@ class TracedBranches:
             self._ask_for("int")
         return self._decide(site, tensor, lambda values: values.get(site, 1))
 
+    def converting(self) -> contextlib.AbstractContextManager[None]:
+        return self._conversions.installed(_symbolic_form)
+
+    def answer_ops(self) -> None:
+        """Decides each of the ops' questions as soon as its symbols exist, and tells PyTorch's rules for shapes."""
+        if not self._open or (mode := get_proxy_mode()) is None:
+            return
+        tracked = mode.tracer.sympy_expr_tracker
+        for question in [x for x in self._open if tracked.keys() >= x.free_symbols]:
+            self._open.remove(question)
+            number = sympy_interp(
+                PythonReferenceAnalysis, {x: tracked[x].value for x in question.free_symbols}, question
+            )
+            if isinstance(number, torch.SymBool):
+                holds = self._decide_symbol(number, bool)
+                shape_env = number.node.shape_env
+                shape_env.axioms.update(shape_env.get_implications(question if holds else sympy.Not(question)))
+
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Covers the numbers that have come out of tensors, and the sizes that the data decides."""
         with contextlib.ExitStack() as undo:
-            undo.enter_context(self._conversions.installed(_symbolic_form))
             for kind, method, convert in (
                 (torch.SymBool, "__bool__", bool),
                 (torch.SymInt, "__bool__", bool),
                 (torch.SymFloat, "__bool__", bool),
                 (torch.SymInt, "__int__", int),
+                (torch.SymFloat, "__int__", int),
                 (torch.SymInt, "__index__", int),
             ):
                 undo.enter_context(replaced(kind, method, self._deciding(getattr(kind, method), convert, method)))
@@ -141,6 +170,7 @@ class TracedBranches:
                 )
             )
             undo.enter_context(replaced(torch.SymFloat, "__float__", self._asking(torch.SymFloat.__float__)))
+            undo.enter_context(replaced(ShapeEnv, "_make_data_dependent_error", _error_with_question))
             yield
 
     def _ask_for(self, name: str) -> None:
@@ -157,8 +187,8 @@ class TracedBranches:
 
     def _deciding(self, original: Callable[..., Any], convert: type, method: str) -> Callable[[Any], Any]:
         def decide(number: Any) -> Any:
-            frame = sys._getframe(1)
-            if not is_models(frame):
+            frame: Any = sys._getframe(1)
+            if not is_models(frame.f_back if frame.f_code.co_name == _MIN_AND_MAX else frame):
                 return original(number)
             if method == "__int__" and self._converts_values:
                 self._ask_for("int")
@@ -168,14 +198,20 @@ class TracedBranches:
                 number = number if isinstance(number, torch.SymBool) else number != 0
                 if (holds := statically_known_true(number)) or statically_known_true(torch.sym_not(number)):
                     return holds
-            state = torch.scalar_tensor(number, dtype=torch.bool if convert is bool else torch.int64)
-            return convert(self._decide(self._sites.next("symbol"), state, lambda _: convert(self._guess(number))))
+            return self._decide_symbol(number, convert)
 
         return decide
+
+    def _decide_symbol(self, number: Any, convert: type) -> Any:
+        state = torch.scalar_tensor(number, dtype=torch.bool if convert is bool else torch.int64)
+        return convert(self._decide(self._sites.next("symbol"), state, lambda _: convert(self._guess(number))))
 
     def _guess(self, number: Any) -> Any:
         expression, shape_env = number.node.expr, number.node.shape_env
         known = {**shape_env.var_to_val, **self._hints}
+        compares = isinstance(expression, sympy.Eq | sympy.Ne) and not {0, 1} & set(expression.args)
+        if compares and not known.keys() >= expression.free_symbols:
+            return isinstance(expression, sympy.Eq)  # Sizes are mostly compared to check that they agree.
         return expression.subs({symbol: known.get(symbol, 2) for symbol in expression.free_symbols})
 
     def _decide(self, site: Site, tensor: Tensor, guess: Callable[[Mapping[Site, Any]], Any]) -> int:
@@ -185,6 +221,19 @@ class TracedBranches:
         torch.ops.lockstep.guard(tensor.detach(), value, len(self.taken))
         self.taken.append(Branch(site, value, "{}:{}".format(*current_line(sys._getframe()))))
         return value
+
+
+def _error_with_question(shape_env: ShapeEnv, expr: Any, unhinted_expr: Any, **options: Any) -> Exception:
+    """PyTorch's own keeps the condition only with the example's sizes put in."""
+    error = _MAKE_ERROR(shape_env, expr, unhinted_expr, **options)
+    vars(error)["question"] = unhinted_expr
+    return error
+
+
+def question_of(error: BaseException | None) -> Any:
+    """The condition on values that an op could not decide, if that is why a trace failed."""
+    question = getattr(error, "question", None)
+    return question if isinstance(question, sympy.logic.boolalg.Boolean) and not question.is_Symbol else None
 
 
 def _length(thing: Any) -> Any:

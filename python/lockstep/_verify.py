@@ -138,7 +138,7 @@ def _compare(
     """The findings of each step."""
     trained = {name for name, x in traced.model.named_parameters(remove_duplicate=False) if x.requires_grad}
     with sandbox(traced) as box:
-        probed.load_state_dict(trainer.state_dict())  # Under mpirun, they are the first process's.
+        probed.load_state_dict(trainer.state_dict())  # In a job, they are the first process's.
         for batch in batches:
             trainer.step(batch)  # first, since it follows what the eager side assigns
             theirs = _eager(box, probed, batch, backward=True)

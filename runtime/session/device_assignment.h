@@ -41,8 +41,6 @@ class DeviceAssignment {
     return {first_rank_ + rank, static_cast<int>(shares_.size())};
   }
   [[nodiscard]] std::string DeviceName(int rank) const;
-  [[nodiscard]] int DeviceNumber(int rank) const { return devices_[rank]; }
-
   // The N of the rank's cpu:N or cuda:N.
   [[nodiscard]] int DeviceNumber(int rank) const { return devices_[rank]; }
 

@@ -90,7 +90,8 @@ absl::StatusOr<std::unique_ptr<ResultsFolder>> ResultsFolder::Claim(const fs::pa
   LOCKSTEP_ASSIGN_OR_RETURN(
       auto metrics, resume ? LineFile::Open(path / kMetrics) : LineFile::Create(path / kMetrics));
   // Until the lock was had, a run that was ending may have written these.
-  for (const std::string_view name : {kModel, kStopped, kEvaluations, kProfile, kTrace}) {
+  for (const std::string_view name :
+       {kModel, kAverages, kStopped, kEvaluations, kProfile, kTrace}) {
     if (const auto stamp = FileStamp::Of(path / name)) found[name] = *stamp;
   }
   return std::unique_ptr<ResultsFolder>(

@@ -59,6 +59,7 @@ def test_a_new_length_frees_its_axis():
 )
 def test_sizes_that_python_takes(body, plans):
     small(body, rows(4, 5, 3, 4), plans)
+    assert not {"len", "int", "float"} & globals().keys()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -133,7 +134,7 @@ def test_the_command_names_the_line_of_a_branch(tmp_path):
     ("use", "plans"),
     [
         (lambda m, x: x / m.knob, 2),
-        (lambda m, x: x * min(1.0, m.knob) if m.knob > 0.25 else x, 3),
+        (lambda m, x: x * min(1.0, m.knob) if m.knob > 0.25 else x, 4),
         (lambda m, x: F.layer_norm(x, (3,), eps=m.knob), 6),
     ],
     ids=["arithmetic", "branch", "where an op needs a constant"],
@@ -191,7 +192,7 @@ def test_a_tensor_that_is_replaced_at_each_step_is_traced_twice_at_most(monkeypa
     traces, export = [], torch.export.export
     monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: traces.append(0) or export(*args, **kwargs))
     small(
-        lambda m, x: square(x * m.w * m.mask + m.v), rows(*[4] * 6), 1, between=renew, mask=lambda m: torch.arange(3.0)
+        lambda m, x: square(x * m.w * m.mask + m.v), rows(*[4] * 6), 2, between=renew, mask=lambda m: torch.arange(3.0)
     )
     assert len(traces) == 2
 

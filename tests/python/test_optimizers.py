@@ -89,7 +89,11 @@ def test_updates_that_need_whole_tensors(layout):
 
 
 def test_muon_orthogonalises_in_half_precision():
-    script = Script(data()[0], optimizer=matrices(optim.Muon, lr=0.02), **LAYOUTS["zero3"])
+    # Cross-entropy's gradient lacks a rank, and Muon would blow up the rounding in its place.
+    def loss(model, batch):
+        return (model(batch[0]) - batch[0][:, :3]).square().mean()
+
+    script = Script(data()[0], optimizer=matrices(optim.Muon, lr=0.02), loss=loss, **LAYOUTS["zero3"])
     for batch in data()[:2]:
         script.trainer.step(batch), script.eager_step(batch)
     for name in "0.weight", "2.weight":

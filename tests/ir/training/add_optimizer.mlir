@@ -11,6 +11,8 @@
 // CHECK: %[[STEP:.*]] = ls.mul %[[NEXT]], %[[RATES]]
 // CHECK: %[[NEW:.*]] = ls.sub %[[W]], %[[STEP]]
 // CHECK: ls.update %[[W]], %[[NEW]]
+// CHECK-NEXT: ls.output {{.*}}"grad_norm"
+// CHECK-NEXT: ls.output %[[LR]] {name = "lr"}
 // CHECK-NEXT: {{^}} }
 ls.program {recipe = "lr = 0.5\nmomentum = 0.9"} do {
   %w = ls.state {kind = "parameter", names = ["w"], trainable} : f32[4]
@@ -90,4 +92,45 @@ ls.program do {
 // CHECK-NEXT: {{^}} }
 ls.program {recipe = "optimizer = 'adam'"} do {
   %w = ls.state {kind = "parameter", names = ["w"], trainable} : f32[4]
+}
+
+// -----
+
+// The average follows the new weight, and starts from the old one.
+// CHECK-LABEL: ls.program
+// CHECK-DAG: %[[AVERAGE:.*]] = ls.state {{.*}}"optimizer.average.w"
+// CHECK-DAG: %[[W:.*]] = ls.state {{.*}}names = ["w"]
+// CHECK: ls.update %[[W]], %[[NEW:[0-9]+]]
+// CHECK: %[[OLD:.*]] = ls.select %{{.*}}, %[[AVERAGE]], %[[W]]
+// CHECK: ls.sub %[[NEW]], %[[OLD]]
+// CHECK: ls.update %[[AVERAGE]],
+ls.program {recipe = "ema = 0.9"} do {
+  %w = ls.state {kind = "parameter", names = ["w"], trainable} : f32[4]
+  %g = ls.input {name = "g"} : f32[4]
+  ls.gradient %w, %g : f32[4], f32[4]
+}
+
+// -----
+
+// A traced update is copied into the step, with the step's weight and gradient for its inputs.
+// CHECK-LABEL: ls.program
+// CHECK: %[[W:.*]] = ls.state {{.*}}names = ["w"]
+// CHECK: %[[G:.*]] = ls.input
+// CHECK: %[[SINE:.*]] = ls.sin %[[G]]
+// CHECK: %[[NEW:.*]] = ls.sub %[[W]], %[[SINE]]
+// CHECK: ls.update %[[W]], %[[NEW]]
+// CHECK-NOT: module @update
+ls.program {recipe = "optimizer = 'traced'"} do {
+  %w = ls.state {kind = "parameter", names = ["w"], trainable} : f32[4]
+  %g = ls.input {name = "g"} : f32[4]
+  ls.gradient %w, %g : f32[4], f32[4]
+}
+module @update {
+  ls.program do {
+    %w = ls.input {name = "w"} : f32[4]
+    %g = ls.input {name = "gradient of w"} : f32[4]
+    %step = ls.sin %g : f32[4]
+    %new = ls.sub %w, %step : f32[4]
+    ls.output %new {name = "w"} : f32[4]
+  }
 }
