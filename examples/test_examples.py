@@ -1,12 +1,13 @@
 """Small versions of the examples, which download nothing."""
 
 import pytest
+import timm
 import torch
 import torchvision
 import transformers
 from torch.utils.data import TensorDataset
 
-from examples import detr, distilgpt2, gan, pvt, quantized_resnet, speech
+from examples import detr, distilgpt2, gan, lora, mixup, pvt, quantized_resnet, speech, t5
 
 
 @pytest.fixture(autouse=True)
@@ -101,3 +102,24 @@ def test_speech():
 def test_gan():
     results = gan.run(steps=500, compared=20)
     assert results["gap"] < 1e-4 and 1.5 < results["radius"] < 2.5
+
+
+def test_lora(tmp_path):
+    tokenizer = transformers.ByT5Tokenizer(chat_template="{{ messages[-1].content }}: ")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=384, num_hidden_layers=1, initializer_range=0.2, **sizes)
+    gaps = lora.run(transformers.LlamaForCausalLM(config).bfloat16(), tokenizer, tmp_path, steps=5)
+    assert gaps["loss"] < 2e-3 and gaps["weights"] < 2 * gaps["yardstick"] < 0.5 and gaps["reloaded"] == 0
+
+
+def test_t5():
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=384, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    gaps = t5.run(transformers.T5ForConditionalGeneration(config), transformers.ByT5Tokenizer(), steps=4)
+    assert gaps.loss < 1e-5 and gaps.weights < 1e-3
+
+
+def test_mixup():
+    model = timm.create_model("convnext_atto", depths=(1, 1, 1, 1), dims=(8, 8, 16, 16), num_classes=mixup.CLASSES)
+    gaps = mixup.run(model, side=32, steps=5)
+    assert gaps.pop("loss") < 1e-5 and max(gaps.values()) < 1e-3

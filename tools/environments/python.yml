@@ -13,5 +13,7 @@ dependencies:
   - mypy=1.20.0
   - pip
   - pip:
+      - accelerate==1.16.0 # For peft.
       - expecttest==0.3.0
       - nvidia-cudnn-frontend==1.23.0 # For its C++ headers.
+      - peft==0.22.0
