@@ -22,7 +22,7 @@ Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
   Recipe recipe;
   recipe.readToml(program.getRecipe().value_or(""), options.model.string());
   constexpr double kNotGiven = -1;
-  Recipe given{.weightDecay = kNotGiven};
+  Recipe given{.lr = kNotGiven, .weightDecay = kNotGiven};
   auto applyTo = [&](Recipe& target) {
     if (!options.config.empty()) {
       target.readToml(runtime::AsText(take(runtime::MappedFile::Open(options.config))->bytes()),
@@ -33,6 +33,10 @@ Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
   applyTo(given);
   const std::string inherited = recipe.optimizer;
   applyTo(recipe);
+  // Recipe::validate cannot tell a default from the same value given.
+  expect(recipe.optimizer != "traced" || (given.lr == kNotGiven && given.weightDecay == kNotGiven),
+         "lr and weight-decay are for a recipe's own optimizer; a torch.optim.Optimizer brings its "
+         "own settings");
   // What was stored for a choice that has now changed does not carry over.
   if (given.weightDecay == kNotGiven && recipe.weightDecay == defaultWeightDecay(inherited))
     recipe.weightDecay = defaultWeightDecay(recipe.optimizer);

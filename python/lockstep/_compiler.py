@@ -76,7 +76,7 @@ class Compiler:
             keys = {key: value for key, value in keys.items() if key in _EVALUATION_KEYS} | {"eval": True}
         keys = keys | {"ragged": sorted(f"{traced.interface.inputs[place]}={axis}" for place, axis in ragged)}
         path, said = _plans.plan_for(
-            hollow_archive(traced, update and serialize(update.update, {}), variant), as_toml(keys)
+            hollow_archive(traced, serialize(update.update, {}) if update else None, variant), as_toml(keys)
         )
         # The other side of a branch is expected to leave parameters out.
         if said and not traced.branches:

@@ -23,7 +23,7 @@ class _UndoingWrites(TorchDispatchMode):
     """Keeps a copy of the older memory that an op may write."""
 
     def __init__(self, undo: contextlib.ExitStack) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._undo, self._settled = undo, {0}
 
     def __torch_dispatch__(
@@ -70,7 +70,7 @@ def values_read(request: Request) -> dict[Site, Any]:
             warnings.catch_warnings(),
             torch.inference_mode(False),
             torch.enable_grad(),
-            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None),
+            torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.as_tensor),
             state.watching(request.roots()),
             request.autocasting(),
             _UndoingWrites(undo),

@@ -74,7 +74,7 @@ def export(
 
     Args:
         model: without `loss`, its forward takes a batch and returns the loss first.
-        example: a batch. Its values do not matter.
+        example: a batch. Its values only choose the sides of branches on values.
         path: the file to write, such as "model.pt2".
         optimizer: its update is stored too, with its settings and its state as they are now.
         loss: `loss(model, batch)`, for a model that does not compute its own.
@@ -88,11 +88,11 @@ def export(
             f"optimizer must be a torch.optim.Optimizer, not {optimizer!r:.60}; a name goes to `lockstep compile "
             "--optimizer`"
         )
-    forward, binding = Forward(model, loss), optimizer and OptimizerBinding(optimizer)
+    forward, binding = Forward(model, loss), OptimizerBinding(optimizer) if optimizer else None
     leaves = forward.leaves(example)
     rows, free = batch_axes(batch_axis or {}, leaves, "batch_axis"), listed_axes(dynamic or {}, leaves, "dynamic")
     request = Request(
-        forward, example, rows, free, autocast=current_autocast(), parameters=binding and binding.parameters()
+        forward, example, rows, free, autocast=current_autocast(), parameters=binding.parameters() if binding else None
     )
     training = checked(trace(request), self_check)
     request = dataclasses.replace(training.request, evaluating=True)
@@ -103,4 +103,4 @@ def export(
             expect_evaluable(training.assignments.lost(), evaluation)
         except ExportError as error:
             evaluation = str(error)
-    _archive.write(training, evaluation, binding and _update_of(binding, training), Path(path))
+    _archive.write(training, evaluation, _update_of(binding, training) if binding else None, Path(path))

@@ -192,7 +192,7 @@ class Graphs:
             specialise,
             purpose.autocast,
             named,
-            optimizer and optimizer.parameters(),
+            optimizer.parameters() if optimizer else None,
             variation.variables,
             variation.unreadable,
             variation.hidden,
@@ -227,7 +227,7 @@ class Graphs:
         if not request.specialise:
             with contextlib.suppress(FixedSizeError):
                 traced = self._checked(request)
-        broken = traced and broken_guards(traced.sizes, request.rows, feed)
+        broken = broken_guards(traced.sizes, request.rows, feed) if traced else None
         if traced and (not self._graphs or (broken is not None and all(x.origin == "op" for x in broken))):
             return traced
         traced = self._checked(dataclasses.replace(request, specialise=True))

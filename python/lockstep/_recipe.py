@@ -7,6 +7,8 @@ from typing import Any
 
 from lockstep._errors import Error
 
+_OPTIMIZERS_OWN = {"lr", "momentum", "beta1", "beta2", "eps", "weight_decay", "group"}
+
 
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
@@ -45,6 +47,8 @@ class Recipe:
         self.keys = {key.replace("-", "_"): value for key, value in given.items() if value is not None}
         if self.keys.pop("eval", False):
             raise Error("a trainer needs no `eval`: its evaluate() compiles that plan")
+        if self.keys.get("optimizer") == "traced" and (own := self.keys.keys() & _OPTIMIZERS_OWN):
+            raise Error(f"{min(own)} is for a recipe's own optimizer; a torch.optim.Optimizer brings its own settings")
         self.batch_axes = dict(_pairs("batch_axis", self.keys.pop("batch_axis", [])))
         self.ragged: dict[str, list[int]] = {}
         for name, axis in _pairs("ragged", self.keys.pop("ragged", [])):

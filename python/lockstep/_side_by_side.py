@@ -94,7 +94,7 @@ def _roundings(trace: Trace) -> tuple[float, float]:
     """The tolerance, and the change of the weights that stands for rounding."""
     modules = trace.program.graph_module.modules()
     types = {getattr(node.meta.get("val"), "dtype", None) for module in modules for node in module.graph.nodes}
-    unit = max((torch.finfo(half).eps for half in types & {torch.bfloat16, torch.float16}), default=0)
+    unit = max((torch.finfo(half).eps for half in (torch.bfloat16, torch.float16) if half in types), default=0)
     return max(_TOLERANCE, unit / 4), max(_ROUNDING, unit / 2)
 
 

@@ -1,5 +1,6 @@
 """Takes one step: finds its graph, sends the numbers that have changed, and runs the plans."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,9 +60,15 @@ class Stepper:
         if not (can_join and self._joins_batches):
             try:
                 self._graphs.find(feed, purpose)
-            except Error:  # The model needs all the rows at once, as batch norm does.
+            except Error as error:  # The model needs all the rows at once, as batch norm does.
                 if not can_join:
                     raise
+                self._graphs.find(self.feed([feed.joined(rows)]), Purpose(autocast=purpose.autocast))
+                warnings.warn(
+                    "step() concatenates its batches, which takes the memory of them all, since "
+                    + str(error).partition("\nnote:")[0],
+                    stacklevel=4,
+                )
                 self._joins_batches = True
             else:
                 return self._run(feed, purpose)

@@ -76,7 +76,7 @@ class Trainer:
         self._graph = self._graphs.find(self._example, Purpose(autocast=current_autocast()))
         self._stepper.send(self._graph, self._example)
         if isinstance(store, LiveStore):  # The model's tensors must not keep the devices' memory alive.
-            weakref.finalize(self, store.release_all).atexit = False
+            weakref.finalize(self, store.release_all).atexit = False  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not (name in ("lr", "metrics", "outputs") or (name.startswith("_") and name not in vars(Trainer))):

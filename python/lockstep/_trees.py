@@ -99,7 +99,7 @@ def with_children(thing: Any, new: Callable[[Any, Any], Any], made: dict[int, An
                 vars(mapping)[name] = Unreadable(name)
         return mapping
     record = made[id(thing)] = (
-        object.__new__(type(thing)) if type(thing).__new__ is object.__new__ else copy.copy(thing)
+        object.__new__(type(thing)) if vars(object)["__new__"] is type(thing).__new__ else copy.copy(thing)
     )
     for name, child in _attributes(thing).items():
         if hasattr(record, "__dict__"):

@@ -31,7 +31,7 @@ Site: TypeAlias = tuple[str, int, str, int]
 
 _OURS = os.path.dirname(__file__) + os.sep
 _MIN_AND_MAX = "_tensor_min_max"  # what torch.export puts in place of those two
-_MAKE_ERROR = ShapeEnv._make_data_dependent_error
+_MAKE_ERROR: Callable[..., Exception] = ShapeEnv._make_data_dependent_error
 _READS: dict[Callable[..., Any], str] = {
     Tensor.__bool__: "truth",
     Tensor.is_nonzero: "truth",
@@ -247,7 +247,7 @@ def _symbolic_form(name: str, _: Any) -> Any:
 
     def convert(thing: Any) -> Any:
         if isinstance(thing, torch.SymInt | torch.SymFloat):
-            return of_symbol(thing)
+            return of_symbol(thing)  # type: ignore[no-untyped-call]
         return thing.detach().to(dtype).item() if isinstance(thing, FakeTensor) else None
 
     return stand_in(int if name == "int" else float, convert)

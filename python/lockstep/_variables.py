@@ -31,7 +31,7 @@ class Variable:
         return entry_of(self.container, self.key)
 
     def read(self, leaves: dict[Place, Any]) -> Any:
-        return self.container.get(self.key) if self.container else leaves.get(self.key)  # type: ignore[arg-type]
+        return self.container.get(self.key) if self.container else leaves.get(self.key)  # type: ignore[call-overload]
 
     def holds(self, value: Any) -> bool:
         """A float64 holds integers exactly up to this size."""

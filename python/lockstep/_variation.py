@@ -105,7 +105,7 @@ class Variation:
                 if isinstance(new, Tensor) or same(old, new) or entry_of(None, place) in self.needed:
                     continue
                 if is_number(old) and is_number(new):
-                    variables = with_variable(variables, None, place, old + new)  # type: ignore[operator]
+                    variables = with_variable(variables, None, place, old + new)
                 elif not any(x is None or isinstance(x, bool) or is_number(x) for x in (old, new)):
                     unreadable.add(place)
         for variable in variables:  # A whole number may have become a float.

@@ -128,8 +128,11 @@ class _Unchecked(Compiler):
 class _UnwatchedStore(CopyingStore):
     """Its model is meant to change: that is the eager side."""
 
-    def stray_writes(self) -> list[str]:
-        return []
+    def flush(self) -> None:
+        """The eager side may have moved a tensor to another attribute, where its state's new value would be wrong."""
+        for tensor, (plan, name) in self._states.values():
+            if not tensor.requires_grad:
+                self.client.write(plan, [name], {name: tensor})
 
 
 def _compare(

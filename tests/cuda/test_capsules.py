@@ -65,4 +65,4 @@ def test_half_precision_batch_arrives_exactly(monkeypatch: pytest.MonkeyPatch) -
     monkeypatch.setenv("LOCKSTEP_COMPILER", str(LOCKSTEP_OPT.with_name("lockstep")))
     brain, half = torch.randn(3, 2).bfloat16(), torch.randn(3, 2).half()
     outputs = lockstep.compile(Echo(), (brain.float(), half.float()), lr=0.1).evaluate((brain, half))
-    torch.testing.assert_close(tuple(outputs[1:]), (-brain.float(), -half.float()), rtol=0, atol=0)
+    torch.testing.assert_close(tuple(outputs[1:]), (-brain, -half), rtol=0, atol=0)

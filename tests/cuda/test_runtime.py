@@ -40,7 +40,7 @@ def test_recurring_step_is_a_graph_and_the_host_waits_only_at_its_end(counted, c
     step = a_step(counted, convnet, convnet_plan, pictures[0])
     assert step["graph_launches"] >= 1
     assert step["allocations"] == 0
-    assert step["downloads"] == 2  # the faults and the loss
+    assert step["downloads"] == 4  # the faults, the loss, grad_norm and lr
 
 
 def test_updates_share_launches(counted, stack):

@@ -229,9 +229,6 @@ def turn_dropout_off(model):
         for name, value in vars(module).items():
             if "dropout" in name and isinstance(value, float):
                 setattr(module, name, 0.0)
-        # In training these stacks decide in Python whether to skip each layer, which does not export.
-        if hasattr(module, "layerdrop"):
-            module.training = False
 
 
 def train_in_float32(trial, shift):

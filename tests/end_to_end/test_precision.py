@@ -107,11 +107,3 @@ def test_disabled_autocast_ends_with_its_region_and_is_stored(export, tmp_path):
         lockstep("compile", source, "-o", mixed := exported.new_path("plan"), "--precision", "bf16")
         [row] = exported.run(mixed, [{"x": torch.tensor([[1001.0, 0]])}]).metrics
         assert (row["inside"], row["shared"], row["after"]) == (1001, 1001, 1000)
-
-
-def test_enabled_autocast_is_refused_with_the_remedy(export):
-    def forward(self, x):
-        with torch.autocast("cpu", torch.bfloat16):
-            return self.f(x).float().sum()
-
-    assert "`precision`" in export(program(forward, f=nn.Linear(2, 2)), {"x": torch.ones(2, 2)}).refused_compile()

@@ -133,7 +133,7 @@ META = ("config", "head.weight", "tensor_meta")
         (WEIGHTS, setting((*META, "storage_offset"), {"as_int": 1}), "reaches beyond"),
         (WEIGHTS, setting((*META, "strides", 0), {"as_int": -3}), "out of range"),
         (WEIGHTS, setting((*META, "sizes"), [{"as_int": 2**40}] * 2), "out of range"),
-        (WEIGHTS, setting((*META, "dtype"), 13), "'head.weight' with bfloat16"),
+        (WEIGHTS, setting((*META, "dtype"), 9), "'head.weight' with complex"),
         (WEIGHTS, setting(("config", "head.weight", "use_pickle"), True), "never unpickles"),
         ("weight_1", lambda data: None, "lacks its entry data/weights/weight_1"),
     ],

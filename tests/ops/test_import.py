@@ -75,13 +75,6 @@ def test_one_report_has_every_unsupported_op(tmp_path):
     assert all(name in report for name in ("aten.digamma", "higher_order.cond", "aten.special_i0"))
 
 
-def test_half_precision_is_refused_with_a_remedy(tmp_path):
-    exported = Exported(tmp_path, Model(lambda self, x: (x * self.w).half().float().sum()), rows()[0])
-    assert "float16 elements (export the model in float32)" in refusal(
-        "compile", exported.archive, "-o", tmp_path / "model.plan"
-    )
-
-
 def test_an_op_is_located_at_the_users_line_and_innermost_module(tmp_path):
     class Block(nn.Module):
         def __init__(self):

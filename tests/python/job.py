@@ -8,12 +8,13 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import lockstep
-from tests.python.models import Eager, Net, assert_close, assert_same_training, batches, normalised
+from tests.python.models import Eager, Net, Script, assert_close, assert_same_training, batches, classify, normalised
 
 folder, scenario, group = Path(sys.argv[1]), sys.argv[2], sys.argv[3:]
 process = next(int(os.environ[name]) for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK") if name in os.environ)
@@ -55,6 +56,29 @@ def sample():
     assert_close(own.state_dict(), eager.model.state_dict())
 
 
+def live():
+    """The script's own optimiser, with a write to a weight, a branch on a value and accumulation."""
+
+    def loss(model, batch):
+        return classify(model, batch) * (2 if batch[0].sum() > 0 else 1)
+
+    def shrink(model, _):
+        model[0].weight.data.mul_(0.9)
+
+    torch.manual_seed(1)
+    signed = [(x.abs() * sign, y) for (x, y), sign in zip(batches(7, 4, 9), [1, -1, 1], strict=True)]
+    Script(signed[0], loss=loss, split=[1, 2]).train(signed, shrink).assert_same_optimizers()
+
+    script = Script(signed[0], optimizer=torch.optim.Adafactor, zero=3, own_batches=True)
+    rows = slice(3, None) if process else slice(3)
+    union = tuple(map(torch.cat, zip(*signed[:2], strict=True)))
+    assert_close(script.trainer.step(*[(x[rows], y[rows]) for x, y in signed[:2]]), script.eager_step(union))
+    with pytest.raises(lockstep.Error, match=r"call trainer\.sync\(\)"):
+        script.model[0].weight.sum()
+    script.trainer.sync()
+    script.assert_same_weights()
+
+
 def part_ways():
     fault, culprit = scenario.split()
     if process == int(culprit):
@@ -91,5 +115,7 @@ assert dist.is_initialized() == (group == ["before"])
 if group == ["after"]:
     dist.init_process_group("gloo")
 
-{"train": train, "sample": sample, "forever": run_until_stopped, "restart": restart}.get(scenario, part_ways)()
+{"train": train, "live": live, "sample": sample, "forever": run_until_stopped, "restart": restart}.get(
+    scenario, part_ways
+)()
 (folder / f"done {process}").touch()

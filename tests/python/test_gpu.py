@@ -8,7 +8,7 @@ from pathlib import Path
 
 import lockstep
 from tests.harness import LOCKSTEP
-from tests.python.models import Eager, assert_close, assert_same_training, batches, normalised
+from tests.python.models import Eager, Script, assert_close, assert_same_training, batches, classify, normalised
 
 
 def main():
@@ -22,8 +22,17 @@ def main():
     assert_same_training(second, eager, data)
     assert_close(trainer.evaluate(data[0]), eager.model.eval()(*data[0]))
 
+    def shrink(model, _):
+        model[0].weight.data.mul_(0.9)
 
-def test_three_plans_on_two_gpus(tmp_path):
+    def loss(model, batch):
+        return classify(model, batch) * (2 if batch[0].sum() > 0 else 1)
+
+    signed = [(x.abs() * sign, y) for (x, y), sign in zip(batches(7, 4, 9), [1, -1, 1], strict=True)]
+    Script(signed[0], loss=loss, devices="cuda:0,cuda:1", zero=1).train(signed, shrink).assert_same_optimizers()
+
+
+def test_trainers_on_two_gpus(tmp_path):
     environment = {
         **os.environ,
         "LOCKSTEP_COMPILER": str(LOCKSTEP),

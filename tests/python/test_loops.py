@@ -66,7 +66,9 @@ def test_batch_norm_sees_all_the_rows():
 
     parts = batches(3, 1, 5)
     script = Script(parts[0], model, ADAM)
-    assert_close(script.trainer.step(*parts), script.eager_step([torch.cat(x) for x in zip(*parts, strict=True)]))
+    with pytest.warns(UserWarning, match="concatenates its batches"):
+        loss = script.trainer.step(*parts)
+    assert_close(loss, script.eager_step([torch.cat(x) for x in zip(*parts, strict=True)]))
     script.assert_same_weights()
 
 

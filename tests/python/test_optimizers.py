@@ -216,7 +216,7 @@ def test_lbfgs_gets_its_closure():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"lr": 0.1}, "brings its own settings"),
+        ({"lr": 0.001}, "brings its own settings"),
         ({"group": "0:frozen"}, "brings its own settings"),
         ({"optimizer": optim.Adam}, "must be a torch.optim.Optimizer"),
         ({"loss": nn.CrossEntropyLoss()}, "loss takes the model and the batch"),
@@ -264,6 +264,8 @@ def test_the_command_trains_with_an_exported_optimizer(taken, tmp_path):
     for number, batch in enumerate(named[taken:7]):
         save_file(batch, tmp_path / "data" / f"{number}.safetensors")
         script.eager_step(batch)
+    said = harness.refusal("compile", tmp_path / "model.pt2", "-o", tmp_path / "first.plan", "--lr", 0.001)
+    assert "brings its own settings" in said
     harness.lockstep("compile", tmp_path / "model.pt2", "-o", tmp_path / "first.plan")
     harness.lockstep("compile", tmp_path / "first.plan", "-o", tmp_path / "plan", "--zero", "3")
     harness.lockstep(

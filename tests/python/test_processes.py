@@ -79,6 +79,10 @@ def test_two_processes_train_as_one_device(tmp_path, launcher):
     assert_done(tmp_path, *launch(launcher, SCRIPT, tmp_path, "train"))
 
 
+def test_a_live_model_in_two_processes(tmp_path):
+    assert_done(tmp_path, *launch("torchrun", SCRIPT, tmp_path, "live"))
+
+
 def test_a_script_with_a_group_under_torchrun(tmp_path):
     assert_done(tmp_path, *launch("torchrun", SCRIPT, tmp_path, "sample", "before"))
 

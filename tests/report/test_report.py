@@ -52,7 +52,7 @@ def test_json(small):
     assert report["format"] == 1 and report["inputs"] == [
         {"name": "x", "dtype": "float32", "shape": ["batch", "4"], "batch_axis": 0}
     ]
-    assert [output["name"] for output in report["outputs"]] == ["loss", HOSTILE]
+    assert [output["name"] for output in report["outputs"]] == ["loss", HOSTILE, "grad_norm", "lr"]
     text, memory = lockstep("inspect", plan, *SIZES).stdout, report["memory"]
     assert [device["rows"] for device in memory["devices"]] == [2, 4]
     assert all(f"{device['peak']:,}" in text for device in memory["devices"])

@@ -71,6 +71,7 @@ class OptimizerBinding:
         self._filled: set[str] = set()  # the names of those that the optimiser has had
         self._shared: _Reading | None = None
         self._own: _Reading | None = None
+        self.tables: Tables  # from the first `refresh` on
         self.layouts: Layouts = {}
         self.values: dict[str, Any] = {}
 
@@ -223,7 +224,7 @@ class OptimizerBinding:
     def step_in_pytorch(self, closure: Callable[[], Any] | None = None, skip: bool = False) -> None:
         try:
             if not skip:
-                self.optimizer.step(closure) if closure else self.optimizer.step()  # type: ignore[call-overload]
+                self.optimizer.step(closure) if closure else self.optimizer.step()
         finally:
             for parameter in self.parameters():
                 parameter.grad = None

@@ -99,7 +99,8 @@ class _Writer:
 
 def serialize(update: Update, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Also gives the tensors to store, by their entries in the archive. A state that `values` lacks starts as zeros."""
-    writer, stored, inputs = _Writer(), {}, []
+    writer, inputs = _Writer(), []
+    stored: dict[str, Tensor] = {}
     for node in leading_to([*update.inputs.values(), *update.outputs.values()]):
         writer.add(node)
     for name in update.inputs:

@@ -52,7 +52,7 @@ class Traced(Tensor):
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         raise Untraceable("it keeps a tensor from one step to the next outside its state")
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"<a traced tensor {list(self.shape)}>"
 
     def read(self, graph: Graph) -> Node:
@@ -96,7 +96,7 @@ class Number(torch.SymFloat):
         self.run, self.value, self.whole = run, value, whole
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return int if self.whole else float
 
     def like(self, other: Any) -> "Number":
@@ -143,7 +143,7 @@ class Number(torch.SymFloat):
     def __ceil__(self) -> "Number":
         return self.apply(aten.ceil.default, self, whole=True)
 
-    def __trunc__(self) -> "Number":  # type: ignore[override]
+    def __trunc__(self) -> "Number":
         return self.apply(aten.trunc.default, self, whole=True)
 
     def __bool__(self) -> bool:

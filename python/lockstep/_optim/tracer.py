@@ -292,7 +292,7 @@ class _Functions(TorchFunctionMode):
 
 class _Dispatch(TorchDispatchMode):
     def __init__(self, tracer: Tracer) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._tracer = tracer
 
     def __torch_dispatch__(

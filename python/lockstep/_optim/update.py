@@ -334,7 +334,7 @@ class _Explorer:
             group[name] = setting
         values: dict[str, Any] = {}
         after = self._tables.describe(self._tables.shared() | self._tables.of_parameters(), values)
-        tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)} | tracer.parameters
+        tensors: dict[str, Any] = {name: x for name, x in values.items() if isinstance(x, Tensor)} | tracer.parameters
         if not all(isinstance(x, Traced) for x in tensors.values()) or len({x.memory for x in tensors.values()}) < len(
             tensors
         ):

@@ -127,14 +127,17 @@ TEST(ProcessBridge, LetsNoRankCommitIfOneFailed) {
   });
 }
 
+// The slower rank may hear of the other's failure before it sees the cause.
 TEST(ProcessBridge, NoticesUnequalSizes) {
-  OnRanks({1, 1}, [](int rank, Communicator& communicator) {
+  std::vector<absl::Status> statuses(2);
+  OnRanks({1, 1}, [&](int rank, Communicator& communicator) {
     std::vector<double> values(rank + 1);
-    const absl::Status status =
-        communicator.AllReduce({{Part(values, DType::F64, Reduction::Sum)}});
-    EXPECT_ERROR(status, "disagree about the size");
-    return status;
+    statuses[rank] = communicator.AllReduce({{Part(values, DType::F64, Reduction::Sum)}});
+    EXPECT_FALSE(statuses[rank].ok());
+    return statuses[rank];
   });
+  EXPECT_THAT(statuses[0].ToString() + statuses[1].ToString(),
+              testing::HasSubstr("disagree about the size"));
 }
 
 }  // namespace
