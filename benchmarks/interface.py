@@ -29,6 +29,7 @@ ROUNDS = 60
 
 def gpt2(width: int, layers: int, vocabulary: int) -> nn.Module:
     sizes = {"n_embd": width, "n_layer": layers, "n_head": width // 64, "vocab_size": vocabulary, "n_positions": 128}
+    sizes |= {"bos_token_id": 0, "eos_token_id": 0}
     config = transformers.GPT2Config.from_dict(sizes | {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0})
     model: nn.Module = transformers.AutoModelForCausalLM.from_config(config)
     return model

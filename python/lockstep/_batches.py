@@ -13,6 +13,7 @@ from torch import nn
 from lockstep import _trees
 from lockstep._containers import is_value
 from lockstep._errors import Error
+from lockstep._tracing import replaced
 from lockstep._trees import Place
 
 Batch: TypeAlias = Any
@@ -34,6 +35,10 @@ def _as_forward(function: Loss) -> Loss:
     renamed = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     renamed.__kwdefaults__ = function.__kwdefaults__
     return renamed
+
+
+def _from_numpy(array: Any) -> torch.Tensor:
+    return array if isinstance(array, torch.Tensor) else torch._C._VariableFunctions.from_numpy(array)
 
 
 def _is_name(key: Any) -> bool:
@@ -67,10 +72,12 @@ class Forward:
         return outer
 
     def __call__(self, batch: Batch) -> Any:
-        if self.loss:
-            return self.loss(self.model, batch)
-        args, kwargs = self._arguments(batch, lambda child, _: child)
-        return self.model._call_impl(*args, **kwargs)
+        # What is wrapped in torch.compile runs as it is written, and the batch's arrays are tensors already.
+        with torch.compiler.set_stance("force_eager"), replaced(torch, "from_numpy", _from_numpy):
+            if self.loss:
+                return self.loss(self.model, batch)
+            args, kwargs = self._arguments(batch, lambda child, _: child)
+            return self.model._call_impl(*args, **kwargs)
 
     def leaves(self, batch: Batch) -> Leaves:
         leaves: Leaves = {}

@@ -24,7 +24,7 @@ class Finding(NamedTuple):
 
 def comparable(tensor: Tensor) -> Tensor:
     """In float64, with large numbers for those that are not finite."""
-    return tensor.detach().double().nan_to_num(1e30, 1e30, -1e30)
+    return tensor.detach().to_dense().double().nan_to_num(1e30, 1e30, -1e30)
 
 
 def norm(tensor: Tensor | None) -> float:
@@ -37,7 +37,7 @@ def distance(theirs: Tensor | None, ours: Tensor | None) -> float:
         return norm(theirs) + norm(ours)
     if theirs.shape != ours.shape:
         return math.inf
-    ours = ours.to(theirs.device)
+    theirs, ours = theirs.to_dense(), ours.to_dense().to(theirs.device)
     return 0 if torch.equal(theirs, ours) else norm(comparable(theirs) - comparable(ours))
 
 

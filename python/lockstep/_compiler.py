@@ -14,6 +14,7 @@ from lockstep._optim.binding import BoundUpdate, OptimizerBinding
 from lockstep._optim.graph import Untraceable
 from lockstep._optim.serialize import serialize
 from lockstep._recipe import Recipe, as_toml
+from lockstep._refusals import refuse_sparse_gradients
 from lockstep._self_check import Mismatch
 from lockstep._trace import TRACING, Trace
 from lockstep._trees import Place
@@ -38,6 +39,8 @@ class Compiler:
     _said: set[str] = dataclasses.field(default_factory=set)
 
     def check(self, traced: Trace) -> Trace:
+        if self.optimizer:
+            refuse_sparse_gradients(traced.model, self.optimizer.optimizer)
         trains = not traced.evaluating and self.recipe.keys.get("optimizer") != "none"
         try:
             return checked(traced, self.self_check, backward=trains, remember=True)

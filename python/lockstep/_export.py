@@ -18,6 +18,7 @@ from lockstep._optim.binding import OptimizerBinding
 from lockstep._optim.graph import Untraceable
 from lockstep._optim.serialize import serialize
 from lockstep._optim.update import LAYOUT
+from lockstep._refusals import refuse_sparse_gradients
 from lockstep._request import Request, current_autocast
 from lockstep._trace import TRACING, Trace, trace
 
@@ -89,6 +90,8 @@ def export(
             "--optimizer`"
         )
     forward, binding = Forward(model, loss), OptimizerBinding(optimizer) if optimizer else None
+    if optimizer:
+        refuse_sparse_gradients(model, optimizer)
     leaves = forward.leaves(example)
     rows, free = batch_axes(batch_axis or {}, leaves, "batch_axis"), listed_axes(dynamic or {}, leaves, "dynamic")
     request = Request(

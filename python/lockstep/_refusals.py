@@ -40,6 +40,20 @@ def refuse_hooks(model: nn.Module) -> None:
             raise ExportError(f"{what} has the gradient hook {_name(hooks)}, which a plan cannot run; {_REMEDY}")
 
 
+def refuse_sparse_gradients(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """A plan's gradients are dense, and only these two are known to take the same step with either kind."""
+    if type(optimizer) in (torch.optim.SGD, torch.optim.Adagrad):
+        return
+    given = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    for path, module in model.named_modules():
+        sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        if sparse and any(x.requires_grad and id(x) in given for x in module.parameters()):
+            raise ExportError(
+                f"'{path}' has sparse gradients, but a plan's are dense, which may change the step of "
+                f"{type(optimizer).__name__}; use SGD or Adagrad, or sparse=False with an optimizer such as Adam"
+            )
+
+
 def _refusing(
     owner: Any, name: str, message: str, unless: Callable[..., bool] = lambda *_, **__: False
 ) -> contextlib.AbstractContextManager[None]:

@@ -204,8 +204,9 @@ def _with_counters(traced: Trace) -> tuple[Variable, ...]:
     """Its variables, and one for each number that forward itself changes."""
     variables = traced.request.variables
     for change in traced.assignments.unsettled:
-        if is_number(change.old) and is_number(change.new) and change.leaf is None:
-            variables = with_variable(variables, change.container, change.key, change.old + change.new)
+        new = {torch.SymInt: 0, torch.SymFloat: 0.0}.get(type(change.new), change.new)
+        if is_number(change.old) and is_number(new) and change.leaf is None:
+            variables = with_variable(variables, change.container, change.key, change.old + new)
     return variables
 
 

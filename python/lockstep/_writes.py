@@ -16,7 +16,7 @@ from lockstep._aliases import bytes_spanned, memory_of
 _HEAD_BYTES = 256
 _BLOCK_BYTES = 32768
 # Beyond one block a step, comparing blocks may take this share of the time.
-_TIME_SHARE = 0.01
+_TIME_SHARE = 0.005
 _LONGEST_TURN_SECONDS = 0.1
 
 

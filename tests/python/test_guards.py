@@ -315,3 +315,27 @@ def test_pytorchs_tracer_says_nothing(capfd):
             mlp(), torch.ones(2, 4), loss=lambda m, x: square(F.layer_norm(m(x), (3,), eps=x.sum().item()))
         )
     assert "issue" not in str(caught.value) and capfd.readouterr().err == ""
+
+
+def test_a_model_in_torch_compile_and_a_batch_of_arrays():
+    data = [(x.numpy(), y.numpy()) for x, y in batches(5, 8, 3)]
+    Script(
+        data[0],
+        lambda: torch.compile(mlp(), backend="eager"),
+        loss=lambda model, batch: classify(model, [torch.from_numpy(x) for x in batch]),
+    ).train(data)
+
+
+def test_a_loss_that_keeps_running_counts():
+    counts, data = {"rows": 0, "zeros": 0}, batches(5, 8, 3)
+
+    def loss(model, batch):
+        counts["rows"] += len(batch[1])
+        counts["zeros"] += (batch[1] == 0).sum().item()
+        return classify(model, batch)
+
+    model = mlp()
+    trainer = lockstep.compile(model, data[0], optimizer=ADAM(model.parameters()), loss=loss, **LAYOUTS["uneven"])
+    for batch in data:
+        trainer.step(batch)
+    assert counts == {"rows": 16, "zeros": sum((y == 0).sum().item() for _, y in data)}

@@ -278,3 +278,12 @@ def test_the_command_trains_with_an_exported_optimizer(taken, tmp_path):
     harness.lockstep(
         "compile", tmp_path / "model.pt2", "-o", tmp_path / "other.plan", "--optimizer", "adamw", "--lr", "0.1"
     )
+
+
+def test_sparse_embeddings():
+    tokens = [(torch.randint(9, (n,)), torch.randint(3, (n,))) for n in (5, 4, 6)]
+    table = partial(nn.Embedding, 9, 3, sparse=True)
+    for optimizer in optim.Adagrad, partial(optim.SGD, lr=0.1, momentum=0.9):
+        Script(tokens[0], table, optimizer).train(tokens)
+    with pytest.raises(lockstep.ExportError, match="has sparse gradients.*SparseAdam"):
+        Script(tokens[0], table, optim.SparseAdam)

@@ -205,7 +205,8 @@ class OptimizerBinding:
                 return slot.kind(numbers[slot.name])
             return self._bound[slot.name, slot.type] if slot.name in bound.tensors else self.values[slot.name]
 
-        for key in (layouts.keys() | self.layouts.keys()) - update.untouched:
+        # Their order becomes that of the next plan's states, on which the processes of a job must agree.
+        for key in [key for key in layouts | self.layouts if key not in update.untouched]:
             layout = layouts.get(key)
             if layout is None:
                 self.tables.write(key, {})
