@@ -12,8 +12,9 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import math
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from torch import Tensor
 from lockstep._aliases import memory_of
 from lockstep._dlpack import in_place, settle
 from lockstep._errors import Error
-from lockstep._held import hold, release
+from lockstep._held import hold, is_held, release
 from lockstep._native import Client, Plan, State, StateRef
 from lockstep._state_store import StateStore
 
@@ -34,6 +35,7 @@ class _Binding:
     sharded: bool
     lent: bool
     stale: bool = False  # a mirror that lacks the state's latest value
+    put_aside: Tensor | None = None  # a stale mirror's memory
 
     def __post_init__(self) -> None:
         self.type = self.tensor.shape, self.tensor.dtype
@@ -43,6 +45,26 @@ class _Binding:
         self.address = self.tensor.data_ptr()
         # A plan may work on it even after the tensor has let go of it.
         self.storage = self.tensor.untyped_storage() if self.lent else None
+
+    def go_stale(self) -> None:
+        """A few constructors, such as torch.tensor, read a held tensor unseen. They must not get old values."""
+        self.stale = True
+        if self.put_aside is None and self.type[1].is_floating_point and is_held(self.tensor):
+            with self._unseen():
+                self.put_aside = self.tensor.data
+                self.tensor.data = self.put_aside.new_full((), math.nan).expand_as(self.put_aside)
+
+    def fill(self, value: Tensor) -> None:
+        with self._unseen():
+            if self.put_aside is not None:
+                self.tensor.data, self.put_aside = self.put_aside, None
+            self.tensor.data.copy_(value)
+        self.stale = False
+
+    @contextlib.contextmanager
+    def _unseen(self) -> Iterator[None]:
+        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(self.tensor.is_inference()):
+            yield
 
 
 def _can_lend(tensor: Tensor) -> bool:
@@ -130,9 +152,10 @@ class LiveStore(StateStore):
         for plan, tensors in by_plan.items():
             self.client.write(plan, list(tensors), tensors)
         for binding in bindings:
-            binding.stale = not binding.lent and self.client.job.processes > 1
             if not used[binding.number]:
                 self._hold(binding)
+            if not binding.lent and self.client.job.processes > 1:
+                binding.go_stale()
         self._settle()
 
     def _users(self) -> collections.Counter[int]:
@@ -174,9 +197,7 @@ class LiveStore(StateStore):
     def _fill(self, binding: _Binding) -> None:
         if binding.stale:
             (value,) = self.client.read(binding.state[0], [binding.state[1]])
-            with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(binding.tensor.is_inference()):
-                binding.tensor.data.copy_(value)
-            binding.stale = False
+            binding.fill(value)
 
     def _settle(self) -> None:
         """Fills the mirrors whose next use could not be seen."""
@@ -190,15 +211,15 @@ class LiveStore(StateStore):
         mirrors, tensors = self._steps[plan]
         torch.autograd.graph.increment_version(tensors)
         for binding in mirrors:
-            binding.stale = True
+            binding.go_stale()
         if self._used:
             self._settle()
 
     def was_set(self, tensors: Iterable[Tensor]) -> None:
         bindings = [self._by_tensor[id(tensor)] for tensor in tensors]
         super().was_set(x.tensor for x in bindings)
-        for binding in bindings:
-            binding.stale = not binding.lent
+        for binding in (x for x in bindings if not x.lent):
+            binding.go_stale()
         self._settle()
 
     def sync(self, tensors: Iterable[Tensor] | None = None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lockstep._errors import Error
 
-_OPTIMIZERS_OWN = {"lr", "momentum", "beta1", "beta2", "eps", "weight_decay", "group"}
+_OPTIMIZERS_OWN = {"lr", "momentum", "nesterov", "beta1", "beta2", "eps", "weight_decay", "group"}
 
 
 def _listed(value: Any) -> list[Any]:

@@ -127,13 +127,14 @@ class Trainer:
     def sync(self) -> None:
         """Brings the model's and the optimizer's tensors up to date. In a job, every process must call it.
 
-        Only tensors that are sharded among processes need this. Any other is up to date whenever it is used.
+        Only tensors that are sharded among processes need this, or that go to a constructor such as nn.Parameter.
         """
-        if self._optimizer is None:
+        if not isinstance(self._store, LiveStore):
             raise Error(
                 "with a recipe's optimizer the model stays as it is; use model.load_state_dict(trainer.state_dict())"
             )
         self._store.sync()
+        self._store.release_all()
 
     @property
     def lr(self) -> float:

@@ -68,6 +68,15 @@ def test_the_plan_works_on_the_models_memory():
     assert all(type(p) is nn.Parameter for p in model.parameters())
 
 
+def test_a_constructor_never_gets_old_values():
+    script = Script(batch := data()[0], optimizer=SGD, **LAYOUTS["zero3"])
+    script.trainer.step(batch), script.eager_step(batch)
+    assert torch.asarray(script.model[0].weight, copy=True).isnan().all()
+    script.trainer.sync()
+    assert_close(nn.Parameter(script.model[0].weight), script.models[1][0].weight)
+    script.train(data())
+
+
 @pytest.mark.parametrize("layout", ["uneven", "zero3"])
 @pytest.mark.parametrize("read", ["deepcopy", "pickle", "average", "call"])
 def test_a_read_is_never_stale(read, layout):

@@ -285,5 +285,5 @@ def test_sparse_embeddings():
     table = partial(nn.Embedding, 9, 3, sparse=True)
     for optimizer in optim.Adagrad, partial(optim.SGD, lr=0.1, momentum=0.9):
         Script(tokens[0], table, optimizer).train(tokens)
-    with pytest.raises(lockstep.ExportError, match="has sparse gradients.*SparseAdam"):
+    with pytest.raises(lockstep.ExportError, match=r"has sparse gradients.*SparseAdam"):
         Script(tokens[0], table, optim.SparseAdam)
