@@ -113,7 +113,10 @@ class Accumulator {
     for (Operation& op : llvm::reverse(pass_.body())) {
       const bool checksRows = op.getNumResults() == 0 && onRows_.contains(&op);
       int64_t round = checksRows ? rounds_ : neededIn.lookup_or(&op, rounds_ + 1);
-      if (totals_.contains(&op) && (totals_[&op] = --round) < 1) refuse(&op);
+      if (totals_.contains(&op)) {
+        totals_[&op] = --round;
+        if (round < 1) refuse(&op);
+      }
       for (const Value operand : op.getOperands()) {
         int64_t& needed = neededIn.try_emplace(operand.getDefiningOp(), round).first->second;
         needed = std::min(needed, round);
