@@ -36,13 +36,15 @@ mlir::Value throughLoops(mlir::Value value) {
       loop.getBody()->back().getOperand(llvm::cast<mlir::OpResult>(value).getResultNumber()));
 }
 
-// Those that an output or a buffer is computed from.
+// Those that a buffer or one of the model's outputs is computed from.
 llvm::DenseSet<mlir::Operation*> forwardOps(llvm::ArrayRef<mlir::Operation*> ops) {
   llvm::DenseSet<mlir::Operation*> needed;
   llvm::DenseSet<mlir::Value> values;
   for (mlir::Operation* op : llvm::reverse(ops)) {
     auto state = llvm::isa<UpdateOp>(op) ? op->getOperand(0).getDefiningOp<StateOp>() : nullptr;
-    if (llvm::isa<OutputOp>(op) || (state && state.getKind() == "buffer")) needed.insert(op);
+    const bool returned =
+        llvm::isa<OutputOp>(op) && sourceOf(op->getLoc()).module != kOptimizerModule;
+    if (returned || (state && state.getKind() == "buffer")) needed.insert(op);
     if (!needed.contains(op)) continue;
     for (mlir::OpOperand& operand : op->getOpOperands()) {
       // A bucket may hold gradients beside the loss.

@@ -22,9 +22,14 @@ class Finding(NamedTuple):
     slack: float = 1
 
 
+def _dense(tensor: Tensor) -> Tensor:
+    """The probes of `verify` are traced, and a plan has no to_dense."""
+    return tensor.to_dense() if tensor.is_sparse else tensor
+
+
 def comparable(tensor: Tensor) -> Tensor:
     """In float64, with large numbers for those that are not finite."""
-    return tensor.detach().to_dense().double().nan_to_num(1e30, 1e30, -1e30)
+    return _dense(tensor.detach()).double().nan_to_num(1e30, 1e30, -1e30)
 
 
 def norm(tensor: Tensor | None) -> float:
@@ -37,7 +42,7 @@ def distance(theirs: Tensor | None, ours: Tensor | None) -> float:
         return norm(theirs) + norm(ours)
     if theirs.shape != ours.shape:
         return math.inf
-    theirs, ours = theirs.to_dense(), ours.to_dense().to(theirs.device)
+    theirs, ours = _dense(theirs), _dense(ours).to(theirs.device)
     return 0 if torch.equal(theirs, ours) else norm(comparable(theirs) - comparable(ours))
 
 
