@@ -29,12 +29,24 @@ def connect(timeout: float) -> "ProcessGroupGloo":
             raise ValueError(f"RANK is {process}, but WORLD_SIZE is {processes}")
         store = dist.PrefixStore("lockstep", shared)
         name = _name_job(store, processes, timeout) if process == 0 else _ask_name(store, process, timeout)
-        with _batch_scheduling():
+        with _batch_scheduling(), _stdout_to_stderr():
             group: ProcessGroupGloo = dist.ProcessGroupGloo(dist.PrefixStore(name, store), process, processes, limit)
         return group
     except (RuntimeError, ValueError, TimeoutError) as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise Error(f"cannot join the job at {address}: {error}") from None
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Gloo announces its connections from C++, and the standard output is the script's."""
+    stdout = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 @contextlib.contextmanager

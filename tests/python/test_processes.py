@@ -164,6 +164,17 @@ def test_three_processes_hear_of_one_failure(tmp_path):
             assert status == 1 and "Error: process 2: ValueError: a fault" in output, output
 
 
+def test_joining_leaves_the_standard_output_alone(tmp_path):
+    script = """if True:
+        import os, sys, lockstep._job
+        os.dup2(os.open(sys.argv[1], os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
+        print(lockstep._job.join(60).processes, end="", flush=True)
+    """
+    with by_hand("-c", script, tmp_path / "said") as processes:
+        assert [outcome(process)[0] for process in processes] == [0, 0]
+    assert (tmp_path / "said").read_text() == "22"
+
+
 def test_a_process_never_joins():
     with by_hand("-c", "import lockstep._job; lockstep._job.join(1)", absent=[1]) as (first,):
         status, output = outcome(first)
