@@ -34,7 +34,10 @@ cc_library(
 cc_library(
     name = "access",
     srcs = ["access.cc"],
-    hdrs = ["access.h"],
+    hdrs = [
+        "access.h",
+        "mesh.h",
+    ],
     deps = [
         ":dtype",
         ":schema",

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include <utility>
+#include "runtime/plan/mesh.h"
 #include "runtime/plan/plan_generated.h"
 
 namespace lockstep::runtime {
@@ -35,12 +36,6 @@ int64_t BytesOf(const plan::State& state);
 
 // By any of its names; null if there is none.
 const plan::State* FindState(const plan::Program& program, std::string_view name);
-
-// A rank's place among all the ranks of a job.
-struct RankPlace {
-  int rank = 0;
-  int ranks = 1;
-};
 
 // The bytes of a state that one rank's buffer holds: all of them unless it is sharded.
 struct Shard {
