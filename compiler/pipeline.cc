@@ -20,6 +20,8 @@ bool isCuda(const Recipe& recipe) { return recipe.target == "cuda"; }
 
 std::vector<Stage> stagesFor(const Recipe& recipe) {
   std::vector<Stage> stages = sharedStages().vec();
+  llvm::erase_if(stages,
+                 [&](const Stage& stage) { return stage.axis && recipe.mesh.*stage.axis == 0; });
   llvm::append_range(stages, isCuda(recipe) ? cuda::kStages : cpu::kStages);
   return stages;
 }
@@ -33,7 +35,7 @@ size_t stagesDone(ProgramOp program, const std::vector<Stage>& stages, const Rec
          "there is no pass named '" + *last + "' for the target " + recipe.target);
   Recipe applied;
   applied.readToml(program.getRecipe().value_or(""), "recipe");
-  if (found - stages.begin() < std::ssize(sharedStages())) applied.cpu = recipe.cpu;
+  if (stages.end() - found > std::ssize(cpu::kStages)) applied.cpu = recipe.cpu;
   expect(applied == recipe, "this program has been through '" + *last +
                                 "' with another recipe; to change the recipe, start from the "
                                 "archive or from the first dump");
@@ -69,7 +71,7 @@ std::span<const std::byte> initialValue(StateOp state, const Model& model, Compi
 
 std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const Recipe& recipe,
                                         StageObserver observe, Extent extent) {
-  const mlir::ModuleOp module = model.module.get();
+  mlir::ModuleOp module = model.module.get();
   const std::vector<Stage> stages = stagesFor(recipe);
   recipe.validate();
   size_t done = stagesDone(program, stages, recipe);
@@ -81,7 +83,7 @@ std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const R
   plan.program.recipe = recipe.toToml();
   plan.program.training = !recipe.eval;
   plan.program.lacks_weights = model.lacksWeights;
-  program.setRecipe(plan.program.recipe);
+  for (ProgramOp each : module.getOps<ProgramOp>()) each.setRecipe(plan.program.recipe);
   program.removeWeightsAttr();
   setVersion(module);
   plan.program.graph = printModule(module);
@@ -96,8 +98,8 @@ std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const R
       return std::nullopt;
   }
 
-  if (failed(writeCommands(program, recipe, plan.program))) return std::nullopt;
-  for (StateOp state : program.getBody()->getOps<StateOp>()) {
+  if (failed(writeCommands(module, recipe, plan.program))) return std::nullopt;
+  for (StateOp state : statesOf(module)) {
     plan.program.states[plan.initialValues.size()]->lacks_value = isHollowConstant(state, model);
     plan.initialValues.push_back(initialValue(state, model, plan));
   }
@@ -132,10 +134,11 @@ std::optional<CompiledPlan> compile(Model& model, const Recipe& recipe, StageObs
                                     Extent extent) {
   const ProgramOp program = findProgram(model.module.get());
   if (!program || failed(mlir::verify(model.module.get()))) return std::nullopt;
+  const mlir::Location location = program->getLoc();
   try {
     return runPipeline(model, program, recipe, observe, extent);
   } catch (const ProgramError& error) {
-    (void)error.reportAt(program->getLoc());
+    (void)error.reportAt(location);
     return std::nullopt;
   }
 }

@@ -4,8 +4,10 @@
 #include "ops/attention_ops.h"
 #include "ops/contractions.h"
 #include "ops/generators.h"
+#include "ops/mesh.h"
 #include "ops/normalization.h"
 #include "ops/padding.h"
+#include "ops/pointwise.h"
 #include "ops/views.h"
 
 #define GET_OP_CLASSES
@@ -67,15 +69,65 @@ void inferMasks(ShapeInference& s, mlir::Operation* op) {
   }
 }
 
-ShardingRule alongBatch(mlir::Operation* op) {
-  const mlir::Value bias = masksOf(op).bias;
-  auto factors = [&](mlir::Value x) {
-    Axes axes(typeOf(x).rank(), ShardingRule::kWhole);
-    if (x != bias || typeOf(x).dim(0) != 1) axes[0] = 0;
-    return axes;
-  };
-  return {.operands = llvm::map_to_vector<2>(op->getOperands(), factors),
-          .results = llvm::map_to_vector<1>(op->getResults(), factors)};
+// The factors are the batch, the queries and the heads. Dropout numbers a row's weights in order,
+// so a rank can skip other heads' draws but not other queries'.
+ShardingRule attentionRule(mlir::Operation* op) {
+  constexpr int64_t kWhole = ShardingRule::kWhole;
+  const AttentionMasks<mlir::Value> masks = masksOf(op);
+  const Axes query = {0, 1, 2, kWhole};
+  const Axes key = {0, kWhole, 2, kWhole};
+  const Axes statistics = {0, 2, 1};
+  ShardingRule rule{
+      .operands = {query, key, key},
+      .results = {query, statistics},
+      .limits = {{1}, {2, ShardingRule::Limit::Kind::Grouped, typeOf(op->getOperand(1)).dim(2)}},
+      .causal = (masks.causal || masks.spans) && !masks.streams};
+  if (llvm::isa<AttentionGradientOp>(op)) {
+    rule.operands.append({query, statistics, query});
+    rule.results = {query, key, key};
+    if (op->getNumResults() == 1) rule.results = {{0, kWhole, kWhole, kWhole}};
+  }
+  if (masks.bias) {
+    Axes& bias = rule.operands.emplace_back(Axes{0, 2, 1, kWhole});
+    for (auto [factor, extent] : llvm::zip(bias, typeOf(masks.bias).getShape()))
+      factor = extent == 1 ? kWhole : factor;
+  }
+  if (masks.spans) rule.operands.push_back({0, 1, kWhole});
+  if (masks.querySegments) rule.operands.append({{0, 1}, {0, kWhole}});
+  if (masks.streams) {
+    rule.operands.push_back({0});
+    rule.keepWhole(1);
+  }
+  return rule;
+}
+
+// A rank's queries are no longer at the keys' places, so spans take over from `causal`.
+void endSpansAt(Builder& b, mlir::Operation* op, const Tensor& places) {
+  const AttentionMasks<mlir::Value> masks = masksOf(op);
+  const Shape shape = {typeOf(op->getOperand(0)).dim(0), places.dim(0), 2};
+  const Tensor ends = broadcast(cast(places + 1, b.getI32Type()), shape, {0, 2});
+  const Tensor isEnd = equal(iota(b, shape, 2), 1);
+  const unsigned position = op->getNumOperands() - (masks.querySegments ? 2 : 0);
+  if (masks.spans) {
+    const Tensor given = b(masks.spans);
+    op->setOperand(position - 1, select(isEnd, minimum(given, ends), given).value());
+  } else {
+    op->insertOperands(position, select(isEnd, ends, 0).value());
+  }
+  op->setAttr("spans", b.getUnitAttr());
+  op->removeAttr("causal");
+}
+
+Tensor divideAttention(Builder& b, mlir::Operation* op, PlacedTypes placed) {
+  const AttentionMasks<mlir::Value> masks = masksOf(op);
+  const TensorType query = placed(op->getOperand(0));
+  const Placement p = query.getPlacement();
+  if (p.axis == 1 && masks.causal) endSpansAt(b, op, placesOf(b, query));
+  if (p.axis == 2 && masks.streams) {
+    const Size draws = p.first() * p.run * query.dim(1) * typeOf(op->getOperand(1)).dim(1);
+    op->getOpOperands().back().set(afterDraws(b(masks.streams), draws).value());
+  }
+  return {};
 }
 
 bool isAligned(mlir::Operation* op, unsigned operand, const Size& offset, Index strides) {
@@ -183,7 +235,11 @@ bool FusedAttentionOp::staysWide(unsigned operand) { return operand > 2; }
 
 bool FusedAttentionOp::requiresHalf(const Target& target) { return target.attentionInHalf; }
 
-ShardingRule FusedAttentionOp::shardingRule() { return alongBatch(*this); }
+ShardingRule FusedAttentionOp::shardingRule() { return attentionRule(*this); }
+
+Tensor FusedAttentionOp::divide(Builder& b, PlacedTypes placed) {
+  return divideAttention(b, *this, placed);
+}
 
 bool FusedAttentionOp::acceptsStrides(unsigned operand, const Size& offset, Index strides) {
   return isAligned(*this, operand, offset, strides);
@@ -212,7 +268,11 @@ bool AttentionGradientOp::staysWide(unsigned operand) { return operand == 4 || o
 
 bool AttentionGradientOp::requiresHalf(const Target& target) { return target.attentionInHalf; }
 
-ShardingRule AttentionGradientOp::shardingRule() { return alongBatch(*this); }
+ShardingRule AttentionGradientOp::shardingRule() { return attentionRule(*this); }
+
+Tensor AttentionGradientOp::divide(Builder& b, PlacedTypes placed) {
+  return divideAttention(b, *this, placed);
+}
 
 bool AttentionGradientOp::acceptsStrides(unsigned operand, const Size& offset, Index strides) {
   return isAligned(*this, operand, offset, strides);

@@ -4,7 +4,7 @@
 include "ops/core/interfaces.td"
 
 class FusedAttention<string mnemonic, dag tensors, list<Trait> traits = []>
-    : Primitive<mnemonic, [Implements<Shardable>,
+    : Primitive<mnemonic, [Implements<Shardable>, Implements<Divisible>,
                            Implements<LibraryCall, ["requiresHalf", "staysWide"]>] # traits> {
   let arguments = !con((ins Tensor:$query, Tensor:$key, Tensor:$value), tensors,
       (ins Variadic<Tensor>:$masks, F64Attr:$scale, UnitAttr:$causal, UnitAttr:$spans,

@@ -9,15 +9,6 @@
 namespace lockstep {
 namespace {
 
-// Only the split axis is regrouped, so the others may lie in memory in any order.
-Shape exposingRows(TensorType split, const Size& rows) {
-  const Placement p = split.getPlacement();
-  Shape shape(split.getShape());
-  shape[p.axis] = floorDiv(split.dim(p.axis), p.rows * p.run);
-  shape.insert(shape.begin() + p.axis + 1, {rows, p.run});
-  return shape;
-}
-
 // A split tensor as [outer, rows, inner].
 std::pair<Size, Size> aroundRows(TensorType type) {
   const Placement p = type.getPlacement();
@@ -85,7 +76,8 @@ llvm::SmallVector<Tensor> ReduceScatterOp::partition(Builder& b, PlacedTypes pla
 
 void AllReduceOp::inferShapes(ShapeInference& s) {
   expect(getKinds().size() == getParts().size(), "each part needs a kind");
-  for (mlir::Value part : getParts()) s.result(typeOf(part).with(Placement()));
+  for (mlir::Value part : getParts())
+    s.result(getOver() ? typeOf(part) : typeOf(part).with(Placement()));
 }
 
 void AllReduceOp::tune(Builder& b, const RewriteOptions& options) {
@@ -102,7 +94,7 @@ void AllReduceOp::tune(Builder& b, const RewriteOptions& options) {
 }
 
 void ShardFlatOp::inferShapes(ShapeInference& s) {
-  expect(s.operand().rank() == 1 && s.operand().elements().isConstant(),
+  expect(s.operand().rank() == 1 && s.operand().elements().isFixed(),
          "only a vector of fixed length can be sharded");
   s.result(s.operand());
 }
@@ -171,6 +163,14 @@ Tensor putRows(const Tensor& x, TensorType split, const Size& held, const Size& 
   const int64_t axis = split.getPlacement().axis + 1;
   return reshape(pad(reshape(x, exposingRows(split, count)), axis, start, held),
                  withRows(split, held));
+}
+
+Shape exposingRows(TensorType split, const Size& rows) {
+  const Placement p = split.getPlacement();
+  Shape shape(split.getShape());
+  shape[p.axis] = floorDiv(split.dim(p.axis), p.rows * p.run);
+  shape.insert(shape.begin() + p.axis + 1, {rows, p.run});
+  return shape;
 }
 
 Shape withRows(TensorType split, const Size& rows) {

@@ -31,6 +31,9 @@ Tensor takeRows(const Tensor& x, TensorType split, const Size& held, const Size&
 // The transpose of that: the other rows are zeros.
 Tensor putRows(const Tensor& x, TensorType split, const Size& held, const Size& start,
                const Size& count);
+// The shape of the type `split` with that many rows, as an axis of their own after the split one.
+// Only that is regrouped, so the others may lie in memory in any order.
+Shape exposingRows(TensorType split, const Size& rows);
 // The shape of the type `split` with only that many of its rows.
 Shape withRows(TensorType split, const Size& rows);
 

@@ -13,7 +13,9 @@ def ReshardOp : Primitive<"reshard"> {
 def AllReduceOp : Collective<"all_reduce", [UpdatesOperands, Implements<InPlace>, Implements<Tunable>,
                                             Implements<Absorbing>]> {
   let summary = "A bucket of partial tensors becomes replicated, each by its own of `kinds`";
+  let description = "Like the others here it is among the ranks of the data axis, unless it is `over` another.";
   let arguments = (ins Variadic<Tensor>:$parts, TypedArrayAttrBase<ReductionAttr, "reductions">:$kinds,
+                       OptionalAttr<ModelAxisAttr>:$over,
                        OptionalAttr<DenseI64ArrayAttr>:$reuses);
   let results = (outs Variadic<Tensor>:$totals);
 }

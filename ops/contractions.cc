@@ -1,6 +1,7 @@
 #include "ops/contractions.h"
 
 #include "ops/contraction_ops.h"
+#include "ops/mesh.h"
 #include "ops/padding.h"
 #include "ops/pointwise.h"
 #include "ops/reductions.h"
@@ -206,7 +207,7 @@ void ConvolutionOp::inferShapes(ShapeInference& s) {
     throw ProgramError("convolutions take float32, not " + nameOf(s.operand().getElement()));
   }
   expect(places >= 1 && places <= 3 && getPadding().size() == places &&
-             getDilations().size() == places && getGroups() > 0 &&
+             getDilations().size() == places && getGroups() >= 0 &&
              llvm::none_of(getPadding(), [](int64_t padding) { return padding < 0; }),
          "a convolution needs a stride, a padding and a dilation for each of 1 to 3 axes");
   const size_t made = madeRole(*this);
@@ -219,9 +220,11 @@ void ConvolutionOp::inferShapes(ShapeInference& s) {
         "the " + kRoles[role] + " of this convolution needs " + llvm::Twine(places + 2) + " axes");
   }
   const Shape &input = shapes[kInput], filter = filterShape(), &output = shapes[kOutput];
-  expect(product(filter).isConstant() && mod(filter[0], getGroups()) == 0,
+  const Size groups = getGroups() > 0 ? getGroups() : floorDiv(input.back(), filter[1]);
+  expect(product(filter).isFixed() && product(Index(filter).drop_front(2)).isConstant() &&
+             mod(filter[0], groups) == 0,
          "a filter needs a fixed shape, with output channels that the groups divide");
-  s.same(input.back(), filter[1] * getGroups(), [&] {
+  s.same(input.back(), filter[1] * groups, [&] {
     return "the filter " + str(filter) + " must match the input's " + input.back().str() +
            " channels";
   });
@@ -252,14 +255,62 @@ Tensor ConvolutionOp::gradient(Builder& b, unsigned operand, Tensor g) {
                   {Axes(getStrides()), Axes(getPadding()), Axes(getDilations()), getGroups()});
 }
 
+// The factors are the input's axes, and then the output's channels. With groups, both tensors'
+// channels are one factor.
 ShardingRule ConvolutionOp::shardingRule() {
-  ShardingRule rule{.linearIn = {{0}, {1}}};
-  for (size_t role : {kInput, kFilter, kOutput}) {
-    Axes factors(getType().rank(), ShardingRule::kWhole);
-    if (role != kFilter) factors[0] = 0;
-    role == madeRole(*this) ? rule.results.push_back(factors) : rule.operands.push_back(factors);
+  using Kind = ShardingRule::Limit::Kind;
+  const int64_t rank = getType().rank();
+  const bool grouped = getGroups() != 1;
+  const int64_t in = rank - 1;
+  const int64_t out = grouped ? in : rank;
+  std::array<Axes, 3> factors = {ShardingRule::sequence(rank), Axes(rank, ShardingRule::kWhole),
+                                 ShardingRule::sequence(rank)};
+  factors[kFilter][0] = factors[kOutput].back() = out;
+  if (!grouped) factors[kFilter][getChannelsLast() ? rank - 1 : 1] = in;
+  ShardingRule rule{.linearIn = {{0}, {1}}, .limits = {{in}, {out}}};
+  if (grouped) rule.limits = {{in, Kind::Grouped, getGroups()}};
+  for (auto [role, own] : llvm::enumerate(factors))
+    role == madeRole(*this) ? rule.results.push_back(own) : rule.operands.push_back(own);
+  for (int64_t axis = 1; axis < in; ++axis) {
+    rule.limits.push_back({axis, Kind::Shifted});
+    // The outputs that reach a share of the input would begin at no regular place.
+    if (madeRole(*this) == kInput && getStrides()[axis - 1] > 1) rule.keepWhole(axis);
   }
   return rule;
+}
+
+// Along a spatial axis every rank works on as many places as the fullest, and drops what is beyond
+// its share.
+Tensor ConvolutionOp::divide(Builder& b, PlacedTypes placed) {
+  const std::array<mlir::Value, 3> values = tensors();
+  const Placement input = placed(values[kInput]).getPlacement();
+  const Placement output = placed(values[kOutput]).getPlacement();
+  const int64_t axis = input.axis;
+  if (!input.isSplit() || axis == 0) return {};
+  if (axis == getType().rank() - 1) {
+    if (getGroups() != 1) setGroupsAttr(b.getI64IntegerAttr(0));
+    return {};
+  }
+  ConvolutionWindow window{Axes(getStrides()), Axes(getPadding()), Axes(getDilations()),
+                           getGroups()};
+  const int64_t reach = (filterShape()[axis + 1].offset() - 1) * window.dilations[axis - 1];
+  const int64_t stride = window.strides[axis - 1];
+  const int64_t padding = window.padding[axis - 1];
+  const size_t made = madeRole(*this);
+  std::array<Tensor, 3> all = {b(values[0]), b(values[1]), b(values[2])};
+  if (made == kInput) {
+    all[kOutput] = halo(all[kOutput], output, padding - reach, input.most(), input.most() + reach);
+    window.padding[axis - 1] = reach;
+    Shape shape(getType().getShape());
+    shape[axis] = input.most();
+    return slice(convolve(all, made, getType().with(shape), window), axis, 0, input.local());
+  }
+  all[kInput] = halo(all[kInput], input, -padding, output.most() * stride,
+                     (output.most() - 1) * stride + reach + 1);
+  window.padding[axis - 1] = 0;
+  if (made == kOutput) return slice(convolve(all, made, {}, window), axis, 0, output.local());
+  all[kOutput] = pad(all[kOutput], axis, 0, output.most());
+  return convolve(all, made, getType(), window);
 }
 
 Tensor convolution(const Tensor& input, const Tensor& filter, const ConvolutionWindow& window) {

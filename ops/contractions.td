@@ -36,13 +36,13 @@ def PackedMatMulOp : Primitive<"packed_matmul", [Implements<LibraryCall>]> {
 }
 
 def ConvolutionOp : Primitive<"convolution", [Implements<Differentiable>, Implements<Shardable>,
-    Implements<LibraryCall>, Implements<Tunable>]> {
+    Implements<LibraryCall>, Implements<Tunable>, Implements<Divisible>]> {
   let summary = "A cross-correlation, or one of its two transposes";
   let description = [{
     A convolution relates an input [batch, places..., channels], a filter [output channels,
     channels / groups, window...] and an output [batch, places..., output channels]. The op `makes`
     one of the three from the other two, which are its operands in that order. With `channels_last`,
-    the filter's second axis comes last.
+    the filter's second axis comes last. With 0 `groups`, there are as many as the channels imply.
   }];
   let arguments = (ins Tensor:$first, Tensor:$second, OneOf<["input", "filter", "output"]>:$makes,
                        DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$padding,

@@ -74,10 +74,11 @@ Tensor GroupedMatMulOp::gradient(Builder& b, unsigned operand, Tensor g) {
 // Any part of the rows still has groups that never fall.
 ShardingRule GroupedMatMulOp::shardingRule() {
   constexpr int64_t kWhole = ShardingRule::kWhole;
-  const Axes rows = {0, kWhole};
-  const Axes matrices(3, kWhole);
-  return getType().rank() == 2 ? ShardingRule{.operands = {rows, matrices, {0}}, .results = {rows}}
-                               : ShardingRule{.operands = {rows, rows, {0}}, .results = {matrices}};
+  const Axes matrices = {kWhole, 1, 2};
+  const bool ofGroups = getType().rank() == 3;
+  return {.operands = {{0, 1}, ofGroups ? Axes{0, 2} : matrices, {0}},
+          .results = {ofGroups ? matrices : Axes{0, 2}},
+          .limits = {{1}, {2}}};
 }
 
 bool GroupedMatMulOp::acceptsStrides(unsigned, const Size&, llvm::ArrayRef<Size>) { return false; }

@@ -62,6 +62,20 @@ struct Picking {
   int64_t batch, axis, picks;
 };
 
+// A rank that has a share of the table's rows finds all other indices out of range.
+ShardingRule::Limit tableLimit(int64_t factor, const Size& rows) {
+  return {factor, ShardingRule::Limit::Kind::Grouped, rows};
+}
+
+Tensor countFromShare(Builder& b, mlir::Operation* op, int64_t axis, PlacedTypes placed) {
+  const Placement table = placed(op->getOperand(0)).getPlacement();
+  if (table.isSplit() && table.axis == axis) {
+    const Tensor index = b(op->getOperand(1));
+    op->setOperand(1, (index - sizeLike(index, table.first() * table.run)).value());
+  }
+  return {};
+}
+
 void expectMask(TensorType mask) {
   expect(mask.rank() == 1 && isBool(mask.getElement()), "a mask must be a vector of booleans");
 }
@@ -109,10 +123,15 @@ Tensor GatherOp::gradient(Builder& b, unsigned, Tensor g) {
 ShardingRule GatherOp::shardingRule() {
   const Picking picking(*this);
   const Axes picked = ShardingRule::sequence(getType().rank());
-  return {.operands = {picking.table<int64_t>(picked, ShardingRule::kWhole),
-                       picking.index<int64_t>(picked)},
+  const int64_t rows = std::ssize(picked);
+  return {.operands = {picking.table<int64_t>(picked, rows), picking.index<int64_t>(picked)},
           .results = {picked},
-          .linearIn = {{0}}};
+          .linearIn = {{0}},
+          .limits = {tableLimit(rows, getOperand().getType().dim(getAxis()))}};
+}
+
+Tensor GatherOp::divide(Builder& b, PlacedTypes placed) {
+  return countFromShare(b, *this, getAxis(), placed);
 }
 
 int64_t GatherOp::readsPerElement() { return 2; }
@@ -183,11 +202,17 @@ ShardingRule ScatterOp::shardingRule() {
   if (getKind() != nameOf(Reduction::Sum) || constantValue(b(getBase())) != 0) {
     std::fill_n(picked.begin() + picking.axis, picking.picks, ShardingRule::kWhole);
   }
-  const Axes table = picking.table<int64_t>(picked, ShardingRule::kWhole);
+  const int64_t rows = std::ssize(picked);
+  const Axes table = picking.table<int64_t>(picked, rows);
   ShardingRule rule{.operands = {table, picking.index<int64_t>(picked), picked},
-                    .results = {table}};
+                    .results = {table},
+                    .limits = {tableLimit(rows, getType().dim(getAxis()))}};
   if (getKind().value_or("sum") == "sum") rule.linearIn = {{0, 2}};
   return rule;
+}
+
+Tensor ScatterOp::divide(Builder& b, PlacedTypes placed) {
+  return countFromShare(b, *this, getAxis(), placed);
 }
 
 void ScatterOp::emitKernel(Emitter& e) {

@@ -3,7 +3,8 @@
 include "ops/core/interfaces.td"
 
 def GatherOp : Primitive<"gather", [MovesElements, Implements<Differentiable>, Implements<Shardable>,
-                                    Implements<Elemental, ["readsPerElement"]>]> {
+                                    Implements<Elemental, ["readsPerElement"]>,
+                                    Implements<Divisible>]> {
   let summary = "result[b..., p..., m..., q...] = operand[b..., p..., index[b..., m...], q...]";
   let description = [{
     There are `batch` axes b, and `axis` is the one that is indexed. An index out of range gives 0;
@@ -14,7 +15,7 @@ def GatherOp : Primitive<"gather", [MovesElements, Implements<Differentiable>, I
 
 def ScatterOp : Primitive<"scatter", [UpdatesOperands, Implements<Differentiable>,
                                       Implements<Shardable>, Implements<Sequential>,
-                                      Implements<Tunable>]> {
+                                      Implements<Tunable>, Implements<Divisible>]> {
   let summary = "The transpose of gather: puts `updates` into `base`, in order";
   let description = [{
     An update is combined with what is there by `kind`, or without one replaces it. An index out of

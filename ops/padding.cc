@@ -3,6 +3,7 @@
 #include "ops/core/scalars.h"
 #include "ops/generators.h"
 #include "ops/indexing.h"
+#include "ops/mesh.h"
 #include "ops/padding_ops.h"
 #include "ops/pointwise.h"
 #include "ops/views.h"
@@ -35,9 +36,19 @@ Tensor PadOp::gradient(Builder&, unsigned, Tensor g) {
 }
 
 ShardingRule PadOp::shardingRule() {
-  ShardingRule rule = ShardingRule::alike(1, getType().rank(), getAxis());
-  rule.linearIn = {{0}};
-  return rule;
+  return partRule(getType().rank(), getAxis(), getStart(), getStep(),
+                  getOperand().getType().dim(getAxis()), getType().dim(getAxis()));
+}
+
+Tensor PadOp::divide(Builder& b, PlacedTypes placed) {
+  const Placement from = placed(getOperand()).getPlacement();
+  const Placement to = placed(getResult()).getPlacement();
+  if (to.axis != getAxis()) return {};
+  const Size start = getStart();
+  if (from != to || !exactDiv(start, to.rows * to.run))
+    return shiftShares(b(getOperand()), from, to, -start);
+  setStartAttr(SizeAttr::get(getContext(), floorDiv(start, to.rows) * to.local()));
+  return {};
 }
 
 Tensor PadOp::simplify(Builder& b) {

@@ -4,7 +4,7 @@ include "ops/core/interfaces.td"
 
 def PadOp : Primitive<"pad", [MovesElements, Implements<AxisWise, ["renumberAxes"]>,
     Implements<Differentiable>, Implements<Shardable>, Implements<Simplifiable>,
-    Implements<Elemental, ["padsOperand"]>]> {
+    Implements<Elemental, ["padsOperand"]>, Implements<Divisible>]> {
   let summary = "The transpose of a slice: element i along `axis` goes to start + i*step, among zeros";
   let arguments = (ins Tensor:$operand, IntAttr:$axis, SizeAttr:$start, IntAttr:$step);
 }

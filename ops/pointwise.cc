@@ -378,6 +378,10 @@ Tensor keyOfUniform(const Tensor& x) {
   return same ? b(bits.getLhs()) : Tensor();
 }
 
+Tensor afterDraws(const Tensor& keys, const Size& draws) {
+  return keys + sizeLike(keys, draws) * sizeLike(keys, static_cast<int64_t>(kSplitMixStep));
+}
+
 Tensor randomStreams(const Tensor& key, const Size& rows, const Size& length) {
   const Tensor step = sizeLike(key, static_cast<int64_t>(kSplitMixStep));
   return key + iota(key.builder(), rows) * (sizeLike(key, length) * step);

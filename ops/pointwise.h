@@ -98,6 +98,8 @@ Tensor randomUniform(Builder& b, TensorType type, int64_t stream,
 Tensor keyOfUniform(const Tensor& x);
 // For each of `rows` runs of `length` draws from that key, the key whose first draws they are.
 Tensor randomStreams(const Tensor& key, const Size& rows, const Size& length);
+// The keys whose first draws are those that `keys` give after so many.
+Tensor afterDraws(const Tensor& keys, const Size& draws);
 
 // GELU with tanh is x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x)).
 inline constexpr double kGeluLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;

@@ -90,10 +90,10 @@ mlir::LogicalResult InputOp::verify() {
 
 mlir::LogicalResult StateOp::verify() {
   if (getNames().empty()) return emitOpError("needs a name");
-  if (!llvm::all_of(getWhole().value_or(Shape(getType().getShape())),
-                    [](const Size& size) { return size.isConstant(); })) {
+  if (!llvm::all_of(wholeType().getShape(), [](const Size& size) { return size.isConstant(); }))
     return emitOpError("must have a fixed shape");
-  }
+  if (getDivided() && (getRows().value_or(0) < 1 || getInner().value_or(0) < 1))
+    return emitOpError("needs `rows` and `inner` to be `divided`");
   if (getTrainable() && !isFloat(getType().getElement())) {
     return emitOpError("can only be trainable if it holds floats");
   }
@@ -101,6 +101,13 @@ mlir::LogicalResult StateOp::verify() {
     return emitOpError("needs an `init` of its own element type");
   }
   return mlir::success();
+}
+
+void StateOp::setDivision(const Shape& shape, int64_t rows, int64_t inner) {
+  mlir::Builder b(getContext());
+  setDividedAttr(ShapeAttr::get(getContext(), shape));
+  setRowsAttr(b.getI64IntegerAttr(rows));
+  setInnerAttr(b.getI64IntegerAttr(inner));
 }
 
 mlir::LogicalResult UpdateOp::verify() { return verifyIsState(*this); }
@@ -131,6 +138,23 @@ ProgramOp addProgram(mlir::ModuleOp module) {
   mlir::Operation* program = mlir::Operation::create(state);
   module.push_back(program);
   return llvm::cast<ProgramOp>(program);
+}
+
+llvm::SmallVector<StateOp> statesOf(mlir::ModuleOp module) {
+  llvm::SmallVector<StateOp> states;
+  llvm::StringSet<> seen;
+  for (ProgramOp program : module.getOps<ProgramOp>()) {
+    for (StateOp state : program.getBody()->getOps<StateOp>()) {
+      if (seen.insert(state.firstName()).second) states.push_back(state);
+    }
+  }
+  return states;
+}
+
+void addNote(Builder& b, const llvm::Twine& text) {
+  const mlir::OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(&programBody(b));
+  b.make<NoteOp>({}, {{"text", b.getStringAttr(text)}}, {});
 }
 
 Tensor addState(Builder& b, llvm::StringRef name, llvm::StringRef kind, TensorType type,

@@ -32,6 +32,12 @@ inline constexpr llvm::StringLiteral kReachedPrefix = "gradient reaches ";
 // An empty program at the end of the module.
 ProgramOp addProgram(mlir::ModuleOp module);
 
+// Each state once, though several stages of a pipeline may hold it.
+llvm::SmallVector<StateOp> statesOf(mlir::ModuleOp module);
+
+// About the Builder's location; see ls.note.
+void addNote(Builder& b, const llvm::Twine& text);
+
 // A new state at the top of the program that starts as `value` everywhere.
 Tensor addState(Builder& b, llvm::StringRef name, llvm::StringRef kind, TensorType type,
                 double value);

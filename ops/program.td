@@ -6,11 +6,12 @@ def ProgramOp : GraphOp<"program", [NoTerminator, SingleBlock, NoRegionArguments
   let summary = "One step. `stage` is the last pass that ran, and `weights` a file of first values";
   let description = [{
     With `round`, it is a part of a step over several batches; see accumulate.cc. It is `unguarded` if
-    its updates could not be made to depend on its checks; see guard_updates.cc.
+    its updates could not be made to depend on its checks; see guard_updates.cc. Once a pipeline is cut,
+    the module has one program for each `pipeline_stage`, in order.
   }];
   let arguments = (ins OptionalAttr<StrAttr>:$stage, OptionalAttr<StrAttr>:$recipe,
                        OptionalAttr<StrAttr>:$weights, OptionalAttr<IntAttr>:$round,
-                       UnitAttr:$unguarded);
+                       UnitAttr:$unguarded, OptionalAttr<IntAttr>:$pipeline_stage);
   let regions = (region SizedRegion<1>:$region);
   let hasRegionVerifier = 1;
 }
@@ -36,16 +37,25 @@ def StateOp : StepOp<"state"> {
     that name in the program's weights. A state with `whole`, its real shape, is a vector of its
     elements that is cut evenly among the ranks. The recipe's `ema` covers one that is `averaged`,
     even if this program does not change it.
+
+    One that is `divided`, again its real shape, is seen as [any, `rows`, `inner`], and each rank of the
+    tensor axis has a share of the rows. That comes before the other cut. In a pipeline, only its
+    `stage` holds it, if it has one.
   }];
   let arguments = (ins
     StrArrayAttr:$names,
     OneOf<["parameter", "buffer", "constant", "optimizer", "hyperparameter", "step", "seed"]>:$kind,
     UnitAttr:$trainable, OptionalAttr<TypedAttrInterface>:$init,
-    OptionalAttr<ShapeAttr>:$whole, UnitAttr:$averaged);
+    OptionalAttr<ShapeAttr>:$whole, UnitAttr:$averaged, OptionalAttr<ShapeAttr>:$divided,
+    OptionalAttr<IntAttr>:$rows, OptionalAttr<IntAttr>:$inner, OptionalAttr<IntAttr>:$stage);
   let results = (outs Tensor:$result);
   let hasVerifier = 1;
   let extraClassDeclaration = [{
-    TensorType wholeType() { return getType().with(getWhole().value_or(Shape(getType().getShape()))); }
+    TensorType wholeType() {
+      return getType().with(getDivided().value_or(getWhole().value_or(Shape(getType().getShape()))));
+    }
+    // Records that a rank holds only its share of a tensor with this real shape.
+    void setDivision(const Shape& shape, int64_t rows, int64_t inner);
     llvm::StringRef firstName() { return llvm::cast<mlir::StringAttr>(getNames()[0]).getValue(); }
   }];
 }
@@ -108,6 +118,11 @@ def KeepOp : GraphOp<"keep"> {
   let summary = "Has its operand computed although nothing reads it, for the sake of its checks";
   let description = "With `barrier`, no later work joins a kernel that comes before this op.";
   let arguments = (ins Tensor:$value, UnitAttr:$barrier);
+}
+
+def NoteOp : StepOp<"note"> {
+  let summary = "Something that a pass decided about this op's source line, for `inspect` to show";
+  let arguments = (ins StrAttr:$text);
 }
 
 def FreeOp : GraphOp<"free"> {

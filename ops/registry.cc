@@ -12,6 +12,7 @@
 #include "ops/grouped.h"
 #include "ops/indexing.h"
 #include "ops/linear_algebra.h"
+#include "ops/mesh.h"
 #include "ops/normalization.h"
 #include "ops/padding.h"
 #include "ops/pointwise.h"
@@ -25,11 +26,11 @@ namespace lockstep {
 void registerGraphDialect(mlir::DialectRegistry& registry) {
   registry.insert<GraphDialect>();
   registry.addExtension(+[](mlir::MLIRContext*, GraphDialect* dialect) {
-    for (auto* add :
-         {addAssignmentOps, addAttentionOps, addControlFlowOps, addPrecisionOps, addCollectiveOps,
-          addContractionOps, addCustomGradientOps, addFourierOps, addFusionOps, addGeneratorOps,
-          addGroupedOps, addIndexingOps, addLinearAlgebraOps, addNormalizationOps, addPaddingOps,
-          addPointwiseOps, addProgramOps, addReductionOps, addViewOps}) {
+    for (auto* add : {addAssignmentOps,    addAttentionOps,   addControlFlowOps,    addPrecisionOps,
+                      addCollectiveOps,    addContractionOps, addCustomGradientOps, addFourierOps,
+                      addFusionOps,        addGeneratorOps,   addGroupedOps,        addIndexingOps,
+                      addLinearAlgebraOps, addMeshOps,        addNormalizationOps,  addPaddingOps,
+                      addPointwiseOps,     addProgramOps,     addReductionOps,      addViewOps}) {
       add(*dialect);
     }
   });

@@ -1,6 +1,7 @@
 #include "ops/views.h"
 
 #include "ops/generators.h"
+#include "ops/mesh.h"
 #include "ops/padding.h"
 #include "ops/pointwise.h"
 #include "ops/reductions.h"
@@ -330,7 +331,17 @@ Tensor SliceOp::gradient(Builder&, unsigned, Tensor g) {
 }
 
 ShardingRule SliceOp::shardingRule() {
-  return linear(ShardingRule::alike(1, getType().rank(), getAxis()));
+  return partRule(getType().rank(), getAxis(), getStart(), getStep(), getType().dim(getAxis()),
+                  getOperand().getType().dim(getAxis()));
+}
+
+Tensor SliceOp::divide(Builder& b, PlacedTypes placed) {
+  const Placement from = placed(getOperand()).getPlacement();
+  const Placement to = placed(getResult()).getPlacement();
+  if (to.axis != getAxis()) return {};
+  if (from != to) return shiftShares(b(getOperand()), from, to, getStart());
+  setStartAttr(SizeAttr::get(getContext(), floorDiv(getStart(), to.rows) * to.local()));
+  return {};
 }
 
 Tensor SliceOp::simplify(Builder& b) {

@@ -27,7 +27,7 @@ def BroadcastOp : ViewPrimitive<"broadcast", ["repeatsElements", "writeBack", "a
 }
 
 def SliceOp : ViewPrimitive<"slice", ["writeBack", "dropsElements", "torchName"],
-                            [Implements<Canonicalizable>]> {
+                            [Implements<Canonicalizable>, Implements<Divisible>]> {
   let summary = "Element i along `axis` is the operand's start + i*step";
   let arguments = (ins Tensor:$operand, IntAttr:$axis, SizeAttr:$start, IntAttr:$step);
 }

@@ -33,10 +33,19 @@ void accumulate(Pass& pass);
 
 // sharding/
 void shardWeights(Pass& pass);
+void placeContext(Pass& pass);
+void partitionContext(Pass& pass);
+void placeTensor(Pass& pass);
+void partitionTensor(Pass& pass);
 void propagatePlacements(Pass& pass);
 void insertCollectives(Pass& pass);
 void partition(Pass& pass);
 void scheduleGathers(Pass& pass);
+
+// stages/
+void assignStages(Pass& pass);
+void assignStates(Pass& pass);
+void cutStages(Pass& pass);
 
 // memory/
 void recompute(Pass& pass);

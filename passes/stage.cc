@@ -1,5 +1,6 @@
 #include "passes/stage.h"
 
+#include "llvm/ADT/StringExtras.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "ops/control_flow.h"
 
@@ -27,8 +28,13 @@ class StagePass : public mlir::PassWrapper<StagePass, mlir::OperationPass<mlir::
     try {
       pass.b.setLocation(pass.program.getLoc());
       pass.recipe.readToml(pass.program.getRecipe().value_or(""), "recipe");
-      stage_.run(pass);
-      pass.program.setStage(stage_.name);
+      for (ProgramOp program : pass.programs()) {
+        pass.program = program;
+        pass.b.setLocation(program.getLoc());
+        stage_.run(pass);
+        if (stage_.runsOnce()) break;
+      }
+      for (ProgramOp program : getOperation().getOps<ProgramOp>()) program.setStage(stage_.name);
       setVersion(getOperation());
     } catch (const ProgramError& error) {
       if (failed(error.reportAt(pass.b.location()))) signalPassFailure();
@@ -42,6 +48,19 @@ class StagePass : public mlir::PassWrapper<StagePass, mlir::OperationPass<mlir::
 };
 
 }  // namespace
+
+InputOp Pass::findInput(llvm::StringRef key, llvm::StringRef name, std::optional<int64_t> axis) {
+  llvm::SmallVector<llvm::StringRef> names;
+  for (InputOp input : body().getOps<InputOp>()) {
+    names.push_back(input.getName());
+    if (input.getName() != name) continue;
+    if (!axis || *axis < input.getType().rank()) return input;
+    fail(input, key + " names axis " + llvm::Twine(*axis) + " of '" + name + "', whose shape is " +
+                    str(input.getType().getShape()));
+  }
+  fail(program, key + " names '" + name + "', which is not an input",
+       "the inputs are " + llvm::join(names, ", "));
+}
 
 void Pass::refuseLoops(const llvm::Twine& who) {
   for (LoopOp op : opsIn<LoopOp>(body()))
@@ -61,9 +80,12 @@ std::unique_ptr<mlir::Pass> createPass(const Stage& stage) {
 }
 
 ProgramOp findProgram(mlir::ModuleOp module) {
-  auto programs = module.getOps<ProgramOp>();
-  if (llvm::hasSingleElement(programs)) return *programs.begin();
-  mlir::emitError(module.getLoc(), "expected exactly one ls.program");
+  auto programs = llvm::to_vector(module.getOps<ProgramOp>());
+  bool staged = programs.size() > 1;
+  for (auto [stage, program] : llvm::enumerate(programs))
+    staged &= program.getPipelineStage() == static_cast<int64_t>(stage);
+  if (programs.size() == 1 || staged) return programs.front();
+  mlir::emitError(module.getLoc(), "expected exactly one ls.program, or one for each stage");
   return {};
 }
 

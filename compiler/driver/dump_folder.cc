@@ -83,7 +83,7 @@ DumpFolder::DumpFolder(fs::path folder, const Model& model, const fs::path& sour
   }
 
   runtime::TensorMap tensors;
-  for (StateOp state : findProgram(*model.module).getBody()->getOps<StateOp>()) {
+  for (StateOp state : statesOf(*model.module)) {
     const auto found = model.weights.find(state.firstName().str());
     if (!state.getInit() && found != model.weights.end())
       tensors[found->first] = describe(state, found->second);

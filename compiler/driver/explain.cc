@@ -7,6 +7,7 @@
 #include "llvm/Support/Compression.h"
 #include "ops/control_flow.h"
 #include "ops/core/location.h"
+#include "ops/mesh.h"
 #include "ops/program.h"
 #include "passes/stage.h"
 #include "runtime/base/messages.h"
@@ -45,7 +46,12 @@ llvm::DenseSet<mlir::Operation*> forwardOps(llvm::ArrayRef<mlir::Operation*> ops
     auto state = llvm::isa<UpdateOp>(op) ? op->getOperand(0).getDefiningOp<StateOp>() : nullptr;
     const bool returned =
         llvm::isa<OutputOp>(op) && sourceOf(op->getLoc()).module != kOptimizerModule;
-    if (returned || (state && state.getKind() == "buffer")) needed.insert(op);
+    // What a stage sends on to later ones is of its forward pass.
+    auto send = llvm::dyn_cast<SendOp>(op);
+    const bool sentOn = send &&
+                        send.getStage() > op->getParentOfType<ProgramOp>().getPipelineStage() &&
+                        sourceOf(op->getLoc()).module != kOptimizerModule;
+    if (returned || sentOn || (state && state.getKind() == "buffer")) needed.insert(op);
     if (!needed.contains(op)) continue;
     for (mlir::OpOperand& operand : op->getOpOperands()) {
       // A bucket may hold gradients beside the loss.
@@ -60,10 +66,12 @@ llvm::DenseSet<mlir::Operation*> forwardOps(llvm::ArrayRef<mlir::Operation*> ops
   return needed;
 }
 
-std::vector<runtime::Explanation::Op> describeGraph(ProgramOp program) {
+std::vector<runtime::Explanation::Op> describeGraph(mlir::ModuleOp module) {
   std::vector<runtime::Explanation::Op> graph;
   llvm::DenseMap<mlir::Operation*, size_t> numbers;
-  std::vector<mlir::Operation*> ops = opsIn(*program.getBody());
+  std::vector<mlir::Operation*> ops;
+  for (ProgramOp program : module.getOps<ProgramOp>())
+    llvm::append_range(ops, opsIn(*program.getBody()));
   llvm::erase_if(ops, llvm::IsaPred<LoopOp, ScanOp, WhileOp, CondOp, YieldOp>);
   const llvm::DenseSet<mlir::Operation*> forward = forwardOps(ops);
   for (mlir::Operation& op : llvm::make_pointee_range(ops)) {
@@ -112,7 +120,7 @@ runtime::Explanation Explain(const runtime::Plan& plan, bool withStages) {
       if (withStages)
         explanation.stages.push_back({stage.str(), compressed(printDump(*model->module))});
       if (stage == kGraphStage) {
-        explanation.graph = describeGraph(findProgram(*model->module));
+        explanation.graph = describeGraph(*model->module);
         hasGraph = true;
       }
       return mlir::success(withStages || !hasGraph);

@@ -32,7 +32,7 @@ std::optional<Model> loadDump(const fs::path& path, mlir::MLIRContext& context) 
   if (!name) return model;
   const auto file = take(runtime::TensorFile::Open(path.parent_path() / name.str()));
   model->storage.push_back(file);
-  for (StateOp state : program.getBody()->getOps<StateOp>()) {
+  for (StateOp state : statesOf(*model->module)) {
     if (state.getInit()) continue;
     const auto found = file->tensors().find(state.firstName().str());
     const runtime::TensorView wanted = describe(state, {});

@@ -1,6 +1,7 @@
 #include "compiler/plan/plan_writer.h"
 
 #include "compiler/plan/buffer_uses.h"
+#include "compiler/plan/collectives.h"
 #include "compiler/plan/library_calls.h"
 #include "compiler/plan/size_table.h"
 #include "llvm/ADT/StringSwitch.h"
@@ -11,6 +12,7 @@
 #include "ops/core/blocks.h"
 #include "ops/core/location.h"
 #include "ops/fusion.h"
+#include "ops/mesh.h"
 #include "passes/analysis/known_sizes.h"
 
 namespace lockstep {
@@ -39,22 +41,23 @@ std::vector<std::string> strings(mlir::Attribute list) {
   return result;
 }
 
-plan::Reduction reductionNamed(llvm::StringRef kind) {
-  return llvm::StringSwitch<plan::Reduction>(kind)
-      .Case("product", plan::Reduction::Product)
-      .Case("max", plan::Reduction::Max)
-      .Case("min", plan::Reduction::Min)
-      .Default(plan::Reduction::Sum);
-}
+// What the stages of a pipeline have in common.
+struct Tables {
+  SizeTable sizes;
+  llvm::StringMap<uint32_t> kernels;
+  llvm::StringMap<uint32_t> inputs, states, outputs;  // their buffers, by name
+};
 
+// Writes one program.
 class PlanWriter {
  public:
-  PlanWriter(ProgramOp program, const Recipe& recipe, plan::ProgramT& plan)
+  PlanWriter(ProgramOp program, const Recipe& recipe, plan::ProgramT& plan, Tables& tables)
       : program_(program),
         recipe_(recipe),
         uses_(findUses(program)),
         plan_(plan),
-        sizes_(plan),
+        tables_(tables),
+        sizes_(tables.sizes),
         known_(program) {}
 
   mlir::LogicalResult run() {
@@ -70,13 +73,14 @@ class PlanWriter {
  private:
   void writeOp(Operation* op) {
     current_ = op;
-    if (op->hasTrait<Communicates>()) expectEqualRounds(op);
+    if (op->hasTrait<Communicates>() && meshAxisOf(op) == MeshAxis::Data) expectEqualRounds(op);
     llvm::TypeSwitch<Operation*>(op)
         .Case<InputOp, StateOp, OutputOp, UpdateOp, RequireOp, ReadSizeOp, GuardOp, CommitOp,
-              FreeOp, LaunchOp, AllReduceOp, AllGatherOp, ReduceScatterOp, LoopOp, ScanOp, WhileOp,
-              CondOp, YieldOp>([&](auto typed) { write(typed); })
+              NoteOp, FreeOp, LaunchOp, AllReduceOp, SendOp, ReceiveOp, TurnOp, LoopOp, ScanOp,
+              WhileOp, CondOp, YieldOp>([&](auto typed) { write(typed); })
         .Default([&](Operation* other) {
-          if (!llvm::isa<View, KeepOp>(other)) writeLibraryCall(other);
+          if (llvm::isa<View, KeepOp>(other)) return;
+          other->hasTrait<Communicates>() ? writeCollective(other) : writeLibraryCall(other);
         });
   }
 
@@ -96,10 +100,13 @@ class PlanWriter {
   }
 
   void declareSymbols() {
-    if (recipe_.zero > 0) {
-      sizes_.declare(kRanks, plan::SymbolKind::Ranks);
-      sizes_.declare(kRank, plan::SymbolKind::Rank);
-    }
+    if (recipe_.zero > 0) sizes_.declareRanks(kRanks, kRank, plan::MeshAxis::Data);
+    if (recipe_.mesh.tensor > 0)
+      sizes_.declareRanks(kTensorRanks, kTensorRanks.str() + kRankSuffix.str(),
+                          plan::MeshAxis::Tensor);
+    if (recipe_.mesh.context > 0)
+      sizes_.declareRanks(kContextRanks, kContextRanks.str() + kRankSuffix.str(),
+                          plan::MeshAxis::Context);
     for (auto [number, input] : llvm::enumerate(program_.getBody()->getOps<InputOp>())) {
       const Shape shape = wholeShape(input, input);
       for (auto [axis, extent] : llvm::enumerate(shape)) {
@@ -122,6 +129,14 @@ class PlanWriter {
       made.source = sourceFor(current_->getLoc());
     }
     made.action.Set(std::move(action));
+  }
+
+  void command(plan::ActionUnion action) {
+    expect(action.type != plan::Action::NONE,
+           current_->getName().getStringRef() + " should have been lowered by now");
+    auto& made = *plan_.commands.emplace_back(std::make_unique<plan::CommandT>());
+    made.source = sourceFor(current_->getLoc());
+    made.action = std::move(action);
   }
 
   // ------------------------------------------------------------------------------------- buffers
@@ -168,18 +183,31 @@ class PlanWriter {
 
   // --------------------------------------------------------------------------------------- frame
 
+  // Finds the buffer that an earlier stage gave to this name, or else makes one and returns true.
+  bool isNew(llvm::StringMap<uint32_t>& known, llvm::StringRef name, Value value) {
+    const auto [entry, fresh] = known.try_emplace(name);
+    if (fresh) entry->second = addBuffer(value);
+    return fresh;
+  }
+
   void write(InputOp op) {
+    const bool fresh = isNew(tables_.inputs, op.getName(), op);
+    buffers_[op] = tables_.inputs.at(op.getName());
+    if (!fresh) return;
     plan::InputT input;
     input.name = op.getName().str();
     input.dtype = dtypeOf(op.getType().getElement());
     input.shape = extents(wholeShape(op, op));
     input.batch_axis = static_cast<int32_t>(op.getBatchAxis().value_or(-1));
-    input.buffer = buffers_[op] = addBuffer(op);
+    input.buffer = bufferOf(op);
     plan_.inputs.push_back(boxed(std::move(input)));
   }
 
   void write(StateOp op) {
     using Kind = plan::StateKind;
+    const bool fresh = isNew(tables_.states, op.firstName(), op);
+    buffers_[op] = tables_.states.at(op.firstName());
+    if (!fresh) return;
     plan::StateT state{.names = strings(op.getNames()),
                        .kind = llvm::StringSwitch<Kind>(op.getKind())
                                    .Case("parameter", Kind::Parameter)
@@ -191,9 +219,11 @@ class PlanWriter {
                                    .Default(Kind::Constant),
                        .trainable = op.getTrainable(),
                        .dtype = dtypeOf(op.getType().getElement()),
-                       .buffer = addBuffer(op),
-                       .sharded = op.getWhole().has_value()};
-    states_[op.firstName()] = buffers_[op] = state.buffer;
+                       .buffer = bufferOf(op),
+                       .sharded = op.getWhole().has_value(),
+                       .stage = static_cast<int32_t>(op.getStage().value_or(-1)),
+                       .rows = op.getRows().value_or(0),
+                       .inner = op.getInner().value_or(0)};
     for (const Size& extent : op.wholeType().getShape()) state.shape.push_back(extent.offset());
     plan_.states.push_back(boxed(std::move(state)));
   }
@@ -202,10 +232,18 @@ class PlanWriter {
     const TensorType local = op.getValue().getType();
     const Shape whole = wholeShape(op, op.getValue());
     plan::OutputT output;
+    output.buffer = bufferOf(op.getValue());
+    // Every stage leaves it in the same buffer.
+    if (program_.getPipelineStage()) {
+      const bool fresh = isNew(tables_.outputs, op.getName(), op.getValue());
+      const plan::CopyT copy{.from = output.buffer, .to = tables_.outputs.at(op.getName())};
+      command(plan::AllocateT{.buffer = output.buffer = copy.to});
+      command(copy);
+      if (!fresh) return;
+    }
     output.name = op.getName().str();
     output.dtype = dtypeOf(local.getElement());
     output.shape = extents(whole);
-    output.buffer = bufferOf(op.getValue());
     if (const std::optional<int64_t> axis = op.getBatchAxis();
         axis && *axis >= 0 && *axis < local.rank()) {
       output.batch_axis = static_cast<int32_t>(*axis);
@@ -228,7 +266,7 @@ class PlanWriter {
     made->reason = op.getReason().str();
     made->source = sourceFor(op.getLoc());
     if (!known_.dependsOnData(condition) && !isControl(op->getParentOp())) {
-      plan_.conditions.push_back(std::move(made));
+      if (program_.getPipelineStage().value_or(0) == 0) plan_.conditions.push_back(std::move(made));
       return;
     }
     plan::RequireT require;
@@ -256,6 +294,11 @@ class PlanWriter {
   }
 
   void write(CommitOp op) { command(plan::CommitT{.guarded = op.getGuarded()}); }
+
+  void write(NoteOp op) {
+    plan_.notes.push_back(
+        boxed(plan::NoteT{.text = op.getText().str(), .source = sourceFor(op.getLoc())}));
+  }
 
   // -------------------------------------------------------------------------------------- bodies
 
@@ -286,12 +329,17 @@ class PlanWriter {
   }
 
   void write(LoopOp op) {
+    int64_t ahead = 0;
+    for (TurnOp turn : op.getBody()->getOps<TurnOp>()) ahead = turn.getAhead();
     open(op, placeCarries(op));
     command(plan::RepeatT{.rows = sizes_(op.getRows()),
                           .step = sizes_(Size(op.getStep())),
                           .offset = sizes_.declare(op.getOffset(), plan::SymbolKind::Data),
-                          .count = sizes_.declare(op.getCount(), plan::SymbolKind::Data)});
+                          .count = sizes_.declare(op.getCount(), plan::SymbolKind::Data),
+                          .ahead = static_cast<uint32_t>(ahead)});
   }
+
+  void write(TurnOp) { command(plan::TurnT{}); }
 
   void write(WhileOp op) {
     open(op, placeCarries(op));
@@ -360,7 +408,7 @@ class PlanWriter {
   }
 
   void write(LaunchOp op) {
-    const auto [kernel, fresh] = kernels_.try_emplace(op.getKernel(), plan_.kernels.size());
+    const auto [kernel, fresh] = tables_.kernels.try_emplace(op.getKernel(), plan_.kernels.size());
     if (fresh) {
       plan_.kernels.push_back(
           boxed(plan::KernelT{.name = op.getKernel().str(),
@@ -390,16 +438,11 @@ class PlanWriter {
   void writeLibraryCall(Operation* op) {
     auto read = [&](Value x) { return bufferOf(x); };
     auto written = [&](mlir::OpResult x) { return place(x); };
-    plan::ActionUnion call = libraryCallFor(op, {sizes_, read, written, recipe_.tf32});
-    expect(call.type != plan::Action::NONE,
-           op->getName().getStringRef() + " should have been lowered by now");
-    auto& made = *plan_.commands.emplace_back(std::make_unique<plan::CommandT>());
-    made.source = sourceFor(op->getLoc());
-    made.action = std::move(call);
+    command(libraryCallFor(op, {sizes_, read, written, recipe_.tf32}));
   }
 
   void write(AllReduceOp op) {
-    plan::AllReduceT bucket;
+    plan::AllReduceT bucket{.over = planAxisOf(op)};
     for (auto [part, total, kind] :
          llvm::zip(op.getParts(), op->getResults(), strings(op.getKinds()))) {
       bucket.parts.emplace_back(place(total, part), dtypeOf(typeOf(part).getElement()),
@@ -408,44 +451,39 @@ class PlanWriter {
     command(std::move(bucket));
   }
 
-  void write(AllGatherOp op) {
-    const TensorType part = op.getOperand().getType();
-    expect(part.getPlacement().isReplicated(), "this program has not been partitioned");
-    if (const std::optional<llvm::StringRef> state = op.getFills()) {
-      expect(states_.contains(*state), "there is no state '" + *state + "'");
-      buffers_[op] = states_.at(*state);
+  void writeCollective(Operation* op) {
+    const mlir::OpResult result = op->getOpResult(0);
+    if (const auto state = op->getAttrOfType<mlir::StringAttr>("fills")) {
+      expect(tables_.states.contains(state), "there is no state '" + state.getValue() + "'");
+      buffers_[result] = tables_.states.at(state);
+    } else {
+      place(result);
     }
-    command(plan::AllGatherT{.from = bufferOf(op.getOperand()),
-                             .to = op.getFills() ? bufferOf(op) : place(op->getOpResult(0)),
-                             .outer = sizes_(part.dim(0)),
-                             .piece = sizes_(part.dim(1) * byteWidth(part.getElement())),
-                             .even = op.getEven(),
-                             .dtype = dtypeOf(part.getElement())});
+    command(collectiveFor(op, sizes_, bufferOf(op->getOperand(0)), bufferOf(result)));
   }
 
-  void write(ReduceScatterOp op) {
-    const TensorType part = op.getType();
-    expect(part.getPlacement().isReplicated(), "this program has not been partitioned");
-    command(plan::ReduceScatterT{.from = bufferOf(op.getOperand()),
-                                 .to = place(op->getOpResult(0)),
-                                 .outer = sizes_(part.dim(0)),
-                                 .piece = sizes_(part.dim(1) * byteWidth(part.getElement())),
-                                 .dtype = dtypeOf(part.getElement()),
-                                 .reduction = reductionNamed(op.getKind()),
-                                 .even = op.getEven()});
+  void write(SendOp op) {
+    command(plan::SendT{.buffer = bufferOf(op.getValue()),
+                        .stage = static_cast<uint32_t>(op.getStage()),
+                        .early = op.getEarly()});
+  }
+
+  void write(ReceiveOp op) {
+    command(plan::ReceiveT{.buffer = place(op->getOpResult(0)),
+                           .stage = static_cast<uint32_t>(op.getStage()),
+                           .early = op.getEarly()});
   }
 
   ProgramOp program_;
   const Recipe& recipe_;
   const llvm::DenseMap<Value, plan::Use> uses_;
-  llvm::StringMap<uint32_t> states_;  // their buffers, by first name
 
   plan::ProgramT& plan_;
-  SizeTable sizes_;
+  Tables& tables_;
+  SizeTable& sizes_;
   const KnownSizes known_;
   Operation* current_ = nullptr;
   llvm::DenseMap<Value, uint32_t> buffers_;
-  llvm::StringMap<uint32_t> kernels_;
   std::vector<Body> bodies_;                      // the innermost last
   llvm::DenseMap<Value, uint32_t> destinations_;  // of what is computed straight into a result
 };
@@ -469,8 +507,18 @@ plan::DType dtypeOf(mlir::Type element) {
   }
 }
 
-mlir::LogicalResult writeCommands(ProgramOp program, const Recipe& recipe, plan::ProgramT& plan) {
-  return PlanWriter(program, recipe, plan).run();
+mlir::LogicalResult writeCommands(mlir::ModuleOp module, const Recipe& recipe,
+                                  plan::ProgramT& plan) {
+  if (recipe.mesh != Recipe::Mesh()) {
+    plan.mesh = boxed(plan::MeshT{.tensor = static_cast<uint32_t>(recipe.mesh.tensor),
+                                  .context = static_cast<uint32_t>(recipe.mesh.context)});
+  }
+  Tables tables{SizeTable(plan)};
+  for (ProgramOp program : module.getOps<ProgramOp>()) {
+    if (plan.mesh && program.getPipelineStage()) plan.mesh->stages.push_back(plan.commands.size());
+    if (failed(PlanWriter(program, recipe, plan, tables).run())) return mlir::failure();
+  }
+  return mlir::success();
 }
 
 }  // namespace lockstep

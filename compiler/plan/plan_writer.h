@@ -13,7 +13,8 @@ plan::DType dtypeOf(mlir::Type element);
 
 // Fills in everything that the program itself determines: symbols, sizes, tensors, kernels' names
 // and commands. States are in program order. Reports an error if an op has no command.
-mlir::LogicalResult writeCommands(ProgramOp program, const Recipe& recipe, plan::ProgramT& plan);
+mlir::LogicalResult writeCommands(mlir::ModuleOp module, const Recipe& recipe,
+                                  plan::ProgramT& plan);
 
 }  // namespace lockstep
 

@@ -16,6 +16,12 @@ uint32_t SizeTable::declare(llvm::StringRef name, plan::SymbolKind kind, uint32_
   return entry->second;
 }
 
+void SizeTable::declareRanks(llvm::StringRef ranks, llvm::StringRef rank, plan::MeshAxis over) {
+  for (const uint32_t symbol :
+       {declare(ranks, plan::SymbolKind::Ranks), declare(rank, plan::SymbolKind::Rank)})
+    program_.symbols[symbol]->over = over;
+}
+
 uint32_t SizeTable::node(SizeOp op, int64_t a, int64_t b) {
   const auto [entry, fresh] = nodes_.try_emplace({op, a, b}, program_.sizes.size());
   if (fresh) program_.sizes.emplace_back(op, a, b);
@@ -27,6 +33,8 @@ uint32_t SizeTable::atom(const Atom& atom) {
     expect(symbols_.contains(atom.name), "the size '" + atom.name + "' has no value here");
     return node(SizeOp::Symbol, symbols_.at(atom.name));
   }
+  if (atom.kind == Atom::Kind::Share)
+    return (*this)(min(ceilDiv(atom.lhs, atom.rhs), atom.lhs - shareStart(atom.lhs, atom.rhs)));
   const SizeOp op = atom.kind == Atom::Kind::FloorDiv ? SizeOp::FloorDivide
                     : atom.kind == Atom::Kind::Min    ? SizeOp::Min
                                                       : SizeOp::Max;

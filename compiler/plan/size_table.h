@@ -20,6 +20,9 @@ class SizeTable {
   uint32_t declare(llvm::StringRef name, plan::SymbolKind kind, uint32_t input = 0,
                    uint32_t axis = 0);
 
+  // The symbols for the number of ranks along an axis, and for this rank's place.
+  void declareRanks(llvm::StringRef ranks, llvm::StringRef rank, plan::MeshAxis over);
+
   // These throw a ProgramError for a symbol that was not declared.
   uint32_t operator()(const Size& size);
   std::vector<uint32_t> operator()(llvm::ArrayRef<Size> sizes);

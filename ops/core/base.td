@@ -67,6 +67,7 @@ class OneOf<list<string> words> : StringBasedAttr<
           # !interleave(words, "\", \"") # "\"}, ::llvm::cast<::mlir::StringAttr>($_self).getValue())">,
     "one of " # !interleave(words, ", ")>;
 def ReductionAttr : OneOf<["sum", "product", "max", "min"]>;
+def ModelAxisAttr : OneOf<["tensor", "context"]>;
 
 // All ops share the syntax of ops/core/syntax.h, and are made by a Builder.
 class PlainOp<Dialect dialect, string mnemonic, list<Trait> traits>

@@ -2,7 +2,8 @@
 //
 // A pass knows these interfaces and traits, and not the primitives behind them. It builds
 // primitives through their families' functions. The only classes that it sees are those that give
-// a program its structure: program.td, control_flow.td, collectives.td, precision.td and fusion.td.
+// a program its structure: program.td, control_flow.td, collectives.td, mesh.td, precision.td and
+// fusion.td.
 
 #ifndef OPS_CORE_INTERFACES_TD
 #define OPS_CORE_INTERFACES_TD
@@ -56,6 +57,13 @@ def Partitionable : GraphInterface<"Partitionable"> {
   let methods = [InterfaceMethod<
     "Writes what one rank does in its place, and returns the results.",
     "::llvm::SmallVector<::lockstep::Tensor>", "partition", (ins "Builder&":$b, "PlacedTypes":$placed)>];
+}
+
+def Divisible : GraphInterface<"Divisible"> {
+  let description = "The same, for an op that is split along a factor with a limit in its rule.";
+  let methods = [InterfaceMethod<
+    "Changes the op to what one rank does, and returns null. Or returns what replaces its result.",
+    "::lockstep::Tensor", "divide", (ins "Builder&":$b, "PlacedTypes":$placed)>];
 }
 
 // A pattern that starts at this op. It may change the op, or redirect uses to new ops. It erases

@@ -1,9 +1,10 @@
 // Where an op came from in the user's program: loc("encoder.2"("model.py":41:0)). Inside
-// a checkpoint it is loc(fused<N>[...]).
+// a checkpoint it is loc(fused<N>[...]), and in a pipeline loc(fused<"stage N">[...]) around that.
 
 #ifndef OPS_CORE_LOCATION_H_
 #define OPS_CORE_LOCATION_H_
 
+#include <optional>
 #include <string>
 
 #include "mlir/IR/Location.h"
@@ -18,6 +19,9 @@ struct SourceLine {
   unsigned line = 0;
   std::string module;      // such as "encoder.2"; empty for the top module
   int64_t checkpoint = 0;  // numbers the calls of torch.utils.checkpoint, from 1
+  // Of a pipeline. Like the rest it passes to every op that is made for this one, such as its
+  // gradient.
+  std::optional<int64_t> stage;
 };
 
 mlir::Location makeLocation(mlir::MLIRContext* context, const SourceLine& source);

@@ -11,6 +11,8 @@ namespace {
 
 constexpr std::array<llvm::StringLiteral, 4> kReductions = {"sum", "product", "max", "min"};
 
+constexpr std::array<llvm::StringLiteral, 3> kMeshAxes = {"data", "tensor", "context"};
+
 // A batch whose size was fixed at export has no symbol of its own.
 Size rowSymbol(const Size& rows, llvm::StringRef suffix) {
   return Size::symbol(((rows.asSymbol().empty() ? "batch" : rows.asSymbol()) + suffix).str());
@@ -26,6 +28,18 @@ std::optional<Reduction> parseReduction(llvm::StringRef name) {
   return static_cast<Reduction>(found - kReductions.begin());
 }
 
+llvm::StringRef nameOf(MeshAxis axis) { return kMeshAxes[static_cast<int>(axis)]; }
+
+std::optional<MeshAxis> parseMeshAxis(llvm::StringRef name) {
+  const auto* found = llvm::find(kMeshAxes, name);
+  if (found == kMeshAxes.end()) return std::nullopt;
+  return static_cast<MeshAxis>(found - kMeshAxes.begin());
+}
+
+Size ranksAlong(MeshAxis axis) {
+  return Size::symbol(std::array{kRanks, kTensorRanks, kContextRanks}[static_cast<int>(axis)]);
+}
+
 Size localRows(const Size& rows) { return rowSymbol(rows, ".local"); }
 Size firstRow(const Size& rows) { return rowSymbol(rows, ".first"); }
 
@@ -37,12 +51,13 @@ Placement Placement::along(int64_t newAxis, const Size& newRun) const {
 }
 
 Size Placement::local() const {
-  return even ? max(0, min(ceilDiv(rows, Size::symbol(kRanks)), rows - first())) : localRows(rows);
+  if (over != MeshAxis::Data) return share(rows, ranksAlong(over));
+  return even ? max(0, min(most(), rows - first())) : localRows(rows);
 }
 
 Size Placement::first() const {
-  if (!even) return firstRow(rows);
-  return min(rows, Size::symbol(kRank) * ceilDiv(rows, Size::symbol(kRanks)));
+  if (over != MeshAxis::Data) return shareStart(rows, ranksAlong(over));
+  return even ? min(rows, Size::symbol(kRank) * most()) : firstRow(rows);
 }
 
 Shape Placement::localShape(llvm::ArrayRef<Size> shape) const {
@@ -63,6 +78,17 @@ std::optional<Placement> Placement::reshaped(llvm::ArrayRef<Size> from,
     }
   }
   return std::nullopt;
+}
+
+void ShardingRule::keepWhole(int64_t factor) {
+  for (Factors& factors : llvm::concat<Factors>(operands, results))
+    llvm::replace(factors, factor, kWhole);
+}
+
+ShardingRule ShardingRule::forRows() const {
+  ShardingRule rule = *this;
+  for (const Limit& limit : std::exchange(rule.limits, {})) rule.keepWhole(limit.factor);
+  return rule;
 }
 
 ShardingRule::Factors ShardingRule::sequence(int64_t rank) {

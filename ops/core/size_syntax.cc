@@ -83,18 +83,21 @@ class SizeParser {
     }
     llvm::StringRef name;
     if (succeeded(parser_.parseOptionalKeyword(&name))) {
-      if (name != "min" && name != "max") {
+      if (!llvm::is_contained({"min", "max", "share"}, name) ||
+          failed(parser_.parseOptionalLParen())) {
         size = Size::symbol(name);
         return success();
       }
       Size other;
       if (nested([&] {
-            return failure(parser_.parseLParen() || sum(size) || parser_.parseComma() ||
-                           sum(other) || parser_.parseRParen());
+            return failure(sum(size) || parser_.parseComma() || sum(other) ||
+                           parser_.parseRParen());
           })) {
         return failure();
       }
-      size = name == "min" ? min(size, other) : max(size, other);
+      if (name == "share" && !llvm::is_contained({kTensorRanks, kContextRanks}, other.asSymbol()))
+        return parser_.emitError(parser_.getCurrentLocation(), "expected an axis of the mesh");
+      size = (name == "share" ? share : name == "min" ? min : max)(size, other);
       return success();
     }
     int64_t value = 0;

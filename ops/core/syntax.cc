@@ -36,6 +36,10 @@ ParseResult parsePlacement(mlir::AsmParser& parser, const Shape& shape, Placemen
   }
   if (parser.parseRParen()) return failure();
   placement.even = succeeded(parser.parseOptionalKeyword("even"));
+  if (llvm::StringRef over; succeeded(parser.parseOptionalKeyword(&over, {"tensor", "context"}))) {
+    placement.over = parseMeshAxis(over).value_or(MeshAxis::Data);
+    placement.folded = succeeded(parser.parseOptionalKeyword("folded"));
+  }
   return success();
 }
 
@@ -68,6 +72,8 @@ void printBareType(mlir::AsmPrinter& printer, mlir::Type type) {
             << placement.run.str(Spelling::Mlir);
   }
   printer << (placement.even ? ") even" : ")");
+  if (placement.over != MeshAxis::Data)
+    printer << " " << nameOf(placement.over) << (placement.folded ? " folded" : "");
 }
 
 ParseResult parseTypes(mlir::AsmParser& parser, llvm::SmallVectorImpl<mlir::Type>& types) {

@@ -44,6 +44,7 @@ class Prover {
   // Non-negative at a glance.
   bool isPlain(const AtomRef& atom) {
     if (atom->kind == Kind::Symbol) return boundsOf(atom).lower.value_or(-1) >= 0;
+    if (atom->kind == Kind::Share) return true;
     if (atom->kind == Kind::Max) return nonNegative(atom->lhs) || nonNegative(atom->rhs);
     return nonNegative(atom->lhs) &&
            (atom->kind == Kind::FloorDiv && facts_.positiveDivisors_ ? true
@@ -75,6 +76,7 @@ class Prover {
       return rising ? bounds.lower && holdsAt(*bounds.lower)
                     : bounds.upper && holdsAt(*bounds.upper);
     }
+    if (atom->kind == Kind::Share) return holdsAt(rising ? Size(0) : atom->lhs);
     if (atom->kind != Kind::FloorDiv) {
       const bool either = rising == (atom->kind == Kind::Max);
       return either ? holdsAt(atom->lhs) || holdsAt(atom->rhs)
@@ -196,7 +198,7 @@ std::optional<Size> Facts::simplifyQuotient(const Size& dividend, const Size& di
 
 Size Facts::simplify(const Size& size) const {
   return size.rewrite([&](const AtomRef& atom) -> std::optional<Size> {
-    if (atom->kind == Atom::Kind::Symbol) return std::nullopt;
+    if (atom->kind == Atom::Kind::Symbol || atom->kind == Atom::Kind::Share) return std::nullopt;
     if (atom->kind == Atom::Kind::FloorDiv) return simplifyQuotient(atom->lhs, atom->rhs);
     const bool least = atom->kind == Atom::Kind::Min;
     if (nonNegative(atom->lhs - atom->rhs)) return least ? atom->rhs : atom->lhs;

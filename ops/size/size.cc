@@ -85,15 +85,19 @@ Size extreme(Kind kind, const Size& a, const Size& b) {
   return compare(a, b) > 0 ? makeAtom(kind, a, b) : makeAtom(kind, b, a);
 }
 
+// A number in place of a share's ranks stands for the first of so many.
 Size combine(Kind kind, const Size& a, const Size& b) {
+  if (kind == Kind::Share) return b.isConstant() ? ceilDiv(a, b) : makeAtom(kind, a, b);
   return kind == Kind::FloorDiv ? floorDiv(a, b) : extreme(kind, a, b);
 }
 
 std::string spell(const Atom& atom, Spelling spelling) {
   if (atom.kind == Kind::Symbol) return atom.name;
   if (atom.kind != Kind::FloorDiv) {
-    return (atom.kind == Kind::Min ? "min(" : "max(") + atom.lhs.str(spelling) + ", " +
-           atom.rhs.str(spelling) + ")";
+    const char* name = atom.kind == Kind::Share ? "share("
+                       : atom.kind == Kind::Min ? "min("
+                                                : "max(";
+    return name + atom.lhs.str(spelling) + ", " + atom.rhs.str(spelling) + ")";
   }
   auto operand = [&](const Size& size) {
     const bool bare = size.isConstant() || !size.asSymbol().empty();
@@ -101,6 +105,11 @@ std::string spell(const Atom& atom, Spelling spelling) {
   };
   return operand(atom.lhs) + (spelling == Spelling::Mlir ? " floordiv " : " // ") +
          operand(atom.rhs);
+}
+
+bool isOfModelAxis(llvm::StringRef symbol) {
+  symbol.consume_back(kRankSuffix);
+  return symbol == kTensorRanks || symbol == kContextRanks;
 }
 
 // The term without its sign. `negated` says that a unary minus stands before it.
@@ -135,6 +144,8 @@ Size Size::symbol(llvm::StringRef name) {
 std::optional<int64_t> Size::constant() const {
   return isConstant() ? std::optional(offset_) : std::nullopt;
 }
+
+bool Size::isFixed() const { return llvm::all_of(symbols(), isOfModelAxis); }
 
 AtomRef Size::asAtom() const {
   if (offset_ != 0 || terms().size() != 1) return nullptr;
@@ -231,7 +242,9 @@ int64_t Size::evaluate(llvm::function_ref<int64_t(llvm::StringRef)> valueOf) con
 }
 
 int64_t Size::typical() const {
-  return evaluate([](llvm::StringRef) { return 192; });
+  return evaluate([](llvm::StringRef symbol) {
+    return !isOfModelAxis(symbol) ? 192 : symbol.ends_with(kRankSuffix) ? 0 : 1;
+  });
 }
 
 std::optional<std::pair<Size, Size>> Size::linearIn(const AtomRef& atom) const {
@@ -356,6 +369,13 @@ Size floorDiv(const Size& a, const Size& b) {
 
 Size min(const Size& a, const Size& b) { return extreme(Kind::Min, a, b); }
 Size max(const Size& a, const Size& b) { return extreme(Kind::Max, a, b); }
+
+Size share(const Size& count, const Size& ranks) { return combine(Kind::Share, count, ranks); }
+
+Size shareStart(const Size& count, const Size& ranks) {
+  return min(count,
+             Size::symbol(ranks.asSymbol().str() + kRankSuffix.str()) * ceilDiv(count, ranks));
+}
 
 std::optional<Size> exactDiv(const Size& a, const Size& b) {
   if (b == 0) return std::nullopt;

@@ -1,9 +1,9 @@
 // Symbolic integers: the extents of tensors, and the index arithmetic of kernels.
 //
 // A Size is a polynomial with integer coefficients over atoms. An atom is a symbol, or the floor
-// quotient, minimum or maximum of two Sizes. Sizes are immutable and canonical, so `==` compares
-// spelling: equal Sizes always have equal values, and unequal ones may have. To ask about values,
-// use Facts.
+// quotient, minimum or maximum of two Sizes, or one rank's share of a Size. Sizes are immutable and
+// canonical, so `==` compares spelling: equal Sizes always have equal values, and unequal ones may
+// have. To ask about values, use Facts.
 //
 // There is no remainder atom: a % b is a - b*(a // b), so splitting an index and joining it again
 // cancels by itself. Anything divided by 0 is 0.
@@ -35,6 +35,12 @@ struct Term {
   llvm::SmallVector<AtomRef, 2> atoms;
 };
 
+// The symbols for how many ranks lie along the axes of the mesh that divide the model. With the
+// suffix, each says which of those ranks runs the program.
+inline constexpr llvm::StringLiteral kTensorRanks = "mesh.tensor";
+inline constexpr llvm::StringLiteral kContextRanks = "mesh.context";
+inline constexpr llvm::StringLiteral kRankSuffix = ".rank";
+
 // `//` starts a comment in MLIR, so the IR spells the quotient `floordiv`.
 enum class Spelling : uint8_t { Python, Mlir };
 
@@ -54,6 +60,8 @@ class Size {
   int64_t offset() const { return offset_; }
 
   bool isConstant() const { return !terms_; }
+  // Whether it is the same for every batch: a constant, or a rank's share of one.
+  bool isFixed() const;
   bool isUnknown() const { return contains("?"); }
   std::optional<int64_t> constant() const;
   // The atom that this Size is, if it is just one.
@@ -72,7 +80,8 @@ class Size {
   Size rewrite(llvm::function_ref<std::optional<Size>(const AtomRef&)> replace) const;
   Size substitute(llvm::StringRef symbol, const Size& value) const;
   int64_t evaluate(llvm::function_ref<int64_t(llvm::StringRef)> valueOf) const;
-  // The value at ordinary, fairly large sizes. It ranks costs and strides; it proves nothing.
+  // The value at ordinary, fairly large sizes, on a rank that has the whole model. It ranks costs
+  // and strides; it proves nothing.
   int64_t typical() const;
 
   // Writes this as slope*atom + rest, if neither part then mentions the atom.
@@ -99,7 +108,7 @@ class Size {
 };
 
 struct Atom {
-  enum class Kind : uint8_t { Symbol, FloorDiv, Min, Max };
+  enum class Kind : uint8_t { Symbol, FloorDiv, Min, Max, Share };
   Kind kind;
   std::string name;  // of a symbol
   Size lhs, rhs;     // of the others
@@ -115,6 +124,10 @@ inline Size ceilDiv(const Size& a, const Size& b) { return floorDiv(a + b - 1, b
 inline Size mod(const Size& a, const Size& b) { return a - b * floorDiv(a, b); }
 Size min(const Size& a, const Size& b);
 Size max(const Size& a, const Size& b);
+// Where `count` things are cut into runs of ceilDiv(count, ranks): how many this rank has, and the
+// first of them. `ranks` is one of the mesh's symbols above.
+Size share(const Size& count, const Size& ranks);
+Size shareStart(const Size& count, const Size& ranks);
 // a / b, if b divides a as a polynomial.
 std::optional<Size> exactDiv(const Size& a, const Size& b);
 // The greatest single term that divides both.

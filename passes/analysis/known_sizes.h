@@ -19,7 +19,8 @@ class KnownSizes {
   // Whether the value may differ among ranks that read their own data.
   bool isRagged(const Size& size) const;
   bool isRagged(llvm::ArrayRef<Size> shape) const;
-  // Whether the value is certainly one that all ranks have in common.
+  void ignoreRaggedness() { raggedSymbols_.clear(); }
+  // Whether the value is certainly one that all ranks of the data axis have in common.
   bool isSameOnAllRanks(const Size& size) const;
   // Only that a number read from the data may be negative, unlike an extent or a count.
   Facts signs() const;
@@ -32,7 +33,7 @@ class KnownSizes {
   ProgramOp program_;
   llvm::StringSet<> dataSymbols_;
   llvm::StringSet<> raggedSymbols_;
-  llvm::StringSet<> commonSymbols_ = {kRanks};
+  llvm::StringSet<> commonSymbols_ = {kRanks, kTensorRanks, kContextRanks};
 };
 
 }  // namespace lockstep

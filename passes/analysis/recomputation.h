@@ -11,7 +11,7 @@
 namespace lockstep {
 
 // The outermost module around the op that the recipe names, or else the model's own checkpoint
-// around it. Empty for none.
+// around it. Empty for none. No region reaches from one stage of a pipeline into the next.
 inline std::string recomputedRegionOf(mlir::Operation* op, const Recipe& recipe) {
   const SourceLine source = sourceOf(op->getLoc());
   std::string region;
@@ -21,7 +21,7 @@ inline std::string recomputedRegionOf(mlir::Operation* op, const Recipe& recipe)
   }
   if (region.empty() && source.checkpoint != 0)
     region = "checkpoint " + std::to_string(source.checkpoint);
-  return region;
+  return region.empty() || !source.stage ? region : region + " in " + std::to_string(*source.stage);
 }
 
 }  // namespace lockstep

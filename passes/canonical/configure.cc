@@ -2,7 +2,6 @@
 // whether it trains. A training step keeps only its scalar outputs, unless it asks for more.
 // Parameters are frozen here, and each Configurable op applies what the recipe says about it.
 
-#include "llvm/ADT/StringExtras.h"
 #include "ops/views.h"
 #include "passes/analysis/parameters.h"
 #include "passes/passes.h"
@@ -11,29 +10,14 @@
 namespace lockstep {
 namespace {
 
-// The input that the recipe's `key` names, which must have `axis`.
-InputOp findInput(Pass& pass, llvm::StringRef key, llvm::StringRef name,
-                  std::optional<int64_t> axis) {
-  llvm::SmallVector<llvm::StringRef> names;
-  for (InputOp input : pass.body().getOps<InputOp>()) {
-    names.push_back(input.getName());
-    if (input.getName() != name) continue;
-    if (!axis || *axis < input.getType().rank()) return input;
-    pass.fail(input, key + " names axis " + llvm::Twine(*axis) + " of '" + name +
-                         "', whose shape is " + str(input.getType().getShape()));
-  }
-  pass.fail(pass.program, key + " names '" + name + "', which is not an input",
-            "the inputs are " + llvm::join(names, ", "));
-}
-
 void setAxes(Pass& pass) {
   for (const auto& [name, axis] : pass.recipe.batchAxes) {
-    InputOp input = findInput(pass, "batch-axis", name, axis);
+    InputOp input = pass.findInput("batch-axis", name, axis);
     input.removeBatchAxisAttr();
     if (axis) input.setBatchAxisAttr(pass.b.getI64IntegerAttr(*axis));
   }
   for (const auto& [name, axis] : pass.recipe.ragged) {
-    InputOp input = findInput(pass, "ragged", name, axis);
+    InputOp input = pass.findInput("ragged", name, axis);
     if (input.getType().dim(axis).isConstant()) {
       pass.fail(input,
                 "axis " + llvm::Twine(axis) + " of '" + name +

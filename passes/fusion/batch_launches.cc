@@ -50,7 +50,7 @@ llvm::DenseSet<Operation*> findCasts(Pass& pass) {
       auto launch = llvm::dyn_cast<LaunchOp>(user);
       return launch && launch.getNumOperands() == 1 && launch.getNumResults() == 1 &&
              !launch.getChecks() && isHalf(typeOf(launch.getResult(0)).getElement()) &&
-             product(launch.getSizes()).isConstant();
+             product(launch.getSizes()).isFixed();
     });
     if (own.size() == 1) casts.insert(own[0]);
   }
@@ -100,14 +100,7 @@ void merge(Builder& b, llvm::ArrayRef<LaunchOp> members, kernel::FuncOp batched)
   }
 }
 
-}  // namespace
-
-void batchLaunches(Pass& pass) {
-  if (!pass.recipe.describeTarget().batchesLaunches) return;
-  llvm::StringMap<kernel::FuncOp> kernels;
-  for (auto kernel : pass.program->getBlock()->getOps<kernel::FuncOp>())
-    kernels[kernel.getSymName()] = kernel;
-
+void batchProgram(Pass& pass, llvm::StringMap<kernel::FuncOp>& kernels) {
   // Each kernel's latest batch is open to further members.
   struct Batches {
     void add(LaunchOp launch, int64_t capacity) {
@@ -158,7 +151,20 @@ void batchLaunches(Pass& pass) {
     merge(pass.b, members, batched);
   }
   removeDeadOps(pass.body());
-  for (LaunchOp launch : opsIn<LaunchOp>(pass.body())) kernels.erase(launch.getKernel());
+}
+
+}  // namespace
+
+void batchLaunches(Pass& pass) {
+  if (!pass.recipe.describeTarget().batchesLaunches) return;
+  llvm::StringMap<kernel::FuncOp> kernels;
+  for (auto kernel : pass.program->getBlock()->getOps<kernel::FuncOp>())
+    kernels[kernel.getSymName()] = kernel;
+  for (ProgramOp program : pass.programs()) {
+    pass.program = program;
+    batchProgram(pass, kernels);
+  }
+  for (LaunchOp launch : pass.opsOfAllStages<LaunchOp>()) kernels.erase(launch.getKernel());
   for (auto& unused : kernels) unused.second.erase();
 }
 

@@ -16,6 +16,7 @@
 #include "ops/control_flow.h"
 #include "ops/core/addressing.h"
 #include "ops/fusion.h"
+#include "ops/mesh.h"
 #include "ops/size/facts.h"
 #include "passes/fusion/storage.h"
 #include "passes/passes.h"
@@ -108,7 +109,7 @@ class Fuser {
   }
 
   void add(Operation* op) {
-    if (!bodiesOf(op).empty() || llvm::isa<YieldOp>(op)) ++span_;
+    if (!bodiesOf(op).empty() || llvm::isa<YieldOp, TurnOp>(op)) ++span_;
     Group* group = &groups_.emplace_back(Group{.time = std::ssize(groups_), .span = span_});
     Member member{op};
     std::optional<Shape> index;
@@ -123,7 +124,8 @@ class Fuser {
     group->members.push_back(member);
     groupOf_[op] = group;
     auto keep = llvm::dyn_cast<KeepOp>(op);
-    if (llvm::isa<DefinesSize, RequireOp>(op) || (keep && keep.getBarrier()))
+    // Another stage waits for what is sent, so no later work comes before that.
+    if (llvm::isa<DefinesSize, RequireOp, SendOp>(op) || (keep && keep.getBarrier()))
       barrier_ = group->time;
 
     llvm::SmallSetVector<Operation*, 8> partners;

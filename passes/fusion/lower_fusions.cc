@@ -165,9 +165,14 @@ Size estimateBytes(kernel::FuncOp kernel, const Shape& values, llvm::ArrayRef<Si
 
 class FusionLowerer {
  public:
-  explicit FusionLowerer(Pass& pass)
-      : b_(pass.b), module_(*pass.program->getBlock()), signs_(KnownSizes(pass.program).signs()) {}
+  explicit FusionLowerer(Pass& pass) : b_(pass.b), module_(*pass.program->getBlock()) {}
 
+  void run(ProgramOp program) {
+    signs_ = KnownSizes(program).signs();
+    for (FusionOp fusion : opsIn<FusionOp>(*program.getBody())) lower(fusion);
+  }
+
+ private:
   void lower(FusionOp fusion) {
     b_.moveBefore(fusion);
     const llvm::SmallVector<mlir::Type> results(fusion.getResultTypes());
@@ -223,7 +228,6 @@ class FusionLowerer {
     fusion.erase();
   }
 
- private:
   mlir::Attribute describeCheck(Checking op) {
     mlir::NamedAttrList fields(op.describeFault());
     fields.set("source", mlir::LocationAttr(op->getLoc()));
@@ -252,7 +256,7 @@ class FusionLowerer {
 
   Builder& b_;
   mlir::Block& module_;
-  const Facts signs_;
+  Facts signs_;
   std::map<std::vector<uintptr_t>, mlir::Attribute> kernels_;
 };
 
@@ -260,7 +264,7 @@ class FusionLowerer {
 
 void lowerFusions(Pass& pass) {
   FusionLowerer lowerer(pass);
-  for (FusionOp fusion : opsIn<FusionOp>(pass.body())) lowerer.lower(fusion);
+  for (ProgramOp program : pass.programs()) lowerer.run(program);
 }
 
 }  // namespace lockstep

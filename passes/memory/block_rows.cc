@@ -12,6 +12,7 @@
 #include "ops/collectives.h"
 #include "ops/control_flow.h"
 #include "ops/core/addressing.h"
+#include "ops/mesh.h"
 #include "ops/padding.h"
 #include "ops/pointwise.h"
 #include "ops/precision.h"
@@ -71,8 +72,9 @@ std::optional<Rowwise> followReshape(Operation* op, RowAxes from) {
 // Null unless the op can work on a few rows, which one of its operands has there.
 std::optional<Rowwise> follow(Operation* op, unsigned operand, RowAxes from) {
   auto shardable = llvm::dyn_cast<Shardable>(op);
-  if (!shardable || !mlir::isMemoryEffectFree(op)) return std::nullopt;
-  const ShardingRule rule = shardable.shardingRule();
+  if (!shardable || !mlir::isMemoryEffectFree(op) || op->hasTrait<Communicates>())
+    return std::nullopt;
+  const ShardingRule rule = shardable.shardingRule().forRows();
   if (rule.regroups) return followReshape(op, from);
   const auto factors = llvm::ArrayRef(rule.operands[operand]).slice(from.first, from.count);
   bool fits = !rule.mask && rule.reduction && *llvm::min_element(factors) >= 0;
@@ -177,8 +179,9 @@ class Blocker {
       }
       if (parts.empty()) continue;
       b_.moveBefore(bucket);
-      auto own = b_.make<AllReduceOp>(parts, {{"kinds", b_.getArrayAttr(kinds)}},
-                                      mlir::ValueRange(parts).getTypes());
+      auto own = b_.make<AllReduceOp>(
+          parts, {{"kinds", b_.getArrayAttr(kinds)}, {"over", bucket.getOverAttr()}},
+          mlir::ValueRange(parts).getTypes());
       for (auto [total, same] : llvm::zip(totals, own.getTotals())) total.replaceAllUsesWith(same);
       if (late) own->moveBefore(after_);
     }
@@ -191,6 +194,7 @@ class Blocker {
     after_ = inside_.back()->getNextNode();
     llvm::SmallVector<Operation*> moved;
     for (Operation* op = product_; op != after_; op = op->getNextNode()) {
+      if (llvm::isa<SendOp, ReceiveOp, TurnOp>(op)) return false;
       const bool waits = llvm::any_of(inputsOf(op), [&](Value x) { return depends(x); });
       if (llvm::is_contained(inside_, op) || !(waits || llvm::isa<OutputOp>(op))) continue;
       if (llvm::isa<DefinesSize, GuardOp>(op)) return false;

@@ -7,6 +7,9 @@
 //
 // What depends on no parameter, such as a count of labels, is simply computed for all rows first.
 // So a mean loss takes one pass over the rows, and a contrastive loss three.
+//
+// Where rows meet more often the program is refused, since it would not save the memory that was
+// asked for. A pipeline's micro-batches are there for speed, so it takes the batch whole instead.
 
 #include "mlir/IR/IRMapping.h"
 #include "ops/collectives.h"
@@ -60,7 +63,6 @@ Standings survey(Pass& pass) {
   llvm::StringMap<Operation*> definitions;
   for (Operation& op : pass.body()) {
     auto state = llvm::dyn_cast<StateOp>(op);
-    if (Operation* meeting = findMeetingOfRows(&op)) refuse(pass, meeting);
     auto isLocal = [](Operation* each) { return each->hasTrait<DependsOnLocalRows>(); };
     Standing own{.heavy =
                      (state && isParameter(state)) || llvm::any_of(withInnerOps(&op), isLocal)};
@@ -226,10 +228,15 @@ class PassWriter {
   mlir::IRMapping inside_;
 };
 
-void expectFewPasses(Pass& pass, const Standings& standings) {
+// The op from which on micro-batches cannot give the whole batch's result, or null.
+Operation* findObstacle(Pass& pass, const Standings& standings) {
   for (Operation& op : pass.body()) {
-    if (standings.at(&op).pass > kMostPasses) refuse(pass, standings.at(&op).cause);
+    if (Operation* meeting = findMeetingOfRows(&op)) return meeting;
   }
+  for (Operation& op : pass.body()) {
+    if (standings.at(&op).pass > kMostPasses) return standings.at(&op).cause;
+  }
+  return nullptr;
 }
 
 // What no loop needs, such as the update, waits until after the last.
@@ -254,7 +261,15 @@ void microBatch(Pass& pass) {
   if (pass.recipe.microBatch == 0 || pass.recipe.separatesMicroBatches()) return;
   pass.refuseLoops("--micro-batch");
   const Standings standings = survey(pass);
-  expectFewPasses(pass, standings);
+  if (Operation* obstacle = findObstacle(pass, standings)) {
+    if (pass.recipe.mesh.pipeline == 0) refuse(pass, obstacle);
+    constexpr llvm::StringLiteral kWhole =
+        "from here on each row depends on all the others, so the stages take the whole batch, one "
+        "after another";
+    mlir::emitWarning(obstacle->getLoc(), kWhole);
+    pass.b.moveBefore(obstacle);
+    return addNote(pass.b, kWhole);
+  }
   const std::vector<Operation*> ops = ownOps(pass.body());
   Size batch;
   for (InputOp input : pass.body().getOps<InputOp>()) {

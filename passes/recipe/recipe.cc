@@ -189,6 +189,13 @@ void Recipe::validate() const {
                " schedule needs schedule-steps, the step at which it ends, above warmup-steps");
   }
   expect(microBatch > 0 || !inexactMicroBatch, "inexact-micro-batch needs micro-batch");
+  expect(!separatesMicroBatches() || mesh == Mesh(),
+         "inexact-micro-batch does not work on a mesh; leave it out, for the whole batch's result");
+  expect(!mesh.automatic, "mesh is auto, which only `lockstep compile --ranks N` can choose");
+  expect(mesh.context == 0 || !contextAxes.empty(),
+         "mesh context needs context-axis, such as tokens=1, to say which axis it divides");
+  expect(mesh.context > 0 || contextAxes.empty(), "context-axis needs mesh context=N");
+  expect(mesh.tensor > 0 || shards.empty(), "shard needs mesh tensor=N");
   expect(precision == "f16" ||
              (lossScale == plain.lossScale && lossScaleSteps == plain.lossScaleSteps),
          "loss-scale and loss-scale-steps belong to precision f16");

@@ -21,6 +21,8 @@ namespace lockstep {
 // Returns the outermost match.
 std::optional<llvm::StringRef> matchPath(llvm::StringRef glob, llvm::StringRef path);
 
+inline constexpr int64_t kMostStages = 64;
+
 struct Recipe {
   // Settings for the parameters that a glob matches. A later group overrides an earlier one.
   struct Group {
@@ -29,6 +31,22 @@ struct Recipe {
     std::optional<bool> frozen;
 
     bool operator==(const Group&) const = default;
+  };
+
+  // How many ranks lie along each axis, or 0 if the program is not divided along it.
+  struct Mesh {
+    int64_t tensor = 0, context = 0, pipeline = 0;
+    bool automatic = false;  // the driver has yet to choose
+
+    bool operator==(const Mesh&) const = default;
+  };
+
+  // How another plan divides a state that this one will share; see ls.state.
+  struct Layout {
+    int64_t rows = 0, inner = 0;
+    std::optional<int64_t> stage;
+
+    bool operator==(const Layout&) const = default;
   };
 
   std::string optimizer = "sgd";
@@ -62,6 +80,13 @@ struct Recipe {
   std::set<std::pair<std::string, int64_t>> ragged;
   bool localStatistics = false;
   bool eval = false;
+
+  Mesh mesh;
+  std::map<std::string, int64_t> contextAxes;  // by input
+  // Globs, and the axis along which the tensor axis divides their parameters, if any. A later one
+  // overrides an earlier one.
+  std::vector<std::pair<std::string, std::optional<int64_t>>> shards;
+  std::map<std::string, Layout> layouts;  // by a state's name
 
   std::string target = "cpu";
   std::string cpu = "host";

@@ -127,6 +127,87 @@ Words getRagged(const Recipe& recipe) {
   return words;
 }
 
+void setMesh(Recipe& recipe, StringRef text) {
+  constexpr const char* kForm =
+      "auto, none, or any of tensor=N, context=N and pipeline=N with commas between them";
+  if (text == "auto" || text == "none") {
+    recipe.mesh = {.automatic = text == "auto"};
+    return;
+  }
+  for (const StringRef setting : llvm::split(text, ',')) {
+    const auto [name, value] = setting.split('=');
+    const StringRef axis = name.trim();
+    expect(llvm::is_contained({"tensor", "context", "pipeline"}, axis) && !value.empty(), kForm);
+    if (axis == "pipeline") {
+      const int64_t stages = whole<1, kMostStages>(value.trim());
+      recipe.mesh.pipeline = stages > 1 ? stages : 0;
+    } else {
+      (axis == "tensor" ? recipe.mesh.tensor : recipe.mesh.context) = whole<1, 1024>(value.trim());
+    }
+  }
+}
+
+Words getMesh(const Recipe& recipe) {
+  Words words;
+  if (recipe.mesh.automatic) words.emplace_back("auto");
+  for (const auto& [name, ranks] :
+       {std::pair("tensor=", recipe.mesh.tensor), std::pair("context=", recipe.mesh.context),
+        std::pair("pipeline=", recipe.mesh.pipeline)}) {
+    if (ranks > 0) words.push_back(name + std::to_string(ranks));
+  }
+  return words;
+}
+
+void setContextAxis(Recipe& recipe, StringRef text) {
+  const auto [input, axis] = text.rsplit('=');
+  uint32_t value = 0;
+  expect(!input.empty() && !axis.getAsInteger(10, value), "INPUT=AXIS");
+  recipe.contextAxes[input.str()] = value;
+}
+
+Words getContextAxes(const Recipe& recipe) {
+  Words words;
+  for (const auto& [input, axis] : recipe.contextAxes)
+    words.push_back(input + "=" + std::to_string(axis));
+  return words;
+}
+
+void addShard(Recipe& recipe, StringRef text) {
+  const auto [glob, axis] = text.rsplit('=');
+  uint32_t value = 0;
+  expect(!glob.empty() && (axis == "none" || !axis.getAsInteger(10, value)),
+         "GLOB=AXIS or GLOB=none");
+  const std::pair shard(glob.str(), axis == "none" ? std::nullopt : std::optional<int64_t>(value));
+  std::erase(recipe.shards, shard);
+  recipe.shards.push_back(shard);
+}
+
+Words getShards(const Recipe& recipe) {
+  Words words;
+  for (const auto& [glob, axis] : recipe.shards)
+    words.push_back(glob + "=" + (axis ? std::to_string(*axis) : "none"));
+  return words;
+}
+
+void setLayout(Recipe& recipe, StringRef text) {
+  const auto [name, numbers] = text.rsplit('=');
+  llvm::SmallVector<StringRef> words;
+  numbers.split(words, ',');
+  expect(!name.empty() && words.size() == 3, "STATE=ROWS,INNER,STAGE");
+  const int64_t stage = whole<-1, kMostStages - 1>(words[2]);
+  recipe.layouts[name.str()] = {whole<0>(words[0]), whole<0>(words[1]),
+                                stage < 0 ? std::nullopt : std::optional(stage)};
+}
+
+Words getLayouts(const Recipe& recipe) {
+  Words words;
+  for (const auto& [name, layout] : recipe.layouts) {
+    words.push_back(name + "=" + std::to_string(layout.rows) + "," + std::to_string(layout.inner) +
+                    "," + std::to_string(layout.stage.value_or(-1)));
+  }
+  return words;
+}
+
 void addRecompute(Recipe& recipe, StringRef glob) {
   expect(!glob.empty(), "a glob on module paths");
   if (!llvm::is_contained(recipe.recompute, glob)) recipe.recompute.push_back(glob.str());
@@ -228,6 +309,18 @@ const std::vector<Key>& Recipe::keys() {
        getRagged},
       toggle("local-statistics", &Recipe::localStatistics,
              "Batch norm uses each device's own rows, so results depend on the split"),
+      {"mesh", Form::List, "AXIS=N,...|auto",
+       "Divide the model too, along any of tensor, context and pipeline, such as "
+       "tensor=2,pipeline=2; the data axis takes the other devices",
+       setMesh, getMesh},
+      {"context-axis", Form::List, "INPUT=N", "The axis of an input that --mesh context divides",
+       setContextAxis, getContextAxes},
+      {"shard", Form::List, "GLOB=N|none",
+       "The axis along which --mesh tensor divides some parameters (default: it chooses)", addShard,
+       getShards},
+      {"layout", Form::List, "STATE=ROWS,INNER,STAGE",
+       "How another plan divides a state that this one shares, as --like sets it", setLayout,
+       getLayouts},
       toggle("eval", &Recipe::eval, "Forward only, as after model.eval()"),
       choice("target", &Recipe::target, "cpu|cuda", "The kind of device (default cpu)"),
       choice("cpu", &Recipe::cpu, "host|avx512|avx2|portable",

@@ -4,10 +4,12 @@
 // synchronises batch norm. All-reduces are put into buckets in program order, the same on every
 // rank. A bucket closes when it is full or when one of its results is needed, so gradients are
 // reduced while the backward pass is still running. Before it closes early, small reductions that
-// follow shortly and do not depend on it are brought forward to share it.
+// follow shortly and do not depend on it are brought forward to share it. The all-reduces of the
+// other axes of the mesh have buckets of their own.
 
 #include "llvm/ADT/SetVector.h"
 #include "ops/collectives.h"
+#include "ops/mesh.h"
 #include "passes/passes.h"
 #include "passes/sharding/sharding_choices.h"
 
@@ -21,30 +23,36 @@ constexpr int kLookAhead = 48;
 
 class Bucket {
  public:
-  explicit Bucket(Builder& b) : b_(b) {}
+  Bucket(Builder& b, MeshAxis over) : b_(b), over_(over) {}
 
   bool isNeededBy(mlir::Operation* op) const {
     return llvm::any_of(inputsOf(op),
                         [&](mlir::Value x) { return members_.contains(x.getDefiningOp()); });
   }
 
-  void add(ReshardOp op) {
+  // An ls.reshard along the data axis, and otherwise an ls.mesh_all_reduce.
+  void add(mlir::Operation* op) {
     members_.insert(op);
-    bytes_ += op.getType().bytes().typical();
+    bytes_ += typeOf(op->getResult(0)).bytes().typical();
     if (bytes_ >= kBucketBytes) close();
   }
 
   void close() {
     if (members_.empty()) return;
     llvm::SmallVector<mlir::Value> parts;
+    llvm::SmallVector<mlir::Type> types;
     llvm::SmallVector<llvm::StringRef> kinds;
     for (mlir::Operation* member : members_) {
       parts.push_back(member->getOperand(0));
-      kinds.push_back(nameOf(typeOf(parts.back()).getPlacement().reduction));
+      types.push_back(member->getResult(0).getType());
+      auto own = llvm::dyn_cast<MeshAllReduceOp>(member);
+      kinds.push_back(own ? own.getKind() : nameOf(placementOf(parts.back()).reduction));
     }
     b_.moveAfter(members_.back());
-    auto op = b_.make<AllReduceOp>(parts, {{"kinds", b_.getStrArrayAttr(kinds)}},
-                                   mlir::ValueRange(parts).getTypes());
+    const mlir::Attribute over =
+        over_ == MeshAxis::Data ? nullptr : b_.getStringAttr(nameOf(over_));
+    auto op =
+        b_.make<AllReduceOp>(parts, {{"kinds", b_.getStrArrayAttr(kinds)}, {"over", over}}, types);
     for (auto [member, total] : llvm::zip(members_.takeVector(), op.getTotals())) {
       member->getResult(0).replaceAllUsesWith(total);
       member->erase();
@@ -54,6 +62,7 @@ class Bucket {
 
  private:
   Builder& b_;
+  const MeshAxis over_;
   llvm::SetVector<mlir::Operation*> members_;
   int64_t bytes_ = 0;
 };
@@ -74,11 +83,50 @@ mlir::Operation* lastOnRows(mlir::Block& body) {
   return last;
 }
 
+// The gradient of a small weight may be partial along another axis too. Reduced at once, it would
+// close the data axis's bucket and have one to itself. So it waits until the rows are done with, as
+// does what follows from it.
+void postponeSmallReductions(mlir::Block& body) {
+  constexpr int64_t kMostBytes = int64_t{1} << 20;
+  mlir::Operation* const boundary = lastOnRows(body);
+  if (!boundary) return;
+  std::vector<mlir::Operation*> ops = ownOps(body);
+  ops.erase(std::next(llvm::find(ops, boundary)), ops.end());
+  const auto isOfWeights = [](mlir::Value x) {
+    return typeOf(x).elements().isFixed() && (placementOf(x).isReplicated() || placementOf(x).even);
+  };
+  llvm::DenseSet<mlir::Operation*> needed;
+  for (mlir::Operation* op : llvm::reverse(ops)) {
+    const bool waits =
+        llvm::isa<UpdateOp>(op) || (mlir::isMemoryEffectFree(op) && bodiesOf(op).empty() &&
+                                    llvm::all_of(op->getResults(), isOfWeights));
+    if (waits && !needed.contains(op)) continue;
+    needed.insert(op);
+    for (const mlir::Value input : inputsOf(op)) needed.insert(input.getDefiningOp());
+  }
+  // Each round of reductions comes before what reads any of them.
+  llvm::MapVector<mlir::Operation*, int> rounds;
+  for (mlir::Operation* op : ops) {
+    if (needed.contains(op)) continue;
+    int round = 0;
+    for (const mlir::Value operand : op->getOperands()) {
+      mlir::Operation* source = operand.getDefiningOp();
+      if (rounds.contains(source)) round = std::max(round, (rounds.lookup(source) + 1) / 2 * 2);
+    }
+    const bool reduces =
+        llvm::isa<MeshAllReduceOp>(op) && typeOf(op->getResult(0)).bytes().typical() <= kMostBytes;
+    if (reduces || round > 0) rounds[op] = round + (reduces ? 1 : 0);
+  }
+  auto moved = rounds.takeVector();
+  llvm::stable_sort(moved, llvm::less_second());
+  for (mlir::Operation* op : llvm::make_first_range(llvm::reverse(moved))) op->moveAfter(boundary);
+}
+
 // Small work that only leads to an update or an output, such as a running average, would close a
 // bucket early. It can wait until the end, or until the optimiser checks it.
 void postponeBookkeeping(Pass& pass) {
   auto isSmall = [](mlir::Value x) {
-    return typeOf(x).getPlacement().isReplicated() && typeOf(x).elements().isConstant();
+    return typeOf(x).getPlacement().isReplicated() && typeOf(x).elements().isFixed();
   };
   llvm::SetVector<mlir::Operation*> late;
   llvm::DenseSet<mlir::Operation*> closing;  // the optimiser's other ops, and what waits for them
@@ -123,7 +171,8 @@ llvm::SmallVector<ReshardOp> bringForward(mlir::Operation* waiting, const Bucket
     auto reshard = llvm::dyn_cast<ReshardOp>(op);
     const bool small = reshard && reshard.getOperand().getType().getPlacement().isPartial() &&
                        reshard.getType().getPlacement().isReplicated() &&
-                       reshard.getType().bytes().constant().value_or(INT64_MAX) <= kSmallBytes;
+                       reshard.getType().bytes().isFixed() &&
+                       reshard.getType().bytes().typical() <= kSmallBytes;
     if (!free || reshard) stuck.insert(op);
     if (free && (small || !reshard)) movable.push_back(op);
     if (free && small) reductions.push_back(reshard);
@@ -158,7 +207,7 @@ bool tryReduceScatter(Pass& pass, ReshardOp reduction) {
 
 void insertInto(Pass& pass, mlir::Block& block) {
   Builder& b = pass.b;
-  Bucket bucket(b);
+  Bucket bucket(b, MeshAxis::Data);
   // Ops are made and moved only behind this point.
   for (auto next = block.begin(); next != block.end();) {
     mlir::Operation* op = &*next;
@@ -188,11 +237,24 @@ void insertInto(Pass& pass, mlir::Block& block) {
   bucket.close();
 }
 
+void fillBuckets(Builder& b, mlir::Block& block, MeshAxis over) {
+  Bucket bucket(b, over);
+  for (mlir::Operation* op : ownOps(block)) {
+    if (bucket.isNeededBy(op) || llvm::isa<TurnOp>(op)) bucket.close();
+    for (mlir::Block* body : bodiesOf(op)) fillBuckets(b, *body, over);
+    if (llvm::isa<MeshAllReduceOp>(op) && meshAxisOf(op) == over) bucket.add(op);
+  }
+  bucket.close();
+}
+
 }  // namespace
 
 void insertCollectives(Pass& pass) {
+  postponeSmallReductions(pass.body());
   postponeBookkeeping(pass);
   insertInto(pass, pass.body());
+  for (const MeshAxis over : {MeshAxis::Tensor, MeshAxis::Context})
+    fillBuckets(pass.b, pass.body(), over);
   removeDeadOps(pass.body());
 }
 

@@ -8,16 +8,19 @@
 //
 // A predicate is replicated, so all ranks go the same way. A loop's carry has the placement that
 // its body gives back, which trials on copies of the body find.
+//
+// The context and tensor axes go through the same walk, from other starting points.
 
 #include "mlir/IR/OwningOpRef.h"
 #include "ops/collectives.h"
 #include "ops/control_flow.h"
 #include "ops/core/addressing.h"
+#include "ops/core/location.h"
 #include "ops/generators.h"
 #include "ops/pointwise.h"
 #include "passes/passes.h"
+#include "passes/sharding/propagation.h"
 #include "passes/sharding/raggedness.h"
-#include "passes/sharding/sharding_choices.h"
 
 namespace lockstep {
 namespace {
@@ -25,13 +28,58 @@ namespace {
 using mlir::Operation;
 using mlir::Value;
 
+// The types of an op's operands and results, as they are to be placed.
+constexpr llvm::StringLiteral kPrescribed = "ls.prescribed";
+
+std::optional<Choice> takePrescribed(Operation* op) {
+  const auto types = llvm::cast_if_present<mlir::ArrayAttr>(op->removeAttr(kPrescribed));
+  if (!types) return std::nullopt;
+  Choice choice;
+  for (const mlir::Type type : types.getAsValueRange<mlir::TypeAttr>()) {
+    const Placement placement = llvm::cast<TensorType>(type).getPlacement();
+    choice.operands.size() < op->getNumOperands() ? choice.operands.push_back(placement)
+                                                  : choice.results.push_back(placement);
+  }
+  return choice;
+}
+
 // Whether it is better to reduce the op's result than its operands. It is not if an operand has
-// another user, and so will be reduced anyway, or if the op only repeats it.
+// another user, and so will be reduced anyway, or if the op only repeats it. Nor is it if an
+// operand comes from another stage, as a tied weight's gradient does: that is sent once, when it is
+// complete.
 bool savesReductions(Operation* op) {
   auto view = llvm::dyn_cast<View>(op);
-  return !(view && view.repeatsElements()) && llvm::all_of(op->getOperands(), [](Value operand) {
-    return placementOf(operand).isPartial() && operand.hasOneUse();
-  });
+  const auto isTerm = [&](Value operand) {
+    const bool sent =
+        typeOf(operand).elements().isFixed() &&
+        sourceOf(operand.getLoc()).stage != sourceOf(op->getOperand(0).getLoc()).stage;
+    return placementOf(operand).isPartial() && operand.hasOneUse() && !sent;
+  };
+  return !(view && view.repeatsElements()) && llvm::all_of(op->getOperands(), isTerm);
+}
+
+// For an op that cannot keep its first operand's split: one along another axis, the longest that
+// will do. An all-to-all then takes the place of a gather, and the work stays divided.
+std::optional<Choice> alongAnotherAxis(Operation* op, const ShardingRule& rule) {
+  const TensorType type = typeOf(op->getOperand(0));
+  const Placement given = type.getPlacement();
+  std::optional<Choice> best;
+  // A few rows would leave most ranks idle.
+  int64_t most = llvm::isa<LibraryCall>(op) ? 1 : 63;
+  for (int64_t axis = 0; given.isSplit() && !rule.regroups && axis < type.rank(); ++axis) {
+    if (axis == given.axis || !type.dim(axis).isConstant()) continue;
+    const Placement whole = Placement::divided(given.over, axis, type.dim(axis));
+    llvm::SmallVector<Placement> splits = coarserThan(whole);
+    splits.insert(splits.begin(), whole);
+    for (const Placement& split : splits) {
+      if (split.rows.offset() <= most) break;
+      std::optional<Choice> choice = following(op, rule, 0, split);
+      if (!choice || !choice->results.front().isSplit()) continue;
+      most = split.rows.offset();
+      best = std::move(choice);
+    }
+  }
+  return best;
 }
 
 // A carry that is partial is a running total, and is reduced once, after its loop.
@@ -58,7 +106,7 @@ Placement wantedSplit(Value value) {
 
 class Propagator {
  public:
-  explicit Propagator(Pass& pass) : b_(pass.b), ragged_(pass) {}
+  Propagator(Pass& pass, MeshAxis over) : b_(pass.b), over_(over), ragged_(pass, over) {}
 
   void run(mlir::Block& block) {
     for (Operation* op : llvm::to_vector(llvm::make_pointer_range(block))) {
@@ -236,6 +284,7 @@ class Propagator {
 
   // For the ops that name a placement themselves.
   bool placeAsAsked(Operation* op) {
+    if (over_ != MeshAxis::Data) return llvm::isa<StateOp, ReshardOp, KeepOp>(op);
     if (auto state = llvm::dyn_cast<StateOp>(op); state && state.getWhole()) {
       state.getResult().setType(
           state.getType().with(Placement::evenly(state.getType().elements())));
@@ -260,7 +309,7 @@ class Propagator {
   }
 
   void placeInput(InputOp input) {
-    if (const std::optional<int64_t> axis = input.getBatchAxis()) {
+    if (const std::optional<int64_t> axis = input.getBatchAxis(); axis && over_ == MeshAxis::Data) {
       batch_ = input.getType().dim(*axis);
       input.getResult().setType(input.getType().with(Placement::split(*axis, batch_)));
     }
@@ -270,6 +319,7 @@ class Propagator {
   // Rows of the batch may stay on their ranks; the runtime joins them.
   void placeOutput(OutputOp output) {
     const Value value = output.getValue();
+    if (over_ != MeshAxis::Data) return output->setOperand(0, replicated(value));
     const llvm::ArrayRef<Size> shape = typeOf(value).getShape();
     const Placement placement = placementOf(value);
     const auto* rows = placement.isSplit()
@@ -285,7 +335,8 @@ class Propagator {
   Choice choose(Operation* op) {
     Choice best = unsplit(op);
     if (llvm::isa<UpdateOp>(op)) best.operands.assign(2, placementOf(op->getOperand(0)));
-    const std::optional<ShardingRule> found = shardingRuleOf(op);
+    const std::optional<Choice> prescribed = takePrescribed(op);
+    const std::optional<ShardingRule> found = shardingRuleOf(op, over_);
     if (!found) return best;
     const ShardingRule& rule = *found;
 
@@ -294,6 +345,7 @@ class Propagator {
       if (choice && (savesReductions(op) || addsToPartialCarry(op) || ragged_.mustStayPartial(op)))
         return *choice;
     }
+    if (prescribed) return *prescribed;
     // Rows of different lengths can only be added up by the ranks that have them.
     if (const auto rows = ragged_.wholeRowsOperand(op, batch_);
         rows && !rule.regroups && !rule.mask) {
@@ -304,9 +356,12 @@ class Propagator {
       }
     }
     for (unsigned operand = 0; operand < op->getNumOperands(); ++operand) {
-      const std::optional<Choice> choice = following(op, rule, operand);
+      const std::optional<Choice> choice =
+          following(op, rule, operand, placementOf(op->getOperand(operand)));
       if (choice && bytesGathered(op, *choice) < bytesGathered(op, best)) best = *choice;
     }
+    if (over_ == MeshAxis::Context && op->getNumOperands() > 0 && best == unsplit(op))
+      return alongAnotherAxis(op, rule).value_or(best);
     return best;
   }
 
@@ -333,6 +388,8 @@ class Propagator {
   // then names, or before that op's loop if the value comes from outside.
   Value replicated(Value value) {
     if (placementOf(value).isReplicated()) return value;
+    if (auto shard = value.getDefiningOp<ReshardOp>(); shard && over_ != MeshAxis::Data)
+      return shard.getOperand();
     const std::pair<Value, mlir::Type> key = {value, typeOf(value).with(Placement())};
     if (const Value known = resharded_.lookup(key)) return known;
     // A tensor and its transpose, as in a product and its gradient, share one gather.
@@ -371,7 +428,7 @@ class Propagator {
     exclusive &= llvm::all_of(producer->getUsers(), [&](Operation* user) {
       return user == &*b_.getInsertionPoint() || repeated_.contains(user);
     });
-    const std::optional<ShardingRule> rule = shardingRuleOf(producer);
+    const std::optional<ShardingRule> rule = shardingRuleOf(producer, over_);
     std::optional<Choice> choice;
     if (rule && producer->getBlock() == b_.getInsertionBlock() &&
         (exclusive || llvm::isa<View, Elemental>(producer))) {
@@ -387,6 +444,7 @@ class Propagator {
   }
 
   Builder& b_;
+  const MeshAxis over_;
   Raggedness ragged_;
   Size batch_;
   llvm::DenseMap<std::pair<Value, mlir::Type>, Value> resharded_;
@@ -396,6 +454,20 @@ class Propagator {
 };
 
 }  // namespace
+
+void prescribe(Operation* op, const Choice& choice) {
+  llvm::SmallVector<mlir::Type> types;
+  for (auto [operand, placement] : llvm::zip(op->getOperands(), choice.operands))
+    types.push_back(typeOf(operand).with(placement));
+  for (auto [result, placement] : llvm::zip(op->getResults(), choice.results))
+    types.push_back(typeOf(result).with(placement));
+  op->setAttr(kPrescribed, mlir::Builder(op).getTypeArrayAttr(types));
+}
+
+void propagateAlong(Pass& pass, MeshAxis over) {
+  Propagator(pass, over).run(pass.body());
+  removeDeadOps(pass.body());
+}
 
 void propagatePlacements(Pass& pass) {
   const auto isPlaced = [](Value x) { return !placementOf(x).isReplicated(); };
@@ -407,8 +479,7 @@ void propagatePlacements(Pass& pass) {
                 "placements follow from the inputs' batch axes; leave them out");
     }
   }
-  Propagator(pass).run(pass.body());
-  removeDeadOps(pass.body());
+  propagateAlong(pass, MeshAxis::Data);
 }
 
 }  // namespace lockstep

@@ -99,7 +99,8 @@ Tensor Raggedness::count(const Size& size, const Size& batch) {
     return sizeValue(b, TensorType::of(b.getI64Type(), shape), value);
   };
   auto ofAtom = [&](const AtomRef& atom) {
-    if (atom->kind == Atom::Kind::Symbol) return number(Size(atom));
+    if (atom->kind == Atom::Kind::Symbol || atom->kind == Atom::Kind::Share)
+      return number(Size(atom));
     const Tensor lhs = count(atom->lhs, batch);
     const Tensor rhs = count(atom->rhs, batch);
     if (atom->kind == Atom::Kind::FloorDiv) return (lhs - (lhs % rhs + rhs) % rhs) / rhs;

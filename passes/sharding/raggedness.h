@@ -16,7 +16,10 @@ namespace lockstep {
 
 class Raggedness {
  public:
-  explicit Raggedness(Pass& pass) : pass_(pass), known_(pass.program) {}
+  // The ranks of one replica have the same batch, so along the other axes nothing is ragged.
+  Raggedness(Pass& pass, MeshAxis over) : pass_(pass), known_(pass.program) {
+    if (over != MeshAxis::Data) known_.ignoreRaggedness();
+  }
 
   // To be called for each op in order, once it is placed.
   void follow(mlir::Operation* op);

@@ -40,7 +40,7 @@ class GatherScheduler {
     for (AllGatherOp op : pass.body().getOps<AllGatherOp>()) {
       if (!op.getEven() || !baseOf(op.getOperand()).getDefiningOp<StateOp>()) continue;
       weights_[op] = {};
-      window_ += op.getType().bytes().offset() / kWindowsInModel;
+      window_ += op.getType().bytes().typical() / kWindowsInModel;
     }
   }
 
@@ -76,7 +76,7 @@ class GatherScheduler {
       copy.setCopyAttr(b_.getI64IntegerAttr(copies_++));
       copy->setLoc(user->getLoc());
       last.copy = copy;
-      clock_ += copy.getType().bytes().offset();
+      clock_ += copy.getType().bytes().typical();
     }
     last = {last.copy, anchor, clock_};
     return last.copy;

@@ -17,10 +17,13 @@ bool isContiguous(mlir::Value value);
 struct Choice {
   llvm::SmallVector<Placement, 3> operands;
   llvm::SmallVector<Placement, 1> results;
+
+  bool operator==(const Choice&) const = default;
 };
 
-// The op's rule, if it has one. Throws a ProgramError unless that covers every operand and result.
-std::optional<ShardingRule> shardingRuleOf(mlir::Operation* op);
+// The op's rule as it holds along that axis, if it has one. Throws a ProgramError unless it covers
+// every operand and result.
+std::optional<ShardingRule> shardingRuleOf(mlir::Operation* op, MeshAxis over);
 
 // The first op in the placed op's bodies that needs other ranks' rows, or null.
 mlir::Operation* findMeetingOfRows(mlir::Operation* op);
@@ -30,13 +33,17 @@ Choice unsplit(mlir::Operation* op);
 // Split along `factor` by the rows of `like`.
 std::optional<Choice> splitAlong(mlir::Operation* op, const ShardingRule& rule, int64_t factor,
                                  const Placement& like);
-// Leaving a split operand where it is.
-std::optional<Choice> following(mlir::Operation* op, const ShardingRule& rule, unsigned operand);
+// Taking an operand in this placement, if that is a split.
+std::optional<Choice> following(mlir::Operation* op, const ShardingRule& rule, unsigned operand,
+                                const Placement& given);
 // Giving one of the results a split.
 std::optional<Choice> yielding(mlir::OpResult result, const ShardingRule& rule,
                                const Placement& wanted);
 // On the partial sums that the `linear` operands are.
 std::optional<Choice> keepingPartial(mlir::Operation* op, llvm::ArrayRef<unsigned> linear);
+
+// The splits that divide a part of the rows of `split`, the one with the most rows first.
+llvm::SmallVector<Placement> coarserThan(const Placement& split);
 
 // What the choice would have to gather, at typical sizes.
 int64_t bytesGathered(mlir::Operation* op, const Choice& choice);

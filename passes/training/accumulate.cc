@@ -11,6 +11,7 @@
 #include "llvm/ADT/MapVector.h"
 #include "ops/collectives.h"
 #include "ops/control_flow.h"
+#include "ops/core/location.h"
 #include "ops/generators.h"
 #include "ops/pointwise.h"
 #include "passes/passes.h"
@@ -108,7 +109,7 @@ class Accumulator {
         refuse(&op);
       if (onRows && llvm::isa<ReshardOp>(op) && placementOf(op.getResult(0)).isReplicated()) {
         if (!placementOf(op.getOperand(0)).isPartial() ||
-            !typeOf(op.getOperand(0)).elements().isConstant() || ++depth > kMostRounds)
+            !typeOf(op.getOperand(0)).elements().isFixed() || ++depth > kMostRounds)
           refuse(&op);
         totals_[&op] = 0;
         rounds_ = std::max(rounds_, depth);
@@ -145,9 +146,19 @@ class Accumulator {
 
   Tensor stateFor(Value value, const llvm::Twine& name) {
     const Tensor state = addState(b_, name.str(), "optimizer", typeOf(value), 0);
-    if (placementOf(value).even)
-      state.value().getDefiningOp<StateOp>().setWholeAttr(
-          ShapeAttr::get(b_.getContext(), Shape(state.shape())));
+    auto op = state.value().getDefiningOp<StateOp>();
+    // Only its size matters, since nothing but the rounds reads it.
+    const Size elements = state.elements();
+    const Shape shape = {elements.typical()};
+    if (!elements.isConstant()) {
+      const int64_t rows = elements.terms().front().atoms.front()->lhs.typical();
+      if (elements != share(rows, ranksAlong(MeshAxis::Tensor)) * (shape[0].offset() / rows))
+        refuse(value.getDefiningOp());
+      op.setDivision(shape, rows, shape[0].offset() / rows);
+    }
+    if (placementOf(value).even) op.setWholeAttr(ShapeAttr::get(b_.getContext(), shape));
+    if (const std::optional<int64_t> stage = sourceOf(value.getLoc()).stage; stage && elements != 1)
+      op.setStageAttr(b_.getI64IntegerAttr(*stage));
     return state;
   }
 

@@ -10,7 +10,7 @@ SOURCES = {
     if path.suffix in (".cc", ".h") and not path.stem.endswith("_test")
 }
 # Passes make and rearrange the ops of these families: the step's frame, loops, collectives, fusions and markers.
-STRUCTURE = {"program", "control_flow", "collectives", "fusion", "precision"}
+STRUCTURE = {"program", "control_flow", "collectives", "mesh", "fusion", "precision"}
 
 
 def lines_with(pattern, outside=()):

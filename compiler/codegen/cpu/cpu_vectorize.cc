@@ -342,7 +342,7 @@ void vectorize(Pass& pass) {
     kernel.erase();
   }
 
-  for (LaunchOp launch : opsIn<LaunchOp>(pass.body())) {
+  for (LaunchOp launch : pass.opsOfAllStages<LaunchOp>()) {
     const Shape values = launch.getSizes();
     const auto found = work.find(launch.getKernel());
     if (found == work.end() || found->second.first.size() != values.size()) {

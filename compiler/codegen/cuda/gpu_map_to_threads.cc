@@ -203,7 +203,7 @@ void mapToThreads(Pass& pass) {
     signatures[kernel.getSymName()] = signature;
     kernel.erase();
   }
-  for (LaunchOp launch : opsIn<LaunchOp>(pass.body())) {
+  for (LaunchOp launch : pass.opsOfAllStages<LaunchOp>()) {
     if (!signatures.contains(launch.getKernel()))
       pass.fail(launch, "there is no kernel '" + launch.getKernel() + "'");
     describeLaunch(pass, launch, signatures.at(launch.getKernel()));
