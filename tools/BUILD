@@ -17,6 +17,7 @@ cc_binary(
     deps = [
         "//compiler/driver",
         "//passes",
+        "//runtime/base:text",
         "//runtime/io:files",
         "//third_party:cli11",
         "//tools/cli:commands",

@@ -1,5 +1,8 @@
 #include "compiler/driver/compile.h"
 
+#include <iostream>
+
+#include "compiler/driver/choose_mesh.h"
 #include "compiler/driver/dump_folder.h"
 #include "compiler/driver/fit_memory.h"
 #include "compiler/driver/load_model.h"
@@ -18,6 +21,23 @@ namespace fs = std::filesystem;
 // As in torch.optim.
 double defaultWeightDecay(llvm::StringRef optimizer) { return optimizer == "adamw" ? 0.01 : 0; }
 
+// Plans that share their states must divide them alike.
+void divideLike(const fs::path& path, Recipe& recipe) {
+  const auto plan = take(runtime::Plan::Load(path));
+  Recipe other;
+  other.readToml(runtime::TextOf(plan->program().recipe()), path.string());
+  expect(recipe.mesh == Recipe::Mesh() || recipe.mesh == other.mesh,
+         "--like takes the other plan's mesh, so leave out --mesh");
+  recipe.mesh = other.mesh;
+  recipe.zero = other.zero;
+  if (recipe.contextAxes.empty()) recipe.contextAxes = other.contextAxes;
+  if (other.mesh == Recipe::Mesh()) return;
+  for (const plan::State* state : *plan->program().states()) {
+    const auto stage = state->stage() < 0 ? std::nullopt : std::optional<int64_t>(state->stage());
+    recipe.layouts[state->names()->Get(0)->str()] = {state->rows(), state->inner(), stage};
+  }
+}
+
 Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
   Recipe recipe;
   recipe.readToml(program.getRecipe().value_or(""), options.model.string());
@@ -32,6 +52,15 @@ Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
   };
   applyTo(given);
   const std::string inherited = recipe.optimizer;
+  // A new mesh takes the place of the stored one, and of all that was said about that.
+  const bool namesMesh =
+      llvm::any_of(options.settings, [](const auto& x) { return x.first == "mesh"; });
+  if (namesMesh || given.mesh != Recipe::Mesh() || !options.like.empty()) {
+    recipe.mesh = {};
+    recipe.layouts.clear();
+    if (given.mesh.context == 0) recipe.contextAxes.clear();
+    if (given.mesh.tensor == 0) recipe.shards.clear();
+  }
   applyTo(recipe);
   // Recipe::validate cannot tell a default from the same value given.
   expect(recipe.optimizer != "traced" || (given.lr == kNotGiven && given.weightDecay == kNotGiven),
@@ -52,6 +81,7 @@ Recipe makeRecipe(ProgramOp program, const CompileOptions& options) {
     std::tie(recipe.scheduleSteps, recipe.scheduleFactor) =
         std::tie(given.scheduleSteps, given.scheduleFactor);
   if (recipe.microBatch == 0) recipe.inexactMicroBatch = given.inexactMicroBatch;
+  if (!options.like.empty()) divideLike(options.like, recipe);
   return recipe;
 }
 
@@ -67,8 +97,21 @@ bool compileOrReport(const CompileOptions& options, mlir::MLIRContext& context) 
   if (!model) return false;
   model->lacksWeights |= options.noWeights;
   Recipe recipe = makeRecipe(findProgram(*model->module), options);
-  if (options.memoryLimit && !fitMemory(*model, recipe, *options.memoryLimit, options.forecast))
-    return false;
+  std::optional<std::string> choice;
+  if (recipe.mesh.automatic) {
+    expect(recipe.mesh == Recipe::Mesh{.automatic = true},
+           "--mesh auto chooses every axis, so it takes no others");
+    choice = chooseMesh(*model, recipe, options);
+    if (!choice) return false;
+    std::cerr << *choice << "\n";
+  } else if (options.memoryLimit) {
+    if (!fitMemory(*model, recipe, *options.memoryLimit, options.forecast)) return false;
+  } else {
+    const runtime::ForecastOptions& at = options.forecast;
+    expect(
+        at.sizes.empty() && !at.batch_size && at.devices.empty() && !at.ranks && at.split.empty(),
+        "--size, --batch-size, --devices, --split and --ranks need --memory-limit or --mesh auto");
+  }
   std::optional<DumpFolder> dumps;
   if (!options.dumpDir.empty()) dumps.emplace(options.dumpDir, *model, options.model);
   std::optional<CompiledPlan> plan =
@@ -78,6 +121,7 @@ bool compileOrReport(const CompileOptions& options, mlir::MLIRContext& context) 
       });
   if (!plan) return false;
   plan->program.producer = runtime::kVersion;
+  if (choice) plan->program.notes.emplace_back(std::make_unique<plan::NoteT>())->text = *choice;
   check(runtime::WritePlan(resolvePlan(options.output), std::move(plan->program),
                            plan->initialValues));
   return true;

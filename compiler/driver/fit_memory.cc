@@ -2,11 +2,10 @@
 
 #include <iostream>
 #include "compiler/driver/load_model.h"
-#include "compiler/pipeline.h"
+#include "compiler/driver/trial.h"
 #include "llvm/ADT/StringExtras.h"
 #include "ops/core/location.h"
 #include "runtime/base/text.h"
-#include "runtime/plan/version.h"
 
 namespace lockstep::driver {
 namespace {
@@ -81,19 +80,10 @@ void measure(const plan::Program& program, const runtime::ForecastOptions& optio
 std::optional<Trial> attempt(const Model& model, Recipe recipe, std::vector<std::string> added,
                              const runtime::ForecastOptions& options) {
   llvm::append_range(recipe.recompute, added);
-  Model copy{model.module.get().clone(), model.weights, /*lacksWeights=*/true};
-  // The real compilation gives the warnings.
-  const mlir::ScopedDiagnosticHandler quiet(
-      copy.module->getContext(), [](mlir::Diagnostic& diagnostic) {
-        return mlir::success(diagnostic.getSeverity() != mlir::DiagnosticSeverity::Error);
-      });
-  std::optional<CompiledPlan> plan = compile(copy, recipe, {}, Extent::Commands);
-  if (!plan) return std::nullopt;
-  plan->program.producer = runtime::kVersion;
-  flatbuffers::FlatBufferBuilder packed;
-  packed.Finish(plan::Program::Pack(packed, &plan->program));
+  const std::optional<flatbuffers::DetachedBuffer> packed = compileForTrial(model, recipe);
+  if (!packed) return std::nullopt;
   Trial trial{std::move(added)};
-  measure(*plan::GetProgram(packed.GetBufferPointer()), options, trial);
+  measure(*plan::GetProgram(packed->data()), options, trial);
   return trial;
 }
 

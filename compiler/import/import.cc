@@ -38,6 +38,17 @@ void fixModes(mlir::ModuleOp module, mlir::Block& body) {
     choice.getEvaluationMutable().assign(choice.getTraining());
 }
 
+std::map<std::string, int64_t> exampleSizes(const pt2::Context& context, mlir::Block& body) {
+  std::map<std::string, int64_t> sizes;
+  for (InputOp input : body.getOps<InputOp>()) {
+    for (const std::string& symbol : input.getType().elements().symbols()) {
+      if (const std::optional<int64_t> hint = context.hint(Size::symbol(symbol)))
+        sizes[symbol] = *hint;
+    }
+  }
+  return sizes;
+}
+
 // Null after an error has been reported. With a `model`, the weights are read into it.
 mlir::OwningOpRef<mlir::ModuleOp> importProgram(const pt2::ExportedProgram& program,
                                                 mlir::MLIRContext& mlirContext,
@@ -53,7 +64,10 @@ mlir::OwningOpRef<mlir::ModuleOp> importProgram(const pt2::ExportedProgram& prog
 
   pt2::Signature signature(context, program);
   const std::vector<pt2::Object> arguments = signature.begin();
-  if (model != nullptr) signature.readWeights(archive, *model);
+  if (model != nullptr) {
+    signature.readWeights(archive, *model);
+    model->exampleSizes = exampleSizes(context, body);
+  }
   pt2::requireGuards(context, program, arguments);
   const auto results = pt2::importGraph(context, program.graph, arguments);
   if (!results) return nullptr;

@@ -296,8 +296,9 @@ class PlanWriter {
   void write(CommitOp op) { command(plan::CommitT{.guarded = op.getGuarded()}); }
 
   void write(NoteOp op) {
-    plan_.notes.push_back(
-        boxed(plan::NoteT{.text = op.getText().str(), .source = sourceFor(op.getLoc())}));
+    plan::NoteT& note = *plan_.notes.emplace_back(std::make_unique<plan::NoteT>());
+    note.text = op.getText().str();
+    note.source = sourceFor(op.getLoc());
   }
 
   // -------------------------------------------------------------------------------------- bodies

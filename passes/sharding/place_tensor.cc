@@ -11,6 +11,7 @@
 // much.
 
 #include <map>
+#include <numeric>
 
 #include "passes/analysis/known_sizes.h"
 #include "passes/analysis/parameters.h"

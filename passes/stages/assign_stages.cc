@@ -1,8 +1,11 @@
-// Cuts the forward pass into a pipeline's stages of about equal work, at places where little is live.
+// Cuts the forward pass into a pipeline's stages of about equal work, at places where little is
+// live.
 //
 // The stage goes into each op's location, from where its gradient and its recomputation inherit it.
 // A weight belongs to the first stage that uses it. Any assignment gives the right result, since
 // cut-stages sends whatever crosses; this one only decides how fast that is.
+
+#include <numeric>
 
 #include "ops/core/location.h"
 #include "passes/analysis/parameters.h"
@@ -15,20 +18,22 @@ namespace {
 using mlir::Operation;
 using mlir::Value;
 
-// Sending as much again as the least that could be sent nearby is as bad as this share of a stage's work.
+// Sending as much again as the least that could be sent nearby is as bad as this share of a stage's
+// work.
 constexpr double kTrafficWeight = 0.25;
 
 bool isWeight(StateOp state) { return isParameter(state) || state.getKind() == "buffer"; }
 
-// The ops that need both a weight and the batch. Every stage can compute the others for itself, or they
-// go with their first user.
+// The ops that need both a weight and the batch. Every stage can compute the others for itself, or
+// they go with their first user.
 std::vector<Operation*> findActivations(Pass& pass) {
   Dependence weighted(isWeight);
   llvm::DenseSet<Operation*> ofBatch;
   std::vector<Operation*> ops;
   for (Operation& op : pass.body()) {
     const auto inputs = inputsOf(&op);
-    const bool sized = llvm::any_of(op.getResults(), [](Value x) { return !typeOf(x).elements().isFixed(); });
+    const bool sized =
+        llvm::any_of(op.getResults(), [](Value x) { return !typeOf(x).elements().isFixed(); });
     if (!llvm::isa<InputOp>(op) && !sized &&
         llvm::none_of(inputs, [&](Value x) { return ofBatch.contains(producerOf(x)); }))
       continue;
@@ -83,7 +88,9 @@ std::vector<size_t> chooseCuts(Pass& pass, llvm::ArrayRef<Operation*> ops) {
     if (!candidates.empty()) {
       const double nearest = miss(*std::ranges::min_element(candidates, {}, miss));
       llvm::erase_if(candidates, [&](size_t cut) { return miss(cut) > nearest + 0.5; });
-      const double least = 1 + live[*std::ranges::min_element(candidates, {}, [&](size_t cut) { return live[cut]; })];
+      const double least =
+          1 +
+          live[*std::ranges::min_element(candidates, {}, [&](size_t cut) { return live[cut]; })];
       first = *std::ranges::min_element(candidates, {}, [&](size_t cut) {
         return miss(cut) + kTrafficWeight * live[cut] / least;
       });

@@ -75,6 +75,11 @@ pytest(
 ]]
 
 pytest(
+    name = "mesh_test",
+    srcs = ["test_mesh.py"] + SUPPORT,
+)
+
+pytest(
     name = "checkpoints_test",
     srcs = [
         "kills.py",

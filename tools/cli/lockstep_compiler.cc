@@ -9,6 +9,7 @@
 #include "compiler/driver/compile.h"
 #include "compiler/driver/explain.h"
 #include "passes/recipe/recipe.h"
+#include "runtime/base/text.h"
 #include "runtime/io/files.h"
 #include "tools/cli/commands.h"
 
@@ -34,6 +35,26 @@ void AddRecipeFlags(CLI::App& app, driver::CompileOptions& options) {
   }
 }
 
+void AddNetworkOptions(CLI::App& app, driver::Network& network) {
+  app.add_option("--node-devices", network.nodeDevices,
+                 "For --mesh auto, the devices in one machine (default 8)")
+      ->type_name("N")
+      ->check(CLI::PositiveNumber);
+  const auto add_speed = [&](const std::string& flag, int64_t& speed, const std::string& help) {
+    const auto parse = [&speed, flag](const std::string& text) {
+      speed = runtime::ParseBytes(text).value_or(0);
+      if (speed == 0)
+        throw CLI::ValidationError(flag + " needs the bytes of one second, such as 50GB, not " +
+                                   runtime::Quoted(text));
+    };
+    app.add_option_function<std::string>(flag, parse, help)->type_name("SIZE");
+  };
+  add_speed("--node-link", network.nodeLink,
+            "What a device sends in a second within its machine (default 300GB)");
+  add_speed("--network-link", network.networkLink,
+            "What a device sends in a second to other machines (default 25GB)");
+}
+
 Command AddCompileCommand(CLI::App& app) {
   auto options = std::make_shared<driver::CompileOptions>();
   CLI::App* command = app.add_subcommand("compile", "Compile an exported model to a plan");
@@ -57,8 +78,12 @@ Command AddCompileCommand(CLI::App& app) {
       *command, options->memoryLimit,
       "Add the cheapest recomputation with which each device fits in this, at the sizes below");
   AddForecastOptions(*command, options->forecast);
-  for (const char* flag : {"--size", "--batch-size", "--devices", "--split", "--ranks"})
-    command->get_option(flag)->needs("--memory-limit");
+  AddNetworkOptions(*command, options->network);
+  command
+      ->add_option("--like", options->like,
+                   "Take the mesh, the ZeRO stage and each weight's place from this plan, as an "
+                   "evaluation plan beside it must")
+      ->type_name("PLAN");
   AddRecipeFlags(*command, *options);
   command->footer(
       "Example:\n  lockstep compile model.pt2 -o model.plan --optimizer adamw --lr 3e-4");
