@@ -140,6 +140,18 @@ llvm::DenseSet<mlir::Operation*> findSumsBesideRows(mlir::Block& body) {
   return found;
 }
 
+// A scan reads its stacks row-major. If a result that is wider than its operand followed that
+// operand's layout, the copy would only move to the larger of the two.
+bool widensForScan(mlir::Operation* op) {
+  const mlir::Value result = op->getResult(0);
+  const auto isStack = [](mlir::Operation* user) {
+    return llvm::isa<View>(user) && isDense(user->getResult(0)) &&
+           llvm::any_of(user->getUsers(), llvm::IsaPred<ScanOp>);
+  };
+  return llvm::any_of(result.getUsers(), isStack) &&
+         typeOf(result).elements().typical() > typeOf(op->getOperand(0)).elements().typical();
+}
+
 }  // namespace
 
 void assignLayouts(Pass& pass) {
@@ -154,7 +166,7 @@ void assignLayouts(Pass& pass) {
       replacement = reduceInOrder(
           x, reduction, besideRows.erase(op) ? target.rowsWithColumnSums : target.columnBlock);
     } else if (auto rule = llvm::dyn_cast<LayoutRule>(op)) {
-      replacement = rule.followLayout(pass.b);
+      if (!widensForScan(op)) replacement = rule.followLayout(pass.b);
     } else if (llvm::isa<AxisWise>(op) && llvm::isa<Elemental>(op)) {
       const Axes order = preferredOrder(op);
       if (!llvm::is_sorted(order)) replacement = computeInOrder(pass.b, op, order);
