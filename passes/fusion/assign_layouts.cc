@@ -15,6 +15,7 @@
 #include "mlir/IR/IRMapping.h"
 #include "ops/control_flow.h"
 #include "ops/core/addressing.h"
+#include "ops/patterns/across_trips.h"
 #include "ops/patterns/crossed_rows.h"
 #include "ops/reductions.h"
 #include "ops/views.h"
@@ -152,10 +153,25 @@ bool widensForScan(mlir::Operation* op) {
          typeOf(result).elements().typical() > typeOf(op->getOperand(0)).elements().typical();
 }
 
+// This comes before the layouts, since what is left of such a product needs none.
+void dropRepeatedRows(Pass& pass) {
+  bool changed = false;
+  for (mlir::Operation* op : pass.ops()) {
+    pass.b.moveBefore(op);
+    const Tensor replacement = withoutRepeatedRows(pass.b, op);
+    if (!replacement) continue;
+    replace(op, replacement);
+    changed = true;
+  }
+  if (changed) simplify(pass);
+}
+
 }  // namespace
 
 void assignLayouts(Pass& pass) {
   const Target target = pass.recipe.describeTarget();
+  // Where a scatter is slow, the products are the better way.
+  if (!target.dividesLines) dropRepeatedRows(pass);
   llvm::DenseSet<mlir::Operation*> besideRows;
   if (target.rowsWithColumnSums > 0) besideRows = findSumsBesideRows(pass.body());
   for (mlir::Operation* op : pass.ops()) {

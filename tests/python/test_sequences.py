@@ -66,6 +66,42 @@ def test_sorted_rows(options):
     train(lambda: nn.LSTM(3, 4), functools.partial(packed, ordered=True), utterances(ordered=True), **options)
 
 
+def characters():
+    """Fewer tokens than the table has rows, more, and more than one run of a sum. None picks the last row."""
+    torch.manual_seed(1)
+    return [{"x": torch.randint(19, shape)} for shape in [(4, 5), (1, 1), (3, 4), (6, 30), (160, 40)]]
+
+
+def embedded(layers, batch):
+    return padded(layers[1], {"x": layers[0](batch["x"])})
+
+
+@pytest.mark.parametrize(
+    ("padding", "options"), [(None, {}), (3, {}), (None, {"zero": 3}), (None, {"micro_batch": 2})], ids=str
+)
+def test_tokens_that_repeat(padding, options):
+    def model():
+        return nn.ModuleList([nn.Embedding(20, 64, padding), nn.LSTM(64, 4, bidirectional=True, batch_first=True)])
+
+    train(model, embedded, characters(), **options)
+
+
+def test_an_embeddings_unused_row_may_hold_anything():
+    def model():
+        layers = nn.Sequential(nn.Embedding(20, 64), nn.Linear(64, 5))
+        layers[0].weight.data[-1] = torch.nan
+        return layers
+
+    def loss(layers, batch):
+        return layers(batch["x"]).sin().mean()
+
+    data = characters()
+    script = Script(data[0], model, SGD, loss, dynamic={"x": 1}, **SPLIT)
+    for batch in data:
+        torch.testing.assert_close(float(script.trainer.step(batch)), script.eager_step(batch), rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(*(each.state_dict() for each in script.models), equal_nan=True)
+
+
 def test_padding_beyond_the_longest_row_may_hold_anything():
     data = utterances((4, 5), (3, 6), (5, 4))
     for batch in data[1:]:
