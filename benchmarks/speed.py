@@ -30,6 +30,7 @@ WORKLOADS = {
     ),
     "gpt2-124m": Workload(LanguageModel, lambda: [text(2, 256)], ADAMW, (0, 1)),
     "lstm": Workload(partial(Tagger, torch.nn.LSTM, 256, False), lambda: [text(32, 128, 256)], ADAMW),
+    "lstm-words": Workload(partial(Tagger, torch.nn.LSTM, 256, False, 2048), lambda: [text(32, 128, 2048)], ADAMW),
     "bilstm": Workload(partial(Tagger, torch.nn.LSTM, 128, True), lambda: [text(16, 128, 256)], ADAMW),
     "gru": Workload(partial(Tagger, torch.nn.GRU, 256, False), lambda: [text(32, 128, 256)], ADAMW),
 }
