@@ -12,7 +12,7 @@
 #include "runtime/backends/cuda/workspace.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "runtime/distributed/collectives/shared_memory.h"
+#include "runtime/distributed/collectives/host_group.h"
 #include "runtime/distributed/job/launcher.h"
 #include "runtime/session/cores.h"
 
@@ -192,14 +192,10 @@ absl::StatusOr<std::unique_ptr<DeviceModel>> DeviceAssignment::OpenModel(int ran
 
 absl::StatusOr<std::unique_ptr<CommunicatorGroup>> DeviceAssignment::Connect(
     std::span<Device* const> devices, Job* job, Seconds timeout) const {
-  auto hosts = std::make_unique<SharedMemoryGroup>(
-      ranks(), ranks_have_own_cores(),
-      job != nullptr && job->processes() > 1
-          ? std::make_unique<ProcessBridge>(*job, ranks_by_process_)
-          : nullptr);
+  const MeshShape mesh{.data = static_cast<int>(shares_.size())};
+  auto hosts = ConnectHosts({mesh, ranks_have_own_cores(), job, ranks_by_process_});
   if (backend_ == plan::Backend::Cpu) return hosts;
-  return ConnectCudaDevices(devices, std::move(hosts),
-                            {first_rank_, static_cast<int>(shares_.size()), timeout});
+  return ConnectCudaDevices(devices, std::move(hosts), {first_rank_, mesh, timeout});
 }
 
 std::vector<RowRange> DeviceAssignment::Split(int64_t rows) const {

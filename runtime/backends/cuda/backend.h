@@ -46,7 +46,7 @@ absl::Status DownloadFromGpu(int index, const std::byte* from, std::span<std::by
 
 struct CudaGroupOptions {
   int first_rank;  // of this process, in the job
-  int ranks;       // in the job
+  MeshShape mesh;  // of the whole job
   std::chrono::duration<double> timeout;
 };
 

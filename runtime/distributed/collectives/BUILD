@@ -4,6 +4,7 @@ cc_library(
     name = "communicator",
     hdrs = ["communicator.h"],
     deps = [
+        "//runtime/plan:access",
         "//runtime/plan:schema",
         "//third_party:abseil",
     ],
