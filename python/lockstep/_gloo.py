@@ -1,10 +1,10 @@
 """Carries a job's transfers and letters over Gloo, as the workers of a QueuedTransport.
 
 Gloo's sends and receives cannot be polled, and a wait that times out closes all of the group's connections. So threads
-wait for them without a limit, three for each peer, while the job keeps its own time.
+wait for them without a limit, four for each peer, while the job keeps its own time.
 
 Gloo does not tell how long a message was, and aborts the process if one overflows its buffer. So each transfer and
-letter begins with a frame, which holds its length and its first bytes. Any more follow in a second message.
+letter begins with a frame, which holds its length, its channel and its first bytes. Any more follow in a second message.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from lockstep import _runtime
 
 _TRANSFER_TAG, _REST_TAG, _LETTER_TAG, _UNUSED_TAG = range(4)
-_LENGTH = struct.Struct("<q")
+_HEAD = struct.Struct("<qq")  # a frame's length and channel
 _INLINE_BYTES = 1 << 16  # how much of a transfer its frame holds
 _GOODBYE = -1  # in place of a letter's length
 _FOREVER = timedelta(days=3650)
@@ -39,7 +39,8 @@ class _Peer:
     def __init__(self, group: Any, queues: "_runtime.QueuedTransport", number: int, stopping: threading.Event) -> None:
         self._group, self._queues, self._number, self._stopping = group, queues, number, stopping
         self.released = threading.Event()  # once the peer has all that it needs from this process
-        self.threads = [self._start(work) for work in (self._write_letters, self._read_letters, self._transfer)]
+        works = (self._write_letters, self._read_letters, self._write_transfers, self._read_transfers)
+        self.threads = [self._start(work) for work in works]
 
     def abort(self) -> None:
         """Closes the group's connections, which ends the waits on them."""
@@ -65,30 +66,25 @@ class _Peer:
     def _receive(self, room: bytearray | memoryview, tag: int) -> Any:
         return self._group.recv([torch.frombuffer(room, dtype=torch.uint8)], self._number, tag)
 
-    def _transfer(self) -> None:
-        frame = memoryview(bytearray(_LENGTH.size + _INLINE_BYTES))
-        # Gloo sends nothing until its receiver is ready, so being ready early saves a round trip.
-        arrival = self._receive(frame, _TRANSFER_TAG)
-        while (transfers := self._queues.take_transfers(self._number)) is not None:
-            sends, receives = transfers
-            pending = []
-            for data in sends:
-                pending.append(self._send(_frame(len(data), data[:_INLINE_BYTES]), _TRANSFER_TAG))
-                if len(data) > _INLINE_BYTES:
-                    pending.append(self._send(data[_INLINE_BYTES:], _REST_TAG))
-            for room in receives:
-                (arrival or self._receive(frame, _TRANSFER_TAG)).wait(_FOREVER)
-                arrival = None
-                if _LENGTH.unpack_from(frame)[0] != len(room):
-                    self._queues.fail_on_size(self._number)
-                    _wait(pending)
-                    return
-                room[:_INLINE_BYTES] = frame[_LENGTH.size :][: len(room)]
-                if len(room) > _INLINE_BYTES:
-                    pending.append(self._receive(room[_INLINE_BYTES:], _REST_TAG))
+    def _write_transfers(self) -> None:
+        while (send := self._queues.take_send(self._number)) is not None:
+            channel, data = send
+            pending = [self._send(_frame(len(data), data[:_INLINE_BYTES], channel), _TRANSFER_TAG)]
+            if len(data) > _INLINE_BYTES:
+                pending.append(self._send(data[_INLINE_BYTES:], _REST_TAG))
             _wait(pending)
-            self._queues.finish_transfers(self._number)
-            arrival = arrival or self._receive(frame, _TRANSFER_TAG)
+            self._queues.finish_send(self._number)
+
+    def _read_transfers(self) -> None:
+        frame = memoryview(bytearray(_HEAD.size + _INLINE_BYTES))
+        while True:
+            self._receive(frame, _TRANSFER_TAG).wait(_FOREVER)
+            length, channel = _HEAD.unpack_from(frame)
+            room = self._queues.begin_arrival(self._number, channel, length)
+            room[:_INLINE_BYTES] = frame[_HEAD.size :][:length]
+            if length > _INLINE_BYTES:
+                self._receive(room[_INLINE_BYTES:], _REST_TAG).wait(_FOREVER)
+            self._queues.finish_arrival(self._number)
 
     def _write_letters(self) -> None:
         while (letter := self._queues.take_letter(self._number)) is not None:
@@ -99,13 +95,13 @@ class _Peer:
         self.released.set()
 
     def _read_letters(self) -> None:
-        frame = bytearray(_LENGTH.size + runtime().MAX_LETTER_BYTES)
+        frame = bytearray(_HEAD.size + runtime().MAX_LETTER_BYTES)
         try:
             while True:
                 self._receive(frame, _LETTER_TAG).wait(_FOREVER)
-                if (length := _LENGTH.unpack_from(frame)[0]) == _GOODBYE:
+                if (length := _HEAD.unpack_from(frame)[0]) == _GOODBYE:
                     return
-                self._queues.deliver(self._number, bytes(frame[_LENGTH.size :][:length]))
+                self._queues.deliver(self._number, bytes(frame[_HEAD.size :][:length]))
         finally:
             self._queues.mark_ended(self._number)
             # The writer may never find out: Gloo does not end a send that was under way when the connection closed.
@@ -134,8 +130,8 @@ class Workers:
         _wait_for_all((thread.join for peer in self._peers for thread in peer.threads), _GRACE)
 
 
-def _frame(length: int, start: bytes | memoryview) -> bytearray:
-    frame = bytearray(_LENGTH.pack(length))
+def _frame(length: int, start: bytes | memoryview, channel: int = 0) -> bytearray:
+    frame = bytearray(_HEAD.pack(length, channel))
     frame += start
     return frame
 

@@ -12,26 +12,20 @@ namespace nb = nanobind;
 using runtime::QueuedTransport;
 
 // Even the views of what is sent are writable, because PyTorch has no read-only tensors.
-template <typename Byte>
-nb::list ViewsOf(const std::vector<std::span<Byte>>& buffers) {
-  nb::list views;
-  for (const std::span<Byte> bytes : buffers) {
-    const char* data = bytes.empty() ? "" : reinterpret_cast<const char*>(bytes.data());
-    PyObject* view =
-        PyMemoryView_FromMemory(const_cast<char*>(data), std::ssize(bytes), PyBUF_WRITE);
-    if (view == nullptr) throw nb::python_error();
-    views.append(nb::steal(view));
-  }
-  return views;
+nb::object ViewOf(std::span<const std::byte> bytes) {
+  const char* data = bytes.empty() ? "" : reinterpret_cast<const char*>(bytes.data());
+  PyObject* view = PyMemoryView_FromMemory(const_cast<char*>(data), std::ssize(bytes), PyBUF_WRITE);
+  if (view == nullptr) throw nb::python_error();
+  return nb::steal(view);
 }
 
-nb::object TakeTransfers(QueuedTransport& transport, int peer) {
-  const auto transfers = [&] {
+nb::object TakeSend(QueuedTransport& transport, int peer) {
+  const auto outgoing = [&] {
     const nb::gil_scoped_release released;
-    return transport.TakeTransfers(peer);
+    return transport.TakeSend(peer);
   }();
-  if (!transfers) return nb::none();
-  return nb::make_tuple(ViewsOf(transfers->sends), ViewsOf(transfers->receives));
+  if (!outgoing) return nb::none();
+  return nb::make_tuple(outgoing->channel, ViewOf(outgoing->bytes));
 }
 
 nb::object TakeLetter(QueuedTransport& transport, int peer) {
@@ -48,10 +42,13 @@ nb::object TakeLetter(QueuedTransport& transport, int peer) {
 void BindQueuedTransport(nb::module_& module) {
   module.attr("MAX_LETTER_BYTES") = runtime::kMaxLetterBytes;
   nb::class_<QueuedTransport>(module, "QueuedTransport")
-      .def("take_transfers", TakeTransfers)
-      .def("finish_transfers", &QueuedTransport::FinishTransfers)
-      .def("fail_on_size", [](QueuedTransport& transport,
-                              int peer) { transport.FailTransfers(peer, runtime::SizesDiffer()); })
+      .def("take_send", TakeSend)
+      .def("finish_send", &QueuedTransport::FinishSend)
+      .def("begin_arrival",
+           [](QueuedTransport& transport, int peer, int channel, size_t bytes) {
+             return ViewOf(transport.BeginArrival(peer, channel, bytes));
+           })
+      .def("finish_arrival", &QueuedTransport::FinishArrival)
       .def("fail_on_connection",
            [](QueuedTransport& transport, int peer, const std::string& reason) {
              transport.FailTransfers(peer, runtime::LostConnection(peer, reason));

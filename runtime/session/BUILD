@@ -21,7 +21,7 @@ cc_library(
         "//runtime/base:status",
         "//runtime/base:text",
         "//runtime/distributed/collectives:communicator",
-        "//runtime/distributed/collectives:shared_memory",
+        "//runtime/distributed/collectives:host_group",
         "//runtime/distributed/job",
         "//runtime/distributed/job:launcher",
         "//runtime/executor:sizes",

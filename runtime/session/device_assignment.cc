@@ -193,7 +193,8 @@ absl::StatusOr<std::unique_ptr<DeviceModel>> DeviceAssignment::OpenModel(int ran
 absl::StatusOr<std::unique_ptr<CommunicatorGroup>> DeviceAssignment::Connect(
     std::span<Device* const> devices, Job* job, Seconds timeout) const {
   const MeshShape mesh{.data = static_cast<int>(shares_.size())};
-  auto hosts = ConnectHosts({mesh, ranks_have_own_cores(), job, ranks_by_process_});
+  LOCKSTEP_ASSIGN_OR_RETURN(std::unique_ptr<CommunicatorGroup> hosts,
+                            ConnectHosts({mesh, ranks_have_own_cores(), job, ranks_by_process_}));
   if (backend_ == plan::Backend::Cpu) return hosts;
   return ConnectCudaDevices(devices, std::move(hosts), {first_rank_, mesh, timeout});
 }

@@ -39,3 +39,13 @@ cc_library(
     linkopts = ["-pthread"],
     deps = ["//runtime/distributed/job"],
 )
+
+cc_library(
+    name = "communicators",
+    srcs = ["communicators.cc"],
+    hdrs = ["communicators.h"],
+    deps = [
+        ":helpers",
+        "//runtime/distributed/collectives:communicator",
+    ],
+)

@@ -50,9 +50,10 @@ struct Ours<const T> {
 };
 template <typename T>
 struct Ours<T*> {
-  static constexpr bool kHandle =
-      std::is_same_v<T*, MPI_Comm> || std::is_same_v<T*, MPI_Datatype> ||
-      std::is_same_v<T*, MPI_Errhandler> || std::is_same_v<T*, MPI_Request>;
+  static constexpr bool kHandle = std::is_same_v<T*, MPI_Comm> ||
+                                  std::is_same_v<T*, MPI_Datatype> ||
+                                  std::is_same_v<T*, MPI_Errhandler> ||
+                                  std::is_same_v<T*, MPI_Request> || std::is_same_v<T*, MPI_Group>;
   using Type = std::conditional_t<kHandle, void*, typename Ours<T>::Type*>;
 };
 template <typename... Parameters>

@@ -11,21 +11,39 @@ cc_library(
 )
 
 cc_library(
-    name = "shared_memory",
-    srcs = [
-        "interleave.cc",
-        "interleave.h",
-        "process_bridge.cc",
-        "reduce.cc",
-        "reduce.h",
-        "shared_memory.cc",
-    ],
-    hdrs = [
-        "process_bridge.h",
-        "shared_memory.h",
-    ],
+    name = "blocks",
+    srcs = ["blocks.cc"],
+    hdrs = ["blocks.h"],
     deps = [
         ":communicator",
+        "//runtime/base:rounding",
+    ],
+)
+
+cc_library(
+    name = "host_group",
+    srcs = [
+        "collective.cc",
+        "collective.h",
+        "host_group.cc",
+        "meeting.cc",
+        "meeting.h",
+        "process_bridge.cc",
+        "process_bridge.h",
+        "process_group.cc",
+        "process_group.h",
+        "reduce.cc",
+        "reduce.h",
+        "thread_group.cc",
+        "thread_group.h",
+        "thread_lane.cc",
+        "thread_lane.h",
+    ],
+    hdrs = ["host_group.h"],
+    deps = [
+        ":blocks",
+        ":communicator",
+        "//runtime/base:rounding",
         "//runtime/base:status",
         "//runtime/base:threads",
         "//runtime/distributed/job",
@@ -36,21 +54,12 @@ cc_library(
 )
 
 cc_test(
-    name = "shared_memory_test",
+    name = "host_group_test",
     size = "small",
-    srcs = ["shared_memory_test.cc"],
+    srcs = ["host_group_test.cc"],
     deps = [
-        ":shared_memory",
-        "//runtime/testing:helpers",
-    ],
-)
-
-cc_test(
-    name = "process_bridge_test",
-    size = "small",
-    srcs = ["process_bridge_test.cc"],
-    deps = [
-        ":shared_memory",
+        ":host_group",
+        "//runtime/testing:communicators",
         "//runtime/testing:helpers",
         "//runtime/testing:jobs",
     ],

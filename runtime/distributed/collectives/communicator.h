@@ -77,9 +77,12 @@ struct Lane {
   int from;
   int to;
   bool early = false;
+  bool replies = false;  // it carries a back end's own answers to the lane that runs the other way
 
   auto operator<=>(const Lane&) const = default;
 };
+
+inline absl::Status AnotherRankFailed() { return absl::AbortedError("another rank failed"); }
 
 class Communicator {
  public:
@@ -103,8 +106,8 @@ class Communicator {
   virtual absl::Status AllToAll(plan::MeshAxis axis, const AllToAllBuffer& buffer) = 0;
 
   // Whether those five may run beside the device's later work. If so, the caller must Await each
-  // one before it touches or frees its buffers, or gives them to another call, and before the step
-  // ends.
+  // one before it touches, sends or frees its buffers, and before the step ends. Collectives that
+  // share a buffer keep their order by themselves.
   [[nodiscard]] virtual bool overlaps() const { return false; }
 
   // Has the device's later work wait for the collective that `later` others have followed, and for
@@ -128,8 +131,8 @@ class Communicator {
   virtual absl::Status Agree(const absl::Status& own) = 0;
 
   // A rank calls this after any failure, that of a call here included, and before it frees
-  // anything. On CPUs nothing touches its buffers afterwards, those of unfinished calls included.
-  // On GPUs that holds for the device's later work.
+  // anything. Unfinished calls may touch its buffers until this returns on CPUs, and until Reset on
+  // GPUs.
   virtual void Abort() = 0;
 };
 
@@ -141,7 +144,8 @@ class CommunicatorGroup {
   // `rank` counts from the process's first.
   virtual Communicator& communicator(int rank) = 0;
 
-  // Makes the group usable again after an abort. No rank may be in a call.
+  // Makes the group usable again after an abort, unless it has several processes: their job has
+  // then failed for good. No rank may be in a call.
   virtual void Reset() = 0;
 };
 

@@ -1,4 +1,8 @@
 // The communicators of ranks whose devices use the host's memory.
+//
+// A group or a lane that lies within this process works on the ranks' memory directly. One that
+// reaches other processes goes through the job, and such a group's collectives overlap the ranks'
+// work. Different threads may use a rank's different lanes at the same time.
 
 #ifndef RUNTIME_DISTRIBUTED_COLLECTIVES_HOST_GROUP_H_
 #define RUNTIME_DISTRIBUTED_COLLECTIVES_HOST_GROUP_H_
@@ -20,7 +24,8 @@ struct HostGroupOptions {
   std::vector<int> ranks_by_process;
 };
 
-std::unique_ptr<CommunicatorGroup> ConnectHosts(const HostGroupOptions& options);
+// All processes of the job call it together.
+absl::StatusOr<std::unique_ptr<CommunicatorGroup>> ConnectHosts(const HostGroupOptions& options);
 
 }  // namespace lockstep::runtime
 

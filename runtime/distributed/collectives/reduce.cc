@@ -16,6 +16,17 @@ void Reduce(std::span<std::byte* const> copies, std::span<std::byte* const> resu
             int64_t end, Combine combine) {
   constexpr int64_t kChunk = 1024;  // stays in the first-level cache
   constexpr int64_t kWidth = sizeof(T);
+  if (copies.size() == 2 && results.size() == 1) {
+    // One pass, which keeps both copies streaming from memory.
+    const T* first = reinterpret_cast<const T*>(copies[0] + begin);
+    const T* second = reinterpret_cast<const T*>(copies[1] + begin);
+    T* result = reinterpret_cast<T*>(results[0] + begin);
+    for (int64_t i = 0; i < (end - begin) / kWidth; ++i) {
+      result[i] = static_cast<T>(
+          combine(static_cast<Accumulator>(first[i]), static_cast<Accumulator>(second[i])));
+    }
+    return;
+  }
   std::array<Accumulator, kChunk> totals;
   for (int64_t at = begin; at < end; at += kChunk * kWidth) {
     const int64_t count = std::min(kChunk, (end - at) / kWidth);
@@ -67,7 +78,11 @@ void ReduceCopies(std::span<std::byte* const> copies, std::span<std::byte* const
 
 void ReducePiece(std::vector<std::byte*> copies, int64_t row_bytes, int64_t offset,
                  const ScatteredBuffer& buffer) {
-  for (int64_t row = 0; row < buffer.outer; ++row) {
+  if (buffer.piece == row_bytes) {
+    return ReduceCopies(copies, std::span(&buffer.to, 1), 0, buffer.outer * row_bytes,
+                        buffer.from.dtype, buffer.from.reduction);
+  }
+  for (int64_t row = 0; row < buffer.outer && buffer.piece > 0; ++row) {
     for (std::byte*& copy : copies) copy += row == 0 ? offset : row_bytes;
     std::byte* const result = buffer.to + row * buffer.piece;
     ReduceCopies(copies, std::span(&result, 1), 0, buffer.piece, buffer.from.dtype,

@@ -9,14 +9,23 @@ cc_library(
 cc_library(
     name = "job",
     srcs = [
+        "channel.cc",
         "differences.cc",
         "facts.cc",
         "job.cc",
+        "membership.cc",
+        "network.cc",
+        "pipe.cc",
     ],
     hdrs = [
+        "channel.h",
         "differences.h",
         "facts.h",
         "job.h",
+        "membership.h",
+        "network.h",
+        "pipe.h",
+        "wait.h",
     ],
     deps = [
         ":transport",

@@ -131,16 +131,71 @@ TEST(Job, NamesWhatAProcessLeftWithAndNotItsLostConnection) {
   EXPECT_EQ(report, "process 0: bad file");
 }
 
-TEST(QueuedTransport, FailsOnlyUnfinishedTransfersAndListsThePeersThatAreBehind) {
+TEST(Job, NamesTheProcessAtFaultAndNotOneThatWaitsForIt) {
+  std::vector<std::unique_ptr<Job>> jobs;
+  std::vector<QueuedTransport*> queues;
+  for (int process = 0; process < 2; ++process) {
+    auto transport = std::make_unique<QueuedTransport>(process, 3);
+    queues.push_back(transport.get());
+    jobs.push_back(std::make_unique<Job>(std::move(transport), process == 0 ? 0.1s : 1h));
+  }
+  // Process 0 waits for 1, which waits for 2. Time stands still for process 0 while it asks whether
+  // it is interrupted, so the answer to its roll call is never late.
+  const std::jthread second([&] { EXPECT_FALSE(jobs[1]->OpenPipe(1, 2).Receive({}).ok()); });
+  jobs[0]->InterruptWith([&] {
+    if (queues[0]->AllPosted()) return absl::OkStatus();
+    queues[1]->Deliver({0, queues[0]->TakeLetter(1).value()});
+    queues[0]->Deliver({1, queues[1]->TakeLetter(0).value()});
+    for (const int peer : {1, 2}) queues[0]->FinishLetter(peer);
+    return absl::OkStatus();
+  });
+  EXPECT_THAT(ErrorOf(jobs[0]->OpenPipe(1, 1).Receive({})), StartsWith("process 2 did not answer"));
+  jobs[1]->GiveUp();
+}
+
+TEST(Job, FinishesAChannelsExchangesBeforeAFailure) {
+  OnProcesses(3, [](Job& job) {
+    if (job.process() == 2) return job.Leave(Invalid("not in the channel"));
+    Channel& channel = job.OpenChannel(1, {0, 1});
+    for (int i = 0; i < 3; ++i) ASSERT_OK(channel.ShareWords({}));
+    if (job.process() == 1) return job.Leave(Invalid("bad file"));
+    EXPECT_TRUE(absl::IsAborted(channel.ShareWords({}).status()));
+  });
+}
+
+TEST(QueuedTransport, FailsOnlyUnfinishedTransfers) {
   QueuedTransport transport(0, 3);
-  for (const int peer : {1, 2}) ASSERT_OK(transport.Send(peer, {}));
-  EXPECT_THAT(transport.Progress().value(), ElementsAre(1, 2));
-  EXPECT_EQ(transport.TakeTransfers(2).value().sends.size(), 1);
-  transport.FinishTransfers(2);
+  const auto sent = transport.Send(2, 7, {});
+  EXPECT_FALSE(sent->Test().value());
+  EXPECT_EQ(transport.TakeSend(2).value().channel, 7);
+  transport.FinishSend(2);
   transport.FailTransfers(2, LostConnection(2, "closed"));
-  EXPECT_THAT(transport.Progress().value(), ElementsAre(1));
-  ASSERT_OK(transport.Receive(2, {}));
-  EXPECT_ERROR(transport.Progress(), "lost the connection with process 2");
+  EXPECT_TRUE(sent->Test().value());
+  EXPECT_ERROR(transport.Receive(2, 0, {})->Test(), "lost the connection with process 2");
+}
+
+TEST(QueuedTransport, KeepsAMessageUntilItsChannelAsksForIt) {
+  QueuedTransport transport(0, 2);
+  const auto arrive = [&](int channel, std::string_view text) {
+    std::ranges::copy(std::as_bytes(std::span(text)),
+                      transport.BeginArrival(1, channel, text.size()).begin());
+    transport.FinishArrival(1);
+  };
+  std::string room = "??";
+  const auto receive = [&](int channel) {
+    return transport.Receive(1, channel, std::as_writable_bytes(std::span(room)));
+  };
+  const auto waiting = receive(5);
+  arrive(6, "ab");
+  EXPECT_FALSE(waiting->Test().value());
+  arrive(5, "cd");
+  EXPECT_TRUE(waiting->Test().value());
+  EXPECT_EQ(room, "cd");
+  EXPECT_TRUE(receive(6)->Test().value());
+  EXPECT_EQ(room, "ab");
+  const auto too_short = receive(5);
+  arrive(5, "efg");
+  EXPECT_ERROR(too_short->Test(), "disagree about the size");
 }
 
 using Variables = std::map<std::string, const char*>;

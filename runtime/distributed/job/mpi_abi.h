@@ -52,19 +52,28 @@ struct MpichAbi {
 
 // Each function's name without "MPI_", and its parameters. All return an error code.
 // clang-format off
-#define LOCKSTEP_MPI_FUNCTIONS(X)                               \
-  X(Init_thread, int*, char***, int, int*)                      \
-  X(Finalize, void)                                             \
-  X(Comm_rank, Handle, int*)                                    \
-  X(Comm_size, Handle, int*)                                    \
-  X(Comm_set_errhandler, Handle, Handle)                        \
-  X(Error_class, int, int*)                                     \
-  X(Error_string, int, char*, int*)                             \
-  X(Isend, const void*, int, Handle, int, int, Handle, Handle*) \
-  X(Irecv, void*, int, Handle, int, int, Handle, Handle*)       \
-  X(Test, Handle*, int*, Status*)                               \
-  X(Get_count, const Status*, Handle, int*)                     \
-  X(Iprobe, int, int, Handle, int*, Status*)                    \
+#define LOCKSTEP_MPI_FUNCTIONS(X)                                                                \
+  X(Init_thread, int*, char***, int, int*)                                                       \
+  X(Finalize, void)                                                                              \
+  X(Comm_rank, Handle, int*)                                                                     \
+  X(Comm_size, Handle, int*)                                                                     \
+  X(Comm_set_errhandler, Handle, Handle)                                                         \
+  X(Comm_group, Handle, Handle*)                                                                 \
+  X(Comm_create_group, Handle, Handle, int, Handle*)                                             \
+  X(Group_incl, Handle, int, const int*, Handle*)                                                \
+  X(Group_free, Handle*)                                                                         \
+  X(Error_class, int, int*)                                                                      \
+  X(Error_string, int, char*, int*)                                                              \
+  X(Isend, const void*, int, Handle, int, int, Handle, Handle*)                                  \
+  X(Irecv, void*, int, Handle, int, int, Handle, Handle*)                                        \
+  X(Ibarrier, Handle, Handle*)                                                                   \
+  X(Iallgatherv, const void*, int, Handle, void*, const int*, const int*, Handle, Handle,        \
+    Handle*)                                                                                     \
+  X(Ialltoallv, const void*, const int*, const int*, Handle, void*, const int*, const int*,      \
+    Handle, Handle, Handle*)                                                                     \
+  X(Test, Handle*, int*, Status*)                                                                \
+  X(Get_count, const Status*, Handle, int*)                                                      \
+  X(Iprobe, int, int, Handle, int*, Status*)                                                     \
   X(Recv, void*, int, Handle, int, int, Handle, Status*)
 // clang-format on
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <csignal>
 #include <list>
+#include <numeric>
 #include <type_traits>
 
 #include "runtime/base/status.h"
@@ -13,8 +14,9 @@
 namespace lockstep::runtime {
 namespace {
 
-constexpr int kTransferTag = 1;
-constexpr int kLetterTag = 2;
+constexpr int kGroupTag = 0;
+constexpr int kLetterTag = 1;
+constexpr int kFirstChannelTag = 2;
 
 // MPI counts in an int.
 constexpr size_t kMaxMessageBytes = size_t{1} << 30;
@@ -28,6 +30,25 @@ struct Functions {
 #define LOCKSTEP_DECLARE(name, ...) int (*name)(__VA_ARGS__);
   LOCKSTEP_MPI_FUNCTIONS(LOCKSTEP_DECLARE)
 #undef LOCKSTEP_DECLARE
+
+  [[nodiscard]] int LengthOf(const Status& status) const {
+    int length = 0;
+    Get_count(&status, byte, &length);
+    return length;
+  }
+
+  // A collective has no `peer`.
+  [[nodiscard]] absl::Status Check(int code, std::optional<int> peer = std::nullopt) const {
+    if (code == kMpiSuccess) return absl::OkStatus();
+    int kind = 0;
+    Error_class(code, &kind);
+    if (kind == Abi::kErrorTruncate) return SizesDiffer();
+    std::array<char, Abi::kMaxErrorString> text{};
+    int length = 0;
+    Error_string(code, text.data(), &length);
+    if (peer) return LostConnection(*peer, text.data());
+    return absl::UnavailableError(absl::StrCat("an MPI collective failed (", text.data(), ")"));
+  }
 
   Handle world;
   Handle byte;
@@ -64,14 +85,131 @@ absl::StatusOr<Functions<Abi>> FindFunctions(const MpiLibrary& library) {
   return mpi;
 }
 
+// Pieces that lie one after another, as MPI's collectives take them.
+struct Layout {
+  explicit Layout(std::span<const int64_t> sizes)
+      : counts(sizes.begin(), sizes.end()), offsets(sizes.size()) {
+    std::exclusive_scan(counts.begin(), counts.end(), offsets.begin(), 0);
+  }
+
+  std::vector<int> counts;
+  std::vector<int> offsets;
+};
+
+// The messages of one transfer, or one collective.
+template <typename Abi>
+class MpiRequest final : public Request {
+ public:
+  explicit MpiRequest(const Functions<Abi>& mpi, std::optional<int> peer = std::nullopt)
+      : mpi_(mpi), peer_(peer) {}
+
+  // `start` takes the address of a handle, and returns MPI's code.
+  template <typename Start>
+  void Add(const Start& start, std::optional<int> expected_bytes = std::nullopt) {
+    if (!error_.ok()) return;
+    error_ = mpi_.Check(start(&parts_.emplace_back(Part{expected_bytes}).handle), peer_);
+  }
+
+  // MPI reads a layout for as long as the collective lasts.
+  const Layout& Keep(std::span<const int64_t> sizes) { return layouts_.emplace_back(sizes); }
+
+  absl::StatusOr<bool> Test() override {
+    LOCKSTEP_RETURN_IF_ERROR(error_);
+    for (; finished_ < parts_.size(); ++finished_) {
+      Part& part = parts_[finished_];
+      int finished = 0;
+      typename Abi::Status status;
+      LOCKSTEP_RETURN_IF_ERROR(mpi_.Check(mpi_.Test(&part.handle, &finished, &status), peer_));
+      if (finished == 0) return false;
+      if (part.expected_bytes && *part.expected_bytes != mpi_.LengthOf(status)) {
+        return SizesDiffer();
+      }
+    }
+    return true;
+  }
+
+ private:
+  struct Part {
+    std::optional<int> expected_bytes;  // if it is an incoming message
+    Abi::Handle handle{};
+  };
+
+  const Functions<Abi>& mpi_;
+  const std::optional<int> peer_;
+  std::vector<Part> parts_;
+  size_t finished_ = 0;
+  std::list<Layout> layouts_;
+  absl::Status error_;
+};
+
+// Its communicator lasts until MPI shuts down, since freeing one is a collective too.
+template <typename Abi>
+class MpiCollectives final : public Collectives {
+  using Handle = Abi::Handle;
+
+ public:
+  MpiCollectives(const Functions<Abi>& mpi, Handle communicator)
+      : mpi_(mpi), communicator_(communicator) {
+    mpi_.Comm_set_errhandler(communicator_, mpi_.errors_return);
+  }
+
+  std::unique_ptr<Request> Barrier() override {
+    auto request = std::make_unique<MpiRequest<Abi>>(mpi_);
+    request->Add([&](Handle* handle) { return mpi_.Ibarrier(communicator_, handle); });
+    return request;
+  }
+
+  std::unique_ptr<Request> AllGather(std::span<const std::byte> own, std::byte* all,
+                                     std::span<const int64_t> sizes) override {
+    auto request = std::make_unique<MpiRequest<Abi>>(mpi_);
+    const Layout& layout = request->Keep(sizes);
+    request->Add([&](Handle* handle) {
+      return mpi_.Iallgatherv(own.data(), static_cast<int>(own.size()), mpi_.byte, all,
+                              layout.counts.data(), layout.offsets.data(), mpi_.byte, communicator_,
+                              handle);
+    });
+    return request;
+  }
+
+  std::unique_ptr<Request> AllToAll(const std::byte* from, std::span<const int64_t> sent,
+                                    std::byte* to, std::span<const int64_t> received) override {
+    auto request = std::make_unique<MpiRequest<Abi>>(mpi_);
+    const Layout& out = request->Keep(sent);
+    const Layout& in = request->Keep(received);
+    request->Add([&](Handle* handle) {
+      return mpi_.Ialltoallv(from, out.counts.data(), out.offsets.data(), mpi_.byte, to,
+                             in.counts.data(), in.offsets.data(), mpi_.byte, communicator_, handle);
+    });
+    return request;
+  }
+
+  absl::StatusOr<std::unique_ptr<Collectives>> Among(std::span<const int> processes) override {
+    Handle all{};
+    Handle some{};
+    Handle communicator{};
+    LOCKSTEP_RETURN_IF_ERROR(mpi_.Check(mpi_.Comm_group(communicator_, &all)));
+    int code = mpi_.Group_incl(all, static_cast<int>(processes.size()), processes.data(), &some);
+    if (code == kMpiSuccess) {
+      code = mpi_.Comm_create_group(communicator_, some, kGroupTag, &communicator);
+      mpi_.Group_free(&some);
+    }
+    mpi_.Group_free(&all);
+    LOCKSTEP_RETURN_IF_ERROR(mpi_.Check(code));
+    return std::make_unique<MpiCollectives>(mpi_, communicator);
+  }
+
+ private:
+  const Functions<Abi>& mpi_;
+  const Handle communicator_;
+};
+
 template <typename Abi>
 class MpiTransport final : public Transport {
   using Handle = Abi::Handle;
   using Status = Abi::Status;
 
  public:
-  explicit MpiTransport(const Functions<Abi>& mpi) : mpi_(mpi) {
-    mpi_.Comm_set_errhandler(mpi_.world, mpi_.errors_return);
+  explicit MpiTransport(const Functions<Abi>& mpi) : mpi_(mpi), world_(mpi_, mpi_.world) {
     mpi_.Comm_rank(mpi_.world, &process_);
     mpi_.Comm_size(mpi_.world, &processes_);
   }
@@ -79,25 +217,15 @@ class MpiTransport final : public Transport {
   [[nodiscard]] int process() const override { return process_; }
   [[nodiscard]] int processes() const override { return processes_; }
 
-  absl::Status Send(int to, std::span<const std::byte> bytes) override {
-    return Start(mpi_.Isend, to, bytes);
+  std::unique_ptr<Request> Send(int to, int channel, std::span<const std::byte> bytes) override {
+    return Start(mpi_.Isend, to, channel, bytes);
   }
 
-  absl::Status Receive(int from, std::span<std::byte> bytes) override {
-    return Start(mpi_.Irecv, from, bytes);
+  std::unique_ptr<Request> Receive(int from, int channel, std::span<std::byte> bytes) override {
+    return Start(mpi_.Irecv, from, channel, bytes);
   }
 
-  absl::StatusOr<std::vector<int>> Progress() override {
-    std::vector<int> waiting;
-    for (Message& message : messages_) {
-      LOCKSTEP_RETURN_IF_ERROR(Test(message));
-      if (message.finished == 0) waiting.push_back(message.peer);
-    }
-    if (waiting.empty()) messages_.clear();
-    std::ranges::sort(waiting);
-    waiting.erase(std::ranges::unique(waiting).begin(), waiting.end());
-    return waiting;
-  }
+  Collectives* collectives() override { return &world_; }
 
   void Post(int to, std::string letter) override {
     Posted& posted = posted_.emplace_back(Posted{std::move(letter)});
@@ -114,7 +242,7 @@ class MpiTransport final : public Transport {
         found == 0) {
       return std::nullopt;
     }
-    const int length = LengthOf(status);
+    const int length = mpi_.LengthOf(status);
     Letter letter{status.source, std::string(length, '\0')};
     if (mpi_.Recv(letter.bytes.data(), length, mpi_.byte, letter.from, kLetterTag, mpi_.world,
                   &status) != kMpiSuccess) {
@@ -138,13 +266,6 @@ class MpiTransport final : public Transport {
   }
 
  private:
-  struct Message {
-    int peer;
-    std::optional<int> expected_bytes;  // if it is incoming
-    Handle request{};
-    int finished = 0;
-  };
-
   struct Posted {
     std::string bytes;
     Handle request{};
@@ -152,50 +273,24 @@ class MpiTransport final : public Transport {
 
   // The last message of a transfer is never full, so unequal lengths always show.
   template <typename Function, typename Byte>
-  absl::Status Start(Function function, int peer, std::span<Byte> bytes) {
+  std::unique_ptr<Request> Start(Function function, int peer, int channel, std::span<Byte> bytes) {
+    auto request = std::make_unique<MpiRequest<Abi>>(mpi_, peer);
     for (size_t at = 0; at <= bytes.size(); at += kMaxMessageBytes) {
       const int length = static_cast<int>(std::min(kMaxMessageBytes, bytes.size() - at));
-      Message message{peer, std::is_const_v<Byte> ? std::nullopt : std::optional(length)};
-      LOCKSTEP_RETURN_IF_ERROR(Check(peer, function(bytes.data() + at, length, mpi_.byte, peer,
-                                                    kTransferTag, mpi_.world, &message.request)));
-      messages_.push_back(message);
+      request->Add(
+          [&](Handle* handle) {
+            return function(bytes.data() + at, length, mpi_.byte, peer, kFirstChannelTag + channel,
+                            mpi_.world, handle);
+          },
+          std::is_const_v<Byte> ? std::nullopt : std::optional(length));
     }
-    return absl::OkStatus();
-  }
-
-  absl::Status Test(Message& message) const {
-    if (message.finished != 0) return absl::OkStatus();
-    Status status;
-    LOCKSTEP_RETURN_IF_ERROR(
-        Check(message.peer, mpi_.Test(&message.request, &message.finished, &status)));
-    if (message.finished != 0 && message.expected_bytes &&
-        *message.expected_bytes != LengthOf(status)) {
-      return SizesDiffer();
-    }
-    return absl::OkStatus();
-  }
-
-  [[nodiscard]] int LengthOf(const Status& status) const {
-    int length = 0;
-    mpi_.Get_count(&status, mpi_.byte, &length);
-    return length;
-  }
-
-  [[nodiscard]] absl::Status Check(int peer, int code) const {
-    if (code == kMpiSuccess) return absl::OkStatus();
-    int kind = 0;
-    mpi_.Error_class(code, &kind);
-    if (kind == Abi::kErrorTruncate) return SizesDiffer();
-    std::array<char, Abi::kMaxErrorString> text{};
-    int length = 0;
-    mpi_.Error_string(code, text.data(), &length);
-    return LostConnection(peer, text.data());
+    return request;
   }
 
   const Functions<Abi> mpi_;
+  MpiCollectives<Abi> world_;
   int process_ = 0;
   int processes_ = 1;
-  std::vector<Message> messages_;
   std::list<Posted> posted_;  // MPI points into these
 };
 

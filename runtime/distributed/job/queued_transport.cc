@@ -9,42 +9,65 @@
 namespace lockstep::runtime {
 namespace {
 
-// Progress sleeps for up to this long, since a caller that spins would take a core from the
+// A wait sleeps for up to this long at a time, since one that spun would take a core from the
 // workers.
 constexpr std::chrono::milliseconds kPause{1};
 
+template <typename T>
+T TakeFirst(std::deque<T>& queue) {
+  T first = std::move(queue.front());
+  queue.pop_front();
+  return first;
+}
+
 }  // namespace
 
-absl::Status QueuedTransport::Send(int to, std::span<const std::byte> bytes) {
+class QueuedTransport::QueuedRequest final : public Request {
+ public:
+  // A Send has an empty `target`.
+  QueuedRequest(QueuedTransport& transport, int peer, std::shared_ptr<Message> message,
+                std::span<std::byte> target)
+      : transport_(transport), peer_(peer), message_(std::move(message)), target_(target) {}
+
+  absl::StatusOr<bool> Test() override {
+    if (const std::scoped_lock lock(transport_.mutex_); !message_->finished) {
+      LOCKSTEP_RETURN_IF_ERROR(transport_.peers_[peer_].error);
+      return false;
+    }
+    if (message_->room.size() != target_.size()) return SizesDiffer();
+    std::ranges::copy(message_->kept, target_.begin());
+    return true;
+  }
+
+  void Pause() override {
+    std::unique_lock lock(transport_.mutex_);
+    transport_.progressed_.wait_for(lock, kPause, [&] { return message_->finished; });
+  }
+
+ private:
+  QueuedTransport& transport_;
+  const int peer_;
+  const std::shared_ptr<Message> message_;
+  const std::span<std::byte> target_;
+};
+
+std::unique_ptr<Request> QueuedTransport::Send(int to, int channel,
+                                               std::span<const std::byte> bytes) {
+  const auto message = std::make_shared<Message>(Outgoing{channel, bytes});
   const std::scoped_lock lock(mutex_);
-  peers_[to].started.sends.push_back(bytes);
-  return absl::OkStatus();
+  peers_[to].sends.push_back(message);
+  peers_[to].has_sends.notify_one();
+  return std::make_unique<QueuedRequest>(*this, to, message, std::span<std::byte>());
 }
 
-absl::Status QueuedTransport::Receive(int from, std::span<std::byte> bytes) {
+std::unique_ptr<Request> QueuedTransport::Receive(int from, int channel,
+                                                  std::span<std::byte> bytes) {
   const std::scoped_lock lock(mutex_);
-  peers_[from].started.receives.push_back(bytes);
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::vector<int>> QueuedTransport::Progress() {
-  std::unique_lock lock(mutex_);
-  for (Peer& peer : peers_) {
-    if (peer.current || peer.started.empty()) continue;
-    peer.current = std::exchange(peer.started, {});
-    peer.has_transfers.notify_one();
-  }
-  progressed_.wait_for(lock, kPause, [&] {
-    return std::ranges::none_of(peers_, [](const Peer& peer) { return peer.current.has_value(); });
-  });
-  std::vector<int> awaited;
-  for (int number = 0; number < processes(); ++number) {
-    const Peer& peer = peers_[number];
-    if (!peer.current && peer.started.empty()) continue;
-    LOCKSTEP_RETURN_IF_ERROR(peer.error);
-    awaited.push_back(number);
-  }
-  return awaited;
+  Messages& unexpected = peers_[from].unexpected[channel];
+  auto message = !unexpected.empty() ? TakeFirst(unexpected)
+                                     : peers_[from].expected[channel].emplace_back(
+                                           std::make_shared<Message>(Outgoing{}, bytes));
+  return std::make_unique<QueuedRequest>(*this, from, std::move(message), bytes);
 }
 
 void QueuedTransport::Post(int to, std::string letter) {
@@ -76,25 +99,45 @@ absl::Status QueuedTransport::Close() {
   const std::scoped_lock lock(mutex_);
   closed_ = true;
   for (Peer& peer : peers_) {
-    peer.has_transfers.notify_one();
+    peer.has_sends.notify_one();
     peer.has_letters.notify_one();
   }
   return absl::OkStatus();
 }
 
-std::optional<QueuedTransport::Transfers> QueuedTransport::TakeTransfers(int peer) {
+std::optional<QueuedTransport::Outgoing> QueuedTransport::TakeSend(int peer) {
   std::unique_lock lock(mutex_);
   Peer& queues = peers_[peer];
-  queues.has_transfers.wait(lock, [&] { return closed_ || queues.current; });
-  return queues.current;
+  queues.has_sends.wait(lock, [&] { return closed_ || !queues.sends.empty(); });
+  if (queues.sends.empty()) return std::nullopt;
+  return queues.sends.front()->outgoing;
 }
 
-void QueuedTransport::FinishTransfers(int peer) {
-  {
-    const std::scoped_lock lock(mutex_);
-    peers_[peer].current.reset();
+void QueuedTransport::FinishSend(int peer) {
+  const std::scoped_lock lock(mutex_);
+  TakeFirst(peers_[peer].sends)->finished = true;
+  progressed_.notify_all();
+}
+
+std::span<std::byte> QueuedTransport::BeginArrival(int peer, int channel, size_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  Peer& queues = peers_[peer];
+  Messages& expected = queues.expected[channel];
+  queues.arriving = !expected.empty()
+                        ? TakeFirst(expected)
+                        : queues.unexpected[channel].emplace_back(std::make_shared<Message>());
+  Message& message = *queues.arriving;
+  if (message.room.size() != bytes) {
+    message.kept.resize(bytes);
+    message.room = message.kept;
   }
-  progressed_.notify_one();
+  return message.room;
+}
+
+void QueuedTransport::FinishArrival(int peer) {
+  const std::scoped_lock lock(mutex_);
+  std::exchange(peers_[peer].arriving, nullptr)->finished = true;
+  progressed_.notify_all();
 }
 
 void QueuedTransport::FailTransfers(int peer, const absl::Status& error) {

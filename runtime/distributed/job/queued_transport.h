@@ -4,16 +4,18 @@
 // The job's thread therefore never runs Python. It needs no GIL, and no signal handler of a script
 // can run, or raise an exception, in the middle of a step.
 //
-// Every other process, or peer, has queues of its own, so one that stalls holds up no other. The
-// transfers that were started before a call of Progress go to a worker together, and the next ones
-// only when those have finished.
+// Every other process, or peer, has queues of its own, so one that stalls holds up no other. All
+// channels share the connection with a peer. So that none waits behind another, a message is taken
+// in as soon as it comes, and kept here if nobody has asked for it yet.
 
 #ifndef RUNTIME_DISTRIBUTED_JOB_QUEUED_TRANSPORT_H_
 #define RUNTIME_DISTRIBUTED_JOB_QUEUED_TRANSPORT_H_
 
 #include <condition_variable>
 #include <deque>
+#include <map>
 #include <mutex>
+#include <vector>
 
 #include "runtime/distributed/job/transport.h"
 
@@ -21,20 +23,17 @@ namespace lockstep::runtime {
 
 class QueuedTransport final : public Transport {
  public:
-  struct Transfers {
-    std::vector<std::span<const std::byte>> sends;
-    std::vector<std::span<std::byte>> receives;
-
-    [[nodiscard]] bool empty() const { return sends.empty() && receives.empty(); }
+  struct Outgoing {
+    int channel;
+    std::span<const std::byte> bytes;
   };
 
   QueuedTransport(int process, int processes) : process_(process), peers_(processes) {}
 
   [[nodiscard]] int process() const override { return process_; }
   [[nodiscard]] int processes() const override { return static_cast<int>(peers_.size()); }
-  absl::Status Send(int to, std::span<const std::byte> bytes) override;
-  absl::Status Receive(int from, std::span<std::byte> bytes) override;
-  absl::StatusOr<std::vector<int>> Progress() override;
+  std::unique_ptr<Request> Send(int to, int channel, std::span<const std::byte> bytes) override;
+  std::unique_ptr<Request> Receive(int from, int channel, std::span<std::byte> bytes) override;
   void Post(int to, std::string letter) override;
   std::optional<Letter> Collect() override;
   bool AllPosted() override;
@@ -45,8 +44,12 @@ class QueuedTransport final : public Transport {
 
   // The rest is for the workers. Each Take waits for work, and gives nothing if there is none left
   // after Close.
-  std::optional<Transfers> TakeTransfers(int peer);
-  void FinishTransfers(int peer);
+  std::optional<Outgoing> TakeSend(int peer);
+  void FinishSend(int peer);
+
+  // Where to put the message that is coming from the peer.
+  std::span<std::byte> BeginArrival(int peer, int channel, size_t bytes);
+  void FinishArrival(int peer);
 
   // Any transfer with the peer that is unfinished, now or later, fails with the first such error.
   void FailTransfers(int peer, const absl::Status& error);
@@ -59,13 +62,25 @@ class QueuedTransport final : public Transport {
   void MarkEnded(int peer);
 
  private:
+  class QueuedRequest;
+
+  struct Message {
+    Outgoing outgoing{};
+    std::span<std::byte> room;    // where an incoming one is put
+    std::vector<std::byte> kept;  // that room, unless a Receive of its size was waiting
+    bool finished = false;
+  };
+  using Messages = std::deque<std::shared_ptr<Message>>;
+
   struct Peer {
-    Transfers started;
-    std::optional<Transfers> current;  // what the worker has, or is to take next
+    Messages sends;                      // the first stays until it has been sent
+    std::map<int, Messages> expected;    // by channel
+    std::map<int, Messages> unexpected;  // by channel
+    std::shared_ptr<Message> arriving;
     absl::Status error;
     std::deque<std::string> letters;  // the first stays until it has been sent
     bool ended = false;
-    std::condition_variable has_transfers;
+    std::condition_variable has_sends;
     std::condition_variable has_letters;
   };
 
