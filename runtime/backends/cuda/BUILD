@@ -75,6 +75,7 @@ cc_library(
         "//runtime/base:rounding",
         "//runtime/base:status",
         "//runtime/base:text",
+        "//runtime/distributed/collectives:blocks",
         "//runtime/distributed/collectives:communicator",
         "//runtime/plan:access",
         "//runtime/plan:dtype",

@@ -11,8 +11,6 @@ namespace {
 constexpr size_t kCallsAGeneration = 1024;
 // Each of cuFFT's plans holds tables in the GPU's memory.
 constexpr size_t kTransformsAGeneration = 64;
-// A collective that waits for free processors holds up every other GPU.
-constexpr int kCommunicationPriority = -1;
 
 template <typename T>
 std::span<std::byte> BytesOf(std::vector<T>& values) {
@@ -198,6 +196,13 @@ absl::StatusOr<CUstream> CudaDevice::StartCollective() {
   LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
   LOCKSTEP_RETURN_IF_ERROR(gpu_->Order(queue_.stream(), handover_.get(), communication_.get()));
   return communication_.get();
+}
+
+absl::Status CudaDevice::Record(CUevent event) {
+  LOCKSTEP_ENTER(*gpu_);
+  LOCKSTEP_RETURN_IF_ERROR(queue_.Flush());
+  LOCKSTEP_CUDA(driver_, cuEventRecord, event, queue_.stream());
+  return absl::OkStatus();
 }
 
 absl::Status CudaDevice::WaitFor(CUevent event) {

@@ -1,4 +1,4 @@
-// A GPU as a Device: a stream each for computing, copying and communicating.
+// A GPU as a Device: a stream each for computing, copying and collectives.
 
 #ifndef RUNTIME_BACKENDS_CUDA_CUDA_DEVICE_H_
 #define RUNTIME_BACKENDS_CUDA_CUDA_DEVICE_H_
@@ -15,6 +15,9 @@
 #include "runtime/backends/cuda/transfers.h"
 
 namespace lockstep::runtime::cuda {
+
+// A kernel of NCCL's that waits for free processors holds up every other GPU.
+inline constexpr int kCommunicationPriority = -1;
 
 class CudaDevice final : public Device {
  public:
@@ -51,6 +54,8 @@ class CudaDevice final : public Device {
   OwnKernels& own_kernels() { return own_.kernels(); }
   // The stream for a collective, which will start after the work so far.
   absl::StatusOr<CUstream> StartCollective();
+  // Makes `event` stand for the work so far.
+  absl::Status Record(CUevent event);
   // Has the work from now on wait for `event`.
   absl::Status WaitFor(CUevent event);
   // An aborted collective lets its stream go on with wrong numbers, so every wait ends by asking.

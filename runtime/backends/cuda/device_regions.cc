@@ -27,7 +27,8 @@ std::optional<Region> DeviceRegions::Acquire(int64_t bytes) {
   CUdeviceptr base = 0;
   const int64_t capacity =
       page_bytes_ == 0 ? bytes : RoundUp(gpu_.facts().memory_bytes, page_bytes_);
-  if ((page_bytes_ == 0 ? driver_.cuMemAlloc(&base, bytes)
+  if (const std::scoped_lock lock(*gate_);
+      (page_bytes_ == 0 ? driver_.cuMemAlloc(&base, bytes)
                         : driver_.cuMemAddressReserve(&base, capacity, 0, 0, 0)) != CUDA_SUCCESS)
     return std::nullopt;
   const Region region{std::bit_cast<std::byte*>(base), bytes, capacity};
@@ -44,6 +45,7 @@ bool DeviceRegions::Grow(const Region& region, int64_t bytes) {
   if (std::cmp_less_equal(bytes, mapped)) return true;
   const size_t more = RoundUp(bytes - mapped, page_bytes_);
   const CUdeviceptr end = AddressOf(region.base) + mapped;
+  const std::scoped_lock lock(*gate_);
   CUmemGenericAllocationHandle pages = 0;
   if (driver_.cuMemCreate(&pages, more, &kind_, 0) != CUDA_SUCCESS) return false;
   const bool placed = driver_.cuMemMap(end, more, 0, pages, 0) == CUDA_SUCCESS;
@@ -71,6 +73,7 @@ absl::Status DeviceRegions::ShareWith(const Gpu& peer) {
 
 void DeviceRegions::Release(const Region& region) {
   drain_();
+  const std::scoped_lock lock(*gate_);
   const ContextGuard entered = gpu_.Enter();
   const CUdeviceptr base = AddressOf(region.base);
   if (page_bytes_ == 0) {

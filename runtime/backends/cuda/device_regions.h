@@ -6,8 +6,10 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <vector>
 #include "runtime/backends/cuda/gpu.h"
+#include "runtime/backends/cuda/launch_gate.h"
 #include "runtime/memory/region_source.h"
 
 namespace lockstep::runtime::cuda {
@@ -27,10 +29,14 @@ class DeviceRegions final : public RegionSource {
   // process.
   absl::Status ShareWith(const Gpu& peer);
 
+  // It is held while memory is mapped or unmapped.
+  void set_gate(std::shared_ptr<LaunchGate> gate) { gate_ = std::move(gate); }
+
  private:
   const Gpu& gpu_;
   const Driver& driver_;
   const std::function<void()> drain_;
+  std::shared_ptr<LaunchGate> gate_ = std::make_shared<LaunchGate>();
   CUmemAllocationProp kind_{};
   std::vector<CUmemAccessDesc> users_;
   size_t page_bytes_ = 0;                                // 0 without virtual memory management

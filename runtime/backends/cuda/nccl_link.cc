@@ -6,36 +6,26 @@
 namespace lockstep::runtime::cuda {
 namespace {
 
-constexpr size_t kEvents = 256;
-constexpr size_t kCallsAGroup = 512;
 constexpr std::chrono::seconds kTimeToClose(5);
-
-absl::Status Aborted() { return absl::AbortedError("another rank failed"); }
 
 }  // namespace
 
-absl::Status NcclLink::Connect(const ncclUniqueId& id) {
-  LOCKSTEP_ENTER(device_.gpu());
+absl::Status NcclLink::Connect(const ncclUniqueId& id, RankPlace place) {
   {
     const std::scoped_lock lock(mutex_);
-    if (aborted_) return Aborted();
-    while (events_.size() < kEvents) {
-      LOCKSTEP_ASSIGN_OR_RETURN(events_.emplace_back(), device_.gpu().NewEvent());
-    }
+    if (aborted_) return AnotherRankFailed();
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    LOCKSTEP_CUDA(nccl_, ncclCommInitRankConfig, &communicator_, place_.ranks, id, place_.rank,
+    LOCKSTEP_CUDA(nccl_, ncclCommInitRankConfig, &communicator_, place.ranks, id, place.rank,
                   &config);
   }
-  LOCKSTEP_RETURN_IF_ERROR(Settle(timeout_));
-  connected_ = true;
-  return absl::OkStatus();
+  return Settle(timeout_);
 }
 
 absl::Status NcclLink::Settle(Seconds timeout) {
   for (const Clock::time_point start = Clock::now();; std::this_thread::yield()) {
     const std::scoped_lock lock(mutex_);
-    if (communicator_ == nullptr) return Aborted();
+    if (communicator_ == nullptr) return AnotherRankFailed();
     ncclResult_t state = ncclSuccess;
     LOCKSTEP_CUDA(nccl_, ncclCommGetAsyncError, communicator_, &state);
     if (state != ncclInProgress) return StatusOf(nccl_, state, "NCCL");
@@ -45,82 +35,71 @@ absl::Status NcclLink::Settle(Seconds timeout) {
 
 absl::Status NcclLink::TimedOut() const {
   return absl::DeadlineExceededError(
-      absl::StrCat("the GPU of rank ", place_.rank, " has waited ", timeout_.count(),
+      absl::StrCat("the GPU of rank ", rank_, " has waited ", timeout_.count(),
                    " s for the others; if that is no sign of trouble, raise --timeout"));
 }
 
-absl::Status NcclLink::Run(std::span<const Call> calls, Kernels before, Kernels after) {
-  LOCKSTEP_ENTER(device_.gpu());
-  LOCKSTEP_ASSIGN_OR_RETURN(CUstream stream, device_.StartCollective());
-  LOCKSTEP_RETURN_IF_ERROR(before(stream));
-  for (size_t first = 0; first < calls.size(); first += kCallsAGroup) {
-    {
-      const std::scoped_lock lock(mutex_);
-      if (communicator_ == nullptr) return Aborted();
-      LOCKSTEP_CUDA(nccl_, ncclGroupStart);
-      absl::Status status;
-      for (const Call& call : calls.subspan(first, std::min(kCallsAGroup, calls.size() - first))) {
-        if (status.ok()) status = StatusOf(nccl_, call(communicator_, stream), "a collective");
-      }
-      status.Update(StatusOf(nccl_, nccl_.ncclGroupEnd(), "ncclGroupEnd"));
-      LOCKSTEP_RETURN_IF_ERROR(status);
+absl::Status NcclLink::Launch(std::span<const Call> calls, CUstream stream) {
+  if (calls.empty()) return absl::OkStatus();
+  {
+    const std::scoped_lock lock(mutex_);
+    if (communicator_ == nullptr) return AnotherRankFailed();
+    LOCKSTEP_CUDA(nccl_, ncclGroupStart);
+    absl::Status status;
+    for (const Call& call : calls) {
+      if (status.ok()) status = StatusOf(nccl_, call(communicator_, stream), "a collective");
     }
-    // Until then it is not on the stream.
-    LOCKSTEP_RETURN_IF_ERROR(Settle(timeout_));
+    status.Update(StatusOf(nccl_, nccl_.ncclGroupEnd(), "ncclGroupEnd"));
+    LOCKSTEP_RETURN_IF_ERROR(status);
   }
-  LOCKSTEP_RETURN_IF_ERROR(after(stream));
-  const std::scoped_lock lock(mutex_);
-  LOCKSTEP_CUDA(device_.gpu().driver(), cuEventRecord, EventOf(queued_), stream);
-  if (queued_++ == finished_) progress_ = Clock::now();
-  return absl::OkStatus();
+  return Settle(timeout_);
 }
 
-absl::Status NcclLink::Await(int64_t later) {
-  const int64_t count = queued_ - later;
-  if (count <= awaited_) return absl::OkStatus();
-  awaited_ = count;
-  return device_.WaitFor(EventOf(count - 1));
+absl::StatusOr<CUevent> NcclLink::Mark(CUstream stream) {
+  const std::scoped_lock lock(mutex_);
+  Owned<CUevent>& event = EventOf(marked_);
+  if (event == nullptr) {
+    LOCKSTEP_ASSIGN_OR_RETURN(event, gpu_.NewEvent());
+  }
+  LOCKSTEP_CUDA(gpu_.driver(), cuEventRecord, event.get(), stream);
+  if (marked_++ == passed_) progress_ = Clock::now();
+  return event.get();
 }
 
 absl::Status NcclLink::Watch() {
   const std::scoped_lock lock(mutex_);
   if (communicator_ == nullptr) return absl::OkStatus();
-  LOCKSTEP_ENTER(device_.gpu());
+  LOCKSTEP_ENTER(gpu_);
   ncclResult_t state = ncclSuccess;
   LOCKSTEP_CUDA(nccl_, ncclCommGetAsyncError, communicator_, &state);
   LOCKSTEP_RETURN_IF_ERROR(StatusOf(nccl_, state, "NCCL"));
   // The host cannot get a whole ring ahead for long unless the GPU is moving.
-  if (queued_ - finished_ > std::ssize(events_)) {
-    finished_ = queued_ - std::ssize(events_);
+  if (marked_ - passed_ > std::ssize(events_)) {
+    passed_ = marked_ - std::ssize(events_);
     progress_ = Clock::now();
   }
-  for (; finished_ < queued_ &&
-         device_.gpu().driver().cuEventQuery(EventOf(finished_)) != CUDA_ERROR_NOT_READY;
-       ++finished_)
+  while (passed_ < marked_ &&
+         gpu_.driver().cuEventQuery(EventOf(passed_).get()) != CUDA_ERROR_NOT_READY) {
+    ++passed_;
     progress_ = Clock::now();
-  return finished_ < queued_ && Clock::now() - progress_ > timeout_ ? TimedOut() : absl::OkStatus();
+  }
+  return passed_ < marked_ && Clock::now() - progress_ > timeout_ ? TimedOut() : absl::OkStatus();
 }
 
 void NcclLink::Abort() {
   const std::scoped_lock lock(mutex_);
   aborted_ = true;
-  const ContextGuard entered = device_.gpu().Enter();
+  const ContextGuard entered = gpu_.Enter();
   if (communicator_ != nullptr) nccl_.ncclCommAbort(std::exchange(communicator_, nullptr));
 }
 
-void NcclLink::Reset() {
-  const std::scoped_lock lock(mutex_);
-  aborted_ = connected_ = false;
-  awaited_ = finished_ = queued_;
-}
-
 void NcclLink::BeginClosing() {
-  const ContextGuard entered = device_.gpu().Enter();
+  const ContextGuard entered = gpu_.Enter();
   if (communicator_ != nullptr && entered.status().ok()) nccl_.ncclCommFinalize(communicator_);
 }
 
 void NcclLink::Close() {
-  const ContextGuard entered = device_.gpu().Enter();
+  const ContextGuard entered = gpu_.Enter();
   if (!entered.status().ok() || !Settle(kTimeToClose).ok()) return Abort();
   nccl_.ncclCommDestroy(std::exchange(communicator_, nullptr));
 }

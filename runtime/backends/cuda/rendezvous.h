@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <mutex>
 #include "absl/status/status.h"
+#include "runtime/distributed/collectives/communicator.h"
 
 namespace lockstep::runtime::cuda {
 
@@ -14,13 +15,15 @@ class Rendezvous {
  public:
   explicit Rendezvous(int64_t ranks) : ranks_(ranks) {}
 
+  [[nodiscard]] int64_t ranks() const { return ranks_; }
+
   // Returns once all have come. From an Abort until a Reset, it fails at once.
   absl::Status Meet() {
     std::unique_lock lock(mutex_);
     const int64_t complete = (arrivals_++ / ranks_ + 1) * ranks_;
     if (arrivals_ == complete) changed_.notify_all();
     changed_.wait(lock, [&] { return aborted_ || arrivals_ >= complete; });
-    return aborted_ ? absl::AbortedError("another rank failed") : absl::OkStatus();
+    return aborted_ ? AnotherRankFailed() : absl::OkStatus();
   }
 
   void Abort() {

@@ -67,7 +67,7 @@ void CopyBlock(const Block& block, const std::byte* from, std::byte* to) {
   if (block.bytes() == 0) return;
   from += block.from.offset;
   to += block.to.offset;
-  if (block.from.pitch == block.width && block.to.pitch == block.width) {
+  if (block.LiesTogether(block.from) && block.LiesTogether(block.to)) {
     if (from != to) std::copy_n(from, block.bytes(), to);
     return;
   }

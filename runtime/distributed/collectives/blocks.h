@@ -21,6 +21,9 @@ struct Strided {
 struct Block {
   [[nodiscard]] int64_t bytes() const { return rows * width; }
 
+  // Whether there are no gaps between its rows on that side.
+  [[nodiscard]] bool LiesTogether(Strided side) const { return rows <= 1 || side.pitch == width; }
+
   // The same with no gaps between the rows, in the target or in the source.
   [[nodiscard]] Block Packing() const { return {rows, width, from, {0, width}}; }
   [[nodiscard]] Block Unpacking() const { return {rows, width, {0, width}, to}; }

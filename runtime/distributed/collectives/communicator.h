@@ -10,6 +10,7 @@
 #ifndef RUNTIME_DISTRIBUTED_COLLECTIVES_COMMUNICATOR_H_
 #define RUNTIME_DISTRIBUTED_COLLECTIVES_COMMUNICATOR_H_
 
+#include <array>
 #include <compare>
 #include <cstddef>
 #include <cstdint>
@@ -20,6 +21,9 @@
 #include "runtime/plan/plan_generated.h"
 
 namespace lockstep::runtime {
+
+inline constexpr std::array kCollectiveAxes = {plan::MeshAxis::Data, plan::MeshAxis::Tensor,
+                                               plan::MeshAxis::Context};
 
 struct ReducedBuffer {
   std::byte* data;

@@ -1,7 +1,6 @@
 #include "runtime/distributed/collectives/host_group.h"
 
 #include <algorithm>
-#include <array>
 #include <deque>
 #include <functional>
 #include <map>
@@ -18,8 +17,6 @@ namespace {
 
 using plan::MeshAxis;
 using Memory = std::vector<std::span<const std::byte>>;
-
-constexpr std::array kAxes = {MeshAxis::Data, MeshAxis::Tensor, MeshAxis::Context};
 
 // A number for the job's channels and pipes that every process arrives at by itself. `index` tells
 // apart the groups along one axis, or along the pipeline the lanes between two processes.
@@ -69,7 +66,8 @@ class HostGroup final : public CommunicatorGroup {
   absl::Status Connect() {
     std::map<int, Channel*> channels;  // all processes take them in this order
     for (Member& member : members_) {
-      for (const MeshAxis axis : kAxes) member.Join(axis, GroupOf(member.place(), axis, channels));
+      for (const MeshAxis axis : kCollectiveAxes)
+        member.Join(axis, GroupOf(member.place(), axis, channels));
     }
     for (const auto& [number, channel] : channels) LOCKSTEP_RETURN_IF_ERROR(channel->Connect());
     return absl::OkStatus();

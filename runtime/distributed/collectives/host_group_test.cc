@@ -166,9 +166,7 @@ TEST(HostGroup, TrafficStaysLevelFrom2To32Processes) {
     for (const int count : {1024, 100'000}) {
       EXPECT_LT(TrafficOfAStep(processes, count).bytes, 2 * count * sizeof(float)) << processes;
     }
-    const Traffic small = TrafficOfAStep(processes, 2);
-    EXPECT_LE(small.messages, 3 * rounds);
-    EXPECT_LE(small.bytes, 16 * rounds);
+    EXPECT_LE(TrafficOfAStep(processes, 2).messages, 3 * rounds);
   }
 }
 

@@ -111,6 +111,7 @@ struct Machine {
   Memory memory;
   std::vector<std::shared_ptr<Capture>> captures;  // those under way
   // For each set of communicators, how many collectives each of this process's GPUs has been given.
+  // Likewise for the messages from one of its ranks to another.
   std::map<std::string, std::map<int, int64_t>> launched;
   std::map<std::string, int64_t> counts;
   std::vector<std::string> misuses;

@@ -29,18 +29,32 @@ void Mailbox::Withdraw(const std::string& subject) const {
 
 int Mailbox::CountPosts(const std::string& subject) const {
   int count = 0;
-  for (int rank = 0; rank < ranks_; ++rank) count += fs::exists(PathOf(subject, rank)) ? 1 : 0;
+  for (int rank = 0; rank < ranks_; ++rank) count += Has(subject, rank) ? 1 : 0;
   return count;
+}
+
+bool Mailbox::Has(const std::string& subject, int rank) const {
+  return fs::exists(PathOf(subject, rank));
+}
+
+std::string Mailbox::Read(const std::string& subject, int rank) const {
+  std::ostringstream text;
+  text << std::ifstream(PathOf(subject, rank), std::ios::binary).rdbuf();
+  return std::move(text).str();
+}
+
+std::optional<std::string> Mailbox::Take(const std::string& subject, int rank) const {
+  if (!Has(subject, rank)) return std::nullopt;
+  std::string contents = Read(subject, rank);
+  fs::remove(PathOf(subject, rank));
+  return contents;
 }
 
 std::optional<std::vector<std::string>> Mailbox::Collect(const std::string& subject) const {
   if (CountPosts(subject) < ranks_) return std::nullopt;
   std::vector<std::string> all;
-  for (int rank = 0; rank < ranks_; ++rank) {
-    std::ostringstream text;
-    text << std::ifstream(PathOf(subject, rank), std::ios::binary).rdbuf();
-    all.push_back(std::move(text).str());
-  }
+  all.reserve(ranks_);
+  for (int rank = 0; rank < ranks_; ++rank) all.push_back(Read(subject, rank));
   return all;
 }
 

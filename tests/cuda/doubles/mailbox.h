@@ -22,6 +22,9 @@ class Mailbox {
   void Post(const std::string& subject, std::string_view contents) const;
   void Withdraw(const std::string& subject) const;
   [[nodiscard]] int CountPosts(const std::string& subject) const;
+  [[nodiscard]] bool Has(const std::string& subject, int rank) const;
+  // Withdraws that rank's, if it is there.
+  [[nodiscard]] std::optional<std::string> Take(const std::string& subject, int rank) const;
   // Every rank's, once all are there.
   [[nodiscard]] std::optional<std::vector<std::string>> Collect(const std::string& subject) const;
   // The last to leave removes the folder.
@@ -29,6 +32,7 @@ class Mailbox {
 
  private:
   [[nodiscard]] std::filesystem::path PathOf(const std::string& subject, int rank) const;
+  [[nodiscard]] std::string Read(const std::string& subject, int rank) const;
 
   std::filesystem::path folder_;
   int rank_, ranks_;
