@@ -10,6 +10,7 @@
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
 #include "runtime/plan/effects.h"
+#include "runtime/plan/stages.h"
 #include "runtime/plan/version.h"
 #include "runtime/session/job_outputs.h"
 #include "runtime/session/weights.h"
@@ -32,7 +33,7 @@ std::byte* MemoryFor(const plan::State& state, const runtime::TensorView& tensor
   const bool cuda = assignment.backend() == plan::Backend::Cuda;
   const auto address = reinterpret_cast<uintptr_t>(tensor.bytes.data());
   const bool fits =
-      !state.sharded() && !tensor.bytes.empty() && tensor.dtype == state.dtype() &&
+      !runtime::IsDivided(state) && !tensor.bytes.empty() && tensor.dtype == state.dtype() &&
       std::ranges::equal(tensor.shape, runtime::SpanOf(state.shape())) &&
       tensor.gpu == (cuda ? std::optional(assignment.DeviceNumber(0)) : std::nullopt) &&
       address % (cuda ? kGpuAlignment : runtime::ByteWidth(tensor.dtype)) == 0;
@@ -43,8 +44,9 @@ PlanInfo Describe(PlanId id, const plan::Program& program, const runtime::LentMe
   PlanInfo info{.id = id, .lr = toml::parse(runtime::TextOf(program.recipe()))["lr"].value_or(0.0)};
   const std::set<uint32_t> written = runtime::WrittenBuffers(program);
   for (const plan::State* state : *program.states()) {
-    info.states.push_back({runtime::TextsOf(state->names()), state->kind(), state->sharded(),
-                           written.contains(state->buffer()), lent.contains(state)});
+    info.states.push_back({runtime::TextsOf(state->names()), state->kind(),
+                           runtime::IsDivided(*state), written.contains(state->buffer()),
+                           lent.contains(state)});
   }
   for (const plan::Output* output : *program.outputs())
     info.outputs.push_back(output->name()->str());
@@ -101,7 +103,8 @@ absl::StatusOr<PlanInfo> Client::AddPlan(const std::filesystem::path& path,
 absl::StatusOr<runtime::DeviceAssignment> Client::Assignment(const plan::Program& program) {
   if (session_ != nullptr) return session_->assignment();
   return runtime::DeviceAssignment::Join(job_, options_.devices, options_.split,
-                                         program.target()->backend());
+                                         program.target()->backend(),
+                                         runtime::CompiledMesh(program));
 }
 
 absl::StatusOr<PlanId> Client::Open(const runtime::Plan& plan,
@@ -131,7 +134,7 @@ absl::StatusOr<bool> Client::Move(PlanId id, const std::string& name,
 }
 
 bool Client::Admits(PlanId id, const runtime::TensorMap& batch) const {
-  return runtime::BoundBatch(session_->program(id)).Bind(batch).ok();
+  return runtime::BoundBatch(session_->program(id), session_->assignment().mesh()).Bind(batch).ok();
 }
 
 absl::StatusOr<StepResult> Client::Step(const runtime::StepRequest& request) {
@@ -140,11 +143,23 @@ absl::StatusOr<StepResult> Client::Step(const runtime::StepRequest& request) {
   LOCKSTEP_RETURN_IF_ERROR(status);
   std::vector<Tensor> outputs;
   for (const plan::Output* output : *session_->program(request.plan).outputs()) {
-    LOCKSTEP_ASSIGN_OR_RETURN(outputs.emplace_back(), request.own_rows
-                                                          ? session_->ReadOutput(*output)
-                                                          : WholeOutput(*output));
+    LOCKSTEP_ASSIGN_OR_RETURN(outputs.emplace_back(), request.own_rows ? OwnOutput(request, *output)
+                                                                       : WholeOutput(*output));
   }
   return outputs;
+}
+
+absl::StatusOr<Tensor> Client::OwnOutput(const runtime::StepRequest& request,
+                                         const plan::Output& output) {
+  LOCKSTEP_ASSIGN_OR_RETURN(Tensor held, session_->ReadOutput(output));
+  const std::vector<runtime::Pool>& pools = session_->assignment().pools();
+  if (pools.empty() || output.local_extent() < 0) return held;
+  const plan::Program& program = session_->program(request.plan);
+  int64_t rows = 0;
+  if (request.batch != nullptr) {
+    LOCKSTEP_ASSIGN_OR_RETURN(rows, runtime::CountRows(program, *request.batch));
+  }
+  return runtime::TakeOwnRows(job_, pools[job_.process()], program, output, held, rows);
 }
 
 absl::StatusOr<Tensor> Client::WholeOutput(const plan::Output& output) {
@@ -167,13 +182,7 @@ absl::StatusOr<std::vector<Tensor>> Client::Read(PlanId id, const std::vector<st
 absl::StatusOr<bool> Client::Holds(PlanId id, const std::string& name,
                                    const runtime::TensorView& tensor) {
   LOCKSTEP_ASSIGN_OR_RETURN(const plan::State* state, StateOf(id, name));
-  if (tensor.dtype != state->dtype() ||
-      !std::ranges::equal(tensor.shape, runtime::SpanOf(state->shape())))
-    return false;
-  const runtime::Shard held = session_->HeldBy(job_.process(), *state);
-  std::vector<std::byte> bytes(held.bytes);
-  LOCKSTEP_RETURN_IF_ERROR(session_->ReadState(*state, held.offset, bytes));
-  return bytes.empty() || std::ranges::equal(bytes, tensor.bytes.subspan(held.offset, held.bytes));
+  return runtime::HoldsValue(*session_, *state, tensor);
 }
 
 // Where the processes bring different values, as unseeded models do, the first one's count.

@@ -31,7 +31,7 @@ namespace lockstep::python {
 struct StateInfo {
   std::vector<std::string> names;
   plan::StateKind kind;
-  bool sharded;
+  bool sharded;  // or divided in any other way
   bool written;  // by the plan's steps
   bool lent;     // the first rank uses the memory that was offered
 };
@@ -84,7 +84,7 @@ class Client {
   // The outputs are of this process's rows if it brings its own, and otherwise whole.
   absl::StatusOr<StepResult> Step(const runtime::StepRequest& request);
 
-  // One process may do this alone, unless a state is sharded.
+  // One process may do this alone, unless a state is divided.
   absl::StatusOr<std::vector<runtime::Tensor>> Read(runtime::PlanId id,
                                                     const std::vector<std::string>& names);
 
@@ -116,6 +116,8 @@ class Client {
                                        const runtime::StateAliases& aliases,
                                        const runtime::LentMemory& lent);
   absl::StatusOr<runtime::Tensor> WholeOutput(const plan::Output& output);
+  absl::StatusOr<runtime::Tensor> OwnOutput(const runtime::StepRequest& request,
+                                            const plan::Output& output);
   absl::StatusOr<runtime::TensorSet> TakeFromFirst(const runtime::TensorMap& tensors);
   [[nodiscard]] absl::StatusOr<const plan::State*> StateOf(runtime::PlanId id,
                                                            const std::string& name) const;

@@ -22,6 +22,7 @@ cc_library(
         "//runtime/data:cursor",
         "//runtime/distributed/job",
         "//runtime/io:files",
+        "//runtime/plan:access",
         "//runtime/plan:dtype",
         "//runtime/plan:effects",
         "//runtime/plan:schema",

@@ -20,8 +20,9 @@ namespace fs = std::filesystem;
 using Bytes = std::span<const std::byte>;
 
 constexpr std::array<char, 8> kMagic = {'\x89', 'L', 'K', 'C', 'K', 'P', 'T', '\n'};
-constexpr uint64_t kFormatVersion = 1;
-constexpr int64_t kChunkBytes = int64_t{4} << 20;
+constexpr uint64_t kFormatVersion = 2;
+// Version 2 added only the mesh, so earlier releases can still read a checkpoint that has none.
+constexpr uint64_t kVersionWithoutMesh = 1;
 
 // The magic, the version and the checksum keep their places in every version.
 struct Header {
@@ -45,15 +46,13 @@ uint64_t ChecksumOf(const Header& header) {
   return HashOf(BytesIn(header).first(offsetof(Header, checksum)));
 }
 
-// The bytes [first, second) of a state that a part holds.
-std::pair<int64_t, int64_t> RunOf(const SavedState& state, int64_t part, int64_t parts) {
-  const int64_t elements = *DenseBytes(1, state.shape);
-  const int64_t each = elements / parts + (elements % parts == 0 ? 0 : 1);
-  const auto start = [&](int64_t run) {
-    const auto first = std::min<__int128>(static_cast<__int128>(run) * each, elements);
-    return static_cast<int64_t>(first) * ByteWidth(state.dtype);
-  };
-  return {start(part), start(part + 1)};
+Share ShareInPart(const Manifest& manifest, size_t state, int part, int parts) {
+  const SavedState& saved = manifest.states[state];
+  MeshPlace place{part, manifest.replica};
+  place.mesh.data = parts / place.mesh.replica_ranks();
+  if (!HoldsFirstCopy(saved.division, place)) return {};
+  const int64_t width = ByteWidth(saved.dtype);
+  return ShareOf(*DenseBytes(width, saved.shape), width, saved.division, place);
 }
 
 absl::Status Damaged(const fs::path& path, std::string_view how) {
@@ -117,7 +116,8 @@ FolderKind KindOfFolder(const fs::path& path) {
 absl::Status WritePart(const fs::path& folder, int part, int parts, const Manifest& manifest,
                        StateSource source) {
   const std::string text = ToJson(manifest);
-  Header header{.part = static_cast<uint64_t>(part),
+  Header header{.version = manifest.replica == MeshShape() ? kVersionWithoutMesh : kFormatVersion,
+                .part = static_cast<uint64_t>(part),
                 .parts = static_cast<uint64_t>(parts),
                 .manifest_bytes = text.size(),
                 .manifest_checksum = HashOf(AsBytes(text))};
@@ -133,10 +133,9 @@ absl::Status WritePart(const fs::path& folder, int part, int parts, const Manife
   LOCKSTEP_RETURN_IF_ERROR(append(AsBytes(text)));
   std::vector<std::byte> chunk;
   for (size_t state = 0; state < manifest.states.size(); ++state) {
-    const auto [begin, end] = RunOf(manifest.states[state], part, parts);
-    for (int64_t offset = begin; offset < end; offset += kChunkBytes) {
-      chunk.resize(std::min(kChunkBytes, end - offset));
-      LOCKSTEP_RETURN_IF_ERROR(source(state, offset, chunk));
+    for (const Share& share : ShareInPart(manifest, state, part, parts).Chunks()) {
+      chunk.resize(share.bytes());
+      LOCKSTEP_RETURN_IF_ERROR(source(state, share, chunk));
       LOCKSTEP_RETURN_IF_ERROR(append(chunk));
     }
   }
@@ -154,7 +153,8 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& folder) {
     if (number == 0) {
       first = opened.header;
       std::optional<Manifest> manifest = ManifestFromJson(opened.manifest);
-      if (!manifest || first.parts < 1 || first.parts > INT32_MAX) {
+      if (!manifest || first.parts < 1 || first.parts > INT32_MAX ||
+          first.parts % manifest->replica.replica_ranks() != 0) {
         return Damaged(path, "has a malformed manifest");
       }
       checkpoint.manifest_ = *std::move(manifest);
@@ -165,11 +165,12 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& folder) {
     }
     Part part{std::move(opened.file)};
     Bytes rest = opened.rest;
-    for (const SavedState& state : checkpoint.manifest_.states) {
-      const auto [begin, end] = RunOf(state, number, static_cast<int64_t>(first.parts));
-      if (std::ssize(rest) < end - begin) return Damaged(path, "is cut short");
-      part.runs.push_back(rest.first(end - begin));
-      rest = rest.subspan(end - begin);
+    for (size_t state = 0; state < checkpoint.manifest_.states.size(); ++state) {
+      const int64_t bytes =
+          ShareInPart(checkpoint.manifest_, state, number, static_cast<int>(first.parts)).bytes();
+      if (std::ssize(rest) < bytes) return Damaged(path, "is cut short");
+      part.shares.push_back(rest.first(bytes));
+      rest = rest.subspan(bytes);
     }
     if (rest.size() != sizeof(uint64_t)) {
       return Damaged(path, rest.size() < sizeof(uint64_t) ? "is cut short" : "is too long");
@@ -187,18 +188,15 @@ absl::Status Checkpoint::Verify(int part) const {
   return Damaged(folder_ / PartName(part), "fails its checksum");
 }
 
-absl::Status Checkpoint::Visit(size_t state, int64_t begin, int64_t end, Visitor visitor) const {
-  int64_t start = 0;
-  for (const Part& part : parts_) {
-    const Bytes run = part.runs[state];
-    const int64_t stop = std::min(end, start + std::ssize(run));
-    for (int64_t offset = std::max(begin, start); offset < stop; offset += kChunkBytes) {
-      const Bytes chunk = run.subspan(offset - start, std::min(kChunkBytes, stop - offset));
-      LOCKSTEP_RETURN_IF_ERROR(visitor(offset, chunk));
-      part.file.Evict(chunk);
+absl::Status Checkpoint::Read(size_t state, const Share& wanted, std::span<std::byte> bytes) const {
+  for (int number = 0; number < parts(); ++number) {
+    const Part& part = parts_[number];
+    const Share stored = ShareInPart(manifest_, state, number, parts());
+    for (const Share& chunk : stored.Within(wanted.Extent()).Chunks()) {
+      const Bytes source = part.shares[state].subspan(stored.OffsetOf(chunk), chunk.bytes());
+      if (CopyCommon(chunk, source, wanted, bytes) > 0) part.file.Evict(source);
     }
     if (part.file.faulted()) return FileChanged(part.file.path());
-    start += std::ssize(run);
   }
   return absl::OkStatus();
 }

@@ -1,8 +1,10 @@
 // A checkpoint on disk: a folder of parts. docs/checkpoints.md gives the bytes.
 //
-// Every state is cut into as many runs as there are parts, just as a sharded state is cut among
-// ranks, and part k holds run k of each. So a rank can write its part from its own memory, whatever
-// the plan shards, and nothing in the files depends on the ZeRO stage or the back end.
+// There is a part for each rank of the mesh that wrote it. A state's stage and its division along
+// the tensor axis are those of its plan, and what they leave is always cut among the replicas, just
+// as if it were sharded. Where several ranks would hold the same, only the first does. So a rank
+// can write its part from its own memory, and nothing in the files depends on the ZeRO stage or the
+// back end. A reader may ask for any share, whatever the parts are.
 
 #ifndef RUNTIME_CHECKPOINT_FORMAT_H_
 #define RUNTIME_CHECKPOINT_FORMAT_H_
@@ -20,6 +22,7 @@
 #include "runtime/data/cursor.h"
 #include "runtime/io/files.h"
 #include "runtime/plan/plan_generated.h"
+#include "runtime/plan/share.h"
 
 namespace lockstep::runtime {
 
@@ -28,6 +31,7 @@ struct SavedState {
   plan::StateKind kind = plan::StateKind::Parameter;
   plan::DType dtype = plan::DType::F32;
   std::vector<int64_t> shape;
+  Division division{.sharded = true};  // among the parts
 };
 
 // Every part starts with the same one.
@@ -36,6 +40,7 @@ struct Manifest {
   int64_t step = 0;
   DataPosition data;
   std::vector<SavedState> states;
+  MeshShape replica;  // The header's number of parts gives the data axis.
 };
 
 std::string PartName(int part);
@@ -48,9 +53,9 @@ enum class FolderKind : uint8_t {
 };
 FolderKind KindOfFolder(const std::filesystem::path& path);
 
-// Fills `bytes` from the manifest's state number `state`, starting `offset` bytes in.
+// Fills `bytes` with a share of the manifest's state number `state`.
 using StateSource =
-    absl::FunctionRef<absl::Status(size_t state, int64_t offset, std::span<std::byte> bytes)>;
+    absl::FunctionRef<absl::Status(size_t state, const Share& share, std::span<std::byte> bytes)>;
 
 // The part appears in `folder` whole and synced, or not at all.
 absl::Status WritePart(const std::filesystem::path& folder, int part, int parts,
@@ -71,14 +76,14 @@ class Checkpoint {
   // Reads all of a part, and compares it with its checksum.
   [[nodiscard]] absl::Status Verify(int part) const;
 
-  // Shows the bytes [begin, end) of a state in order, a few megabytes at a time.
-  using Visitor = absl::FunctionRef<absl::Status(int64_t offset, std::span<const std::byte> bytes)>;
-  absl::Status Visit(size_t state, int64_t begin, int64_t end, Visitor visitor) const;
+  // Fills `bytes` with a share of a state. No other bytes of the files are read, and none stay in
+  // memory.
+  absl::Status Read(size_t state, const Share& wanted, std::span<std::byte> bytes) const;
 
  private:
   struct Part {
     MappedFile file;
-    std::vector<std::span<const std::byte>> runs;  // by state
+    std::vector<std::span<const std::byte>> shares;  // by state
   };
 
   Checkpoint() = default;

@@ -5,6 +5,7 @@
 
 #include "nlohmann/json.hpp"
 #include "runtime/plan/dtype.h"
+#include "runtime/plan/stages.h"
 #include "runtime/plan/version.h"
 
 namespace lockstep::runtime {
@@ -61,13 +62,30 @@ DataPosition ReadPosition(const Json& data) {
   return position;
 }
 
-SavedState ReadState(const Json& entry) {
+MeshShape ReadReplica(const Json& mesh) {
+  const auto extent = [&](const char* axis) {
+    const int64_t ranks = Count(mesh, axis, kLongestAxis);
+    Expect(ranks >= 1);
+    return static_cast<int>(ranks);
+  };
+  return {.tensor = extent("tensor"), .context = extent("context"), .pipeline = extent("pipeline")};
+}
+
+SavedState ReadState(const Json& entry, const MeshShape& replica) {
   SavedState state{
       .names = entry.at("names").get<std::vector<std::string>>(),
       .kind = Named(entry.at("kind"), plan::EnumValuesStateKind(), plan::EnumNameStateKind),
       .dtype = Named(entry.at("dtype"), plan::EnumValuesDType(), plan::EnumNameDType),
       .shape = entry.at("shape").get<std::vector<int64_t>>()};
   Expect(!state.names.empty() && DenseBytes(ByteWidth(state.dtype), state.shape).has_value());
+  Division& division = state.division;
+  if (entry.contains("stage"))
+    division.stage = static_cast<int>(Count(entry, "stage", replica.pipeline - 1));
+  if (entry.contains("rows")) {
+    division.rows = Count(entry, "rows");
+    division.inner = Count(entry, "inner");
+  }
+  Expect(division.Suits(*DenseBytes(1, state.shape)));
   return state;
 }
 
@@ -79,21 +97,30 @@ std::string ToJson(const Manifest& manifest) {
     sources.push_back({{"files", source.files}, {"items", source.items}, {"taken", source.taken}});
     if (source.fingerprint) sources.back()["fingerprint"] = *source.fingerprint;
   }
+  const MeshShape& replica = manifest.replica;
   Json states = Json::array();
   for (const SavedState& state : manifest.states) {
     states.push_back({{"names", state.names},
                       {"kind", plan::EnumNameStateKind(state.kind)},
                       {"dtype", plan::EnumNameDType(state.dtype)},
                       {"shape", state.shape}});
+    const Division& division = state.division;
+    if (replica.pipeline > 1 && division.stage >= 0) states.back()["stage"] = division.stage;
+    if (replica.tensor > 1 && division.rows > 0)
+      states.back().update({{"rows", division.rows}, {"inner", division.inner}});
   }
   const Json data = {{"shuffle", manifest.data.shuffle},   {"byte_order", manifest.data.byte_order},
                      {"seed", manifest.data.seed},         {"epochs", manifest.data.epochs},
                      {"mendable", manifest.data.mendable}, {"sources", sources}};
-  const Json all = {{"producer", kVersion},
-                    {"run", manifest.run},
-                    {"step", manifest.step},
-                    {"data", data},
-                    {"states", states}};
+  Json all = {{"producer", kVersion},
+              {"run", manifest.run},
+              {"step", manifest.step},
+              {"data", data},
+              {"states", states}};
+  if (replica != MeshShape()) {
+    all["mesh"] = {
+        {"tensor", replica.tensor}, {"context", replica.context}, {"pipeline", replica.pipeline}};
+  }
   return all.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
@@ -104,7 +131,9 @@ std::optional<Manifest> ManifestFromJson(std::string_view text) {
     Manifest manifest{.run = all.at("run").get<std::string>(),
                       .step = Count(all, "step"),
                       .data = ReadPosition(all.at("data"))};
-    for (const Json& entry : all.at("states")) manifest.states.push_back(ReadState(entry));
+    if (all.contains("mesh")) manifest.replica = ReadReplica(all.at("mesh"));
+    for (const Json& entry : all.at("states"))
+      manifest.states.push_back(ReadState(entry, manifest.replica));
     return manifest;
   } catch (const Json::exception&) {
     return std::nullopt;

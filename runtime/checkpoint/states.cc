@@ -1,6 +1,7 @@
 #include "runtime/checkpoint/states.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <set>
 #include "runtime/base/status.h"
@@ -74,12 +75,8 @@ absl::StatusOr<int64_t> ReadCounter(const Checkpoint& checkpoint, std::optional<
   const SavedState& saved = checkpoint.manifest().states[*place];
   if (saved.dtype != plan::DType::I64 || !saved.shape.empty())
     return Invalid("its ", Quoted(saved.names[0]), " is no int64 scalar");
-  const auto into = std::as_writable_bytes(std::span(&count, 1));
-  LOCKSTEP_RETURN_IF_ERROR(checkpoint.Visit(*place, 0, std::ssize(into),
-                                            [&](int64_t offset, std::span<const std::byte> bytes) {
-                                              std::ranges::copy(bytes, into.begin() + offset);
-                                              return absl::OkStatus();
-                                            }));
+  LOCKSTEP_RETURN_IF_ERROR(checkpoint.Read(*place, Share({0, sizeof(count)}),
+                                           std::as_writable_bytes(std::span(&count, 1))));
   if (count < 0) return Invalid("its ", Quoted(saved.names[0]), " is negative");
   return count;
 }
@@ -175,11 +172,18 @@ void AddRemark(std::string_view remark, std::vector<std::string> names,
   if (!names.empty()) remarks.push_back(absl::StrCat(remark, QuotedList(names)));
 }
 
+// The mesh whose ranks write the parts.
+MeshShape MeshOfParts(const Session& session, PlanId id) {
+  const DeviceAssignment& assignment = session.assignment();
+  if (NeedsAllProcesses(session.program(id))) return assignment.mesh();
+  return {.data = assignment.ranks()};
+}
+
 }  // namespace
 
 bool NeedsAllProcesses(const plan::Program& program) {
   return std::any_of(program.states()->begin(), program.states()->end(),
-                     [](const plan::State* state) { return state->sharded(); });
+                     [](const plan::State* state) { return IsDivided(*state); });
 }
 
 absl::StatusOr<Checkpoint> OpenVerified(Job& job, const std::filesystem::path& path) {
@@ -195,13 +199,12 @@ absl::StatusOr<Checkpoint> OpenVerified(Job& job, const std::filesystem::path& p
   return checkpoint;
 }
 
-int CountParts(const Session& session, PlanId id) {
-  return NeedsAllProcesses(session.program(id)) ? session.assignment().PlaceOf(0).ranks
-                                                : session.assignment().ranks();
-}
+int CountParts(const Session& session, PlanId id) { return MeshOfParts(session, id).ranks(); }
 
 absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder, Manifest manifest,
                            PlanId id, const Amendments& amendments) {
+  manifest.replica = MeshOfParts(session, id);
+  manifest.replica.data = 1;
   std::vector<const plan::State*> states;
   for (const plan::State* state : VariableStates(session.program(id))) {
     if (state->kind() == StateKind::Hyperparameter && !session.WasSetByHand(*state)) continue;
@@ -210,23 +213,23 @@ absl::Status WriteOwnParts(Session& session, const std::filesystem::path& folder
     manifest.states.push_back({TextsOf(state->names()),
                                state->kind(),
                                state->dtype(),
-                               {state->shape()->begin(), state->shape()->end()}});
+                               {state->shape()->begin(), state->shape()->end()},
+                               {state->stage(), state->rows(), state->inner(), /*sharded=*/true}});
   }
   std::vector<std::span<const std::byte>> added;
   for (const auto& [name, tensor] : amendments.added) {
     added.push_back(tensor.bytes);
     manifest.states.push_back({{name}, StateKind::Optimizer, tensor.dtype, tensor.shape});
   }
+  const auto read = [&](size_t state, const Share& share, std::span<std::byte> bytes) {
+    if (state < states.size()) return session.ReadShare(*states[state], share, bytes);
+    const std::span<const std::byte> whole = added[state - states.size()];
+    CopyCommon(Share({0, std::ssize(whole)}), whole, share, bytes);
+    return absl::OkStatus();
+  };
   for (int rank = 0; rank < session.assignment().ranks(); ++rank) {
-    LOCKSTEP_RETURN_IF_ERROR(
-        WritePart(folder, session.assignment().PlaceOf(rank).rank, CountParts(session, id),
-                  manifest, [&](size_t state, int64_t offset, std::span<std::byte> bytes) {
-                    if (state < states.size())
-                      return session.ReadState(*states[state], offset, bytes);
-                    std::ranges::copy(added[state - states.size()].subspan(offset, bytes.size()),
-                                      bytes.begin());
-                    return absl::OkStatus();
-                  }));
+    LOCKSTEP_RETURN_IF_ERROR(WritePart(folder, session.assignment().PlaceOf(rank).rank,
+                                       CountParts(session, id), manifest, read));
   }
   return absl::OkStatus();
 }
@@ -239,15 +242,9 @@ absl::StatusOr<std::vector<std::string>> Restore(Session& session, const Checkpo
                             Pair(program, checkpoint.manifest().states, index, ignored));
   LOCKSTEP_ASSIGN_OR_RETURN(const auto starts, StartSteps(program, checkpoint, index));
 
-  const DeviceAssignment& assignment = session.assignment();
   for (const auto& [place, state] : pairing.matches) {
-    const Shard first = ShardOf(*state, assignment.PlaceOf(0));
-    const Shard last = ShardOf(*state, assignment.PlaceOf(assignment.ranks() - 1));
     LOCKSTEP_RETURN_IF_ERROR(
-        checkpoint.Visit(place, first.offset, last.offset + last.bytes,
-                         [&](int64_t offset, std::span<const std::byte> bytes) {
-                           return session.WriteState(*state, offset, bytes);
-                         }));
+        session.FillState(*state, std::bind_front(&Checkpoint::Read, &checkpoint, place)));
   }
   // The session may have trained already.
   std::vector<std::string> fresh;
@@ -268,12 +265,8 @@ absl::StatusOr<Tensor> ReadSaved(const Checkpoint& checkpoint, size_t place) {
   const SavedState& saved = checkpoint.manifest().states.at(place);
   Tensor whole{saved.dtype, saved.shape, {}};
   const int64_t size = DenseBytes(ByteWidth(saved.dtype), saved.shape).value_or(0);
-  whole.bytes.reserve(size);
-  LOCKSTEP_RETURN_IF_ERROR(
-      checkpoint.Visit(place, 0, size, [&](int64_t, std::span<const std::byte> bytes) {
-        whole.bytes.insert(whole.bytes.end(), bytes.begin(), bytes.end());
-        return absl::OkStatus();
-      }));
+  whole.bytes.resize(size);
+  LOCKSTEP_RETURN_IF_ERROR(checkpoint.Read(place, Share({0, size}), whole.bytes));
   return whole;
 }
 
@@ -302,11 +295,7 @@ absl::Status ExportWeights(const plan::Program& program, const Checkpoint& check
     }
     const std::optional<size_t> place = index.Find(state);
     if (!place) return Invalid("the checkpoint has no ", QuotedList(TextsOf(state.names())));
-    return checkpoint.Visit(*place, begin, begin + std::ssize(into),
-                            [&](int64_t offset, std::span<const std::byte> bytes) {
-                              std::ranges::copy(bytes, into.begin() + (offset - begin));
-                              return absl::OkStatus();
-                            });
+    return checkpoint.Read(*place, Share({begin, std::ssize(into)}), into);
   };
   return WriteWeights(program, read, path);
 }

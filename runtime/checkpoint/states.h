@@ -18,7 +18,7 @@ struct Amendments {
   TensorMap added;                // whole, as states of the optimiser
 };
 
-// Without sharded states, the first process holds everything and writes every part.
+// Without divided states, the first process holds everything and writes every part.
 bool NeedsAllProcesses(const plan::Program& program);
 
 // How many parts the session's checkpoints have, and writing those that fall to this process.

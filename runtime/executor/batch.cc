@@ -85,12 +85,12 @@ absl::Status ConvertInputs(const plan::Program& program, TensorSet& batch) {
   return absl::OkStatus();
 }
 
-BoundBatch::BoundBatch(const plan::Program& program)
+BoundBatch::BoundBatch(const plan::Program& program, const MeshShape& mesh)
     : program_(program),
       names_(InputNames(program)),
       inputs_(names_.size()),
       symbols_(program.symbols()->size()),
-      sizes_(program) {}
+      sizes_(program, {0, {1, mesh.tensor, mesh.context, mesh.pipeline}}) {}
 
 absl::Status BoundBatch::Bind(const TensorMap& tensors, const std::optional<BatchPart>& part) {
   LOCKSTEP_ASSIGN_OR_RETURN(const int64_t held, RowsIn(program_, tensors, part.has_value()));

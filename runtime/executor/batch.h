@@ -33,7 +33,8 @@ struct BatchPart {
 // A batch that the program accepts. It points into the tensors last bound.
 class BoundBatch {
  public:
-  explicit BoundBatch(const plan::Program& program);
+  // The conditions on sizes are checked for one replica of the `mesh`, with all the rows.
+  explicit BoundBatch(const plan::Program& program, const MeshShape& mesh = {});
 
   // Tensors that are not inputs are ignored. With `part`, they hold only those rows, perhaps none.
   absl::Status Bind(const TensorMap& tensors, const std::optional<BatchPart>& part = std::nullopt);

@@ -2,6 +2,8 @@
 //
 // A scan moves no data where it can help it. For one trip, a slice's buffer points into its stack,
 // so the body's commands are the same in every trip and no size changes.
+//
+// Nor does a trip that pauses at a Turn: its buffers change hands, to a frame and back.
 
 #include "runtime/base/status.h"
 #include "runtime/executor/executor.h"
@@ -10,9 +12,12 @@
 namespace lockstep::runtime {
 
 void Executor::FindJumps() {
-  for (const plan::Command* command : *program_.commands()) {
-    const bool opens = OpensBody(*command) || command->action_as_Otherwise() != nullptr;
-    jumps_.push_back(opens ? EndOfBody(program_, jumps_.size()) : 0);
+  jumps_.resize(instructions_.size());
+  for (uint32_t at = commands_.first; at < commands_.end; ++at) {
+    const plan::Command& command = *program_.commands()->Get(at);
+    if (OpensBody(command) || command.action_as_Otherwise()) jumps_[at] = EndOfBody(program_, at);
+    if (std::optional<PipelineLoop> loop = PipelineLoopAt(program_, at))
+      pipelines_[at] = *std::move(loop);
   }
 }
 
@@ -55,7 +60,30 @@ absl::Status Executor::StartLoop() {
         loop.redirected.emplace_back(slice->buffer(), buffers_[slice->buffer()].data);
     }
   }
+  if (const auto found = pipelines_.find(loop.first); found != pipelines_.end()) {
+    loop.pipeline = &found->second;
+    const plan::Repeat& repeat = *program_.commands()->Get(loop.first)->action_as_Repeat();
+    LOCKSTEP_ASSIGN_OR_RETURN(const int64_t trips, sizes_.CountTrips(repeat));
+    if (loop.pipeline->turn) loop.order.emplace(trips, repeat.ahead());
+  }
   return NextTrip();
+}
+
+absl::Status Executor::Run(const plan::Turn*) {
+  const std::vector<uint32_t>& carried = loops_.back().pipeline->carried;
+  Frame& frame =
+      paused_.emplace_back(Frame{std::vector<Allocation>(carried.size()), sizes_.symbols()});
+  for (size_t i = 0; i < carried.size(); ++i) std::swap(frame.carried[i], buffers_[carried[i]]);
+  return NextTrip();
+}
+
+absl::Status Executor::ResumeTrip() {
+  const PipelineLoop& loop = *loops_.back().pipeline;
+  const Frame frame = std::move(paused_.front());
+  paused_.pop_front();
+  for (size_t i = 0; i < loop.carried.size(); ++i) buffers_[loop.carried[i]] = frame.carried[i];
+  next_ = *loop.turn + 1;
+  return sizes_.Restore(frame.symbols);
 }
 
 absl::Status Executor::Run(const plan::End*) {
@@ -64,15 +92,22 @@ absl::Status Executor::Run(const plan::End*) {
   OpenLoop& loop = loops_.back();
   if (const plan::Scan* scan = program_.commands()->Get(loop.first)->action_as_Scan())
     LOCKSTEP_RETURN_IF_ERROR(LeaveSlices(*scan));
+  if (loop.pipeline != nullptr) LOCKSTEP_RETURN_IF_ERROR(FinishSendsBefore(loop.trip));
   ++loop.trip;
   return NextTrip();
 }
 
 absl::Status Executor::NextTrip() {
-  const uint32_t first = loops_.back().first;
-  LOCKSTEP_ASSIGN_OR_RETURN(const bool entered, EnterTrip(*program_.commands()->Get(first)));
-  next_ = (entered ? first : jumps_[first]) + 1;
-  if (!entered) LeaveLoop();
+  OpenLoop& loop = loops_.back();
+  if (const auto half = loop.order ? loop.order->Next() : std::nullopt) {
+    loop.trip = half->trip;
+    if (half->second) return ResumeTrip();
+  }
+  LOCKSTEP_ASSIGN_OR_RETURN(const bool entered, EnterTrip(*program_.commands()->Get(loop.first)));
+  next_ = (entered ? loop.first : jumps_[loop.first]) + 1;
+  if (entered) return absl::OkStatus();
+  if (loop.pipeline != nullptr) LOCKSTEP_RETURN_IF_ERROR(FinishAllSends());
+  LeaveLoop();
   return absl::OkStatus();
 }
 

@@ -6,19 +6,17 @@
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
 #include "runtime/plan/effects.h"
+#include "runtime/plan/share.h"
 
 namespace lockstep::runtime {
-namespace {
 
-absl::Status WrongSize(std::string_view what) {
+absl::Status Executor::WrongSize(std::string_view what) {
   return absl::InternalError(absl::StrCat("the plan's buffer for ", what, " has the wrong size"));
 }
 
-}  // namespace
-
 absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(
     const plan::Program& program, Device& device, BinAllocator& allocator,
-    Communicator& communicator, RankPlace place, const std::map<uint32_t, Allocation>& aliases,
+    Communicator& communicator, MeshPlace place, const std::map<uint32_t, Allocation>& aliases,
     InputStage& stage) {
   std::unique_ptr<Executor> executor(
       new Executor(program, device, allocator, communicator, place, stage));
@@ -29,8 +27,8 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(
     executor->holders_[state->buffer()] = aliased ? Holder::kOther : Holder::kExecutor;
     if (aliased) {
       buffer = aliases.at(state->buffer());
-    } else {
-      LOCKSTEP_ASSIGN_OR_RETURN(buffer, allocator.Allocate(ShardOf(*state, place).bytes));
+    } else if (IsInStage(*state, place)) {
+      LOCKSTEP_ASSIGN_OR_RETURN(buffer, allocator.Allocate(ShareOf(*state, place).bytes()));
     }
   }
   LOCKSTEP_ASSIGN_OR_RETURN(executor->device_faults_,
@@ -39,51 +37,29 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(
 }
 
 Executor::Executor(const plan::Program& program, Device& device, BinAllocator& allocator,
-                   Communicator& communicator, RankPlace place, InputStage& stage)
+                   Communicator& communicator, MeshPlace place, InputStage& stage)
     : program_(program),
       device_(device),
       allocator_(allocator),
       communicator_(communicator),
+      place_(place),
+      commands_(CommandsOfRank(program, place)),
+      lanes_(LanesOf(program)),
+      overlaps_(device.asynchronous() || communicator.overlaps()),
+      instructions_(program.commands()->size()),
       sizes_(program, place),
       buffers_(program.buffers()->size()),
       holders_(buffers_.size()),
       stage_(stage),
-      faults_(program) {
+      faults_(program, commands_) {
   int64_t fault_words = 0;
-  instructions_.reserve(program.commands()->size());
+  for (uint32_t at = commands_.first; at < commands_.end; ++at)
+    instructions_[at] = Decode(*program.commands()->Get(at), fault_words);
   for (const plan::Command* command : *program.commands()) {
-    instructions_.push_back(Decode(*command, fault_words));
-    if (const plan::Commit* commit = command->action_as_Commit()) guarded_ = commit->guarded();
+    if (const plan::Commit* commit = command->action_as_Commit()) guarded_ &= commit->guarded();
   }
   FindJumps();
   FindWaits();
-}
-
-void Executor::FindWaits() {
-  std::vector<int32_t> last(
-      buffers_.size());  // the number of each buffer's latest collective, from 1
-  int32_t collectives = 0;
-  for (const plan::Command* command : *program_.commands()) {
-    int32_t needed = 0;
-    for (const uint32_t buffer : BuffersOf(*command)) {
-      needed = std::max(needed, last[buffer]);
-      if (IsCollective(*command)) last[buffer] = collectives + 1;
-    }
-    // Collectives keep their order by themselves.
-    const bool waits = needed > 0 && !IsCollective(*command) && device_.asynchronous();
-    waits_.push_back(waits ? std::optional(collectives - needed) : std::nullopt);
-    collectives += IsCollective(*command) ? 1 : 0;
-  }
-
-  // Those counts hold only for commands that run in a straight line, so no collective may be under
-  // way where a body that holds one begins or ends. Both sides of a Branch count as its body.
-  for (uint32_t first = 0; device_.asynchronous() && first < jumps_.size(); ++first) {
-    const uint32_t end = std::max(jumps_[first], jumps_[first] > 0 ? jumps_[jumps_[first]] : 0);
-    for (uint32_t at = first; at < end; ++at) {
-      if (IsCollective(*program_.commands()->Get(at)))
-        waits_[first] = waits_[jumps_[first]] = waits_[end] = 0;
-    }
-  }
 }
 
 Executor::~Executor() {
@@ -122,6 +98,16 @@ Executor::Instruction Executor::Decode(const plan::Command& command, int64_t& fa
       return command.action_as_AllGather();
     case plan::Action::ReduceScatter:
       return command.action_as_ReduceScatter();
+    case plan::Action::Halo:
+      return command.action_as_Halo();
+    case plan::Action::AllToAll:
+      return command.action_as_AllToAll();
+    case plan::Action::Send:
+      return command.action_as_Send();
+    case plan::Action::Receive:
+      return command.action_as_Receive();
+    case plan::Action::Turn:
+      return command.action_as_Turn();
     case plan::Action::ReadSize:
       return command.action_as_ReadSize();
     case plan::Action::Require:
@@ -155,12 +141,18 @@ absl::Status Executor::Step(const RankBatch& now, const RankBatch* next,
   broken_guard_.reset();
   rows_ = now.rows;
   absl::Status status = CatchExceptions([&] {
+    LOCKSTEP_RETURN_IF_ERROR(communicator_.Prepare(lanes_));
     LOCKSTEP_RETURN_IF_ERROR(Start(now));
     LOCKSTEP_RETURN_IF_ERROR(RunCommands(interrupt));
     return Finish(next);
   });
+  if (status.ok()) return status;
+  communicator_.Abort();
   while (!loops_.empty()) LeaveLoop();
-  if (!status.ok()) communicator_.Abort();
+  for (; !paused_.empty(); paused_.pop_front()) {
+    for (Allocation& buffer : paused_.front().carried) allocator_.Free(buffer);
+  }
+  DropSends();
   return status;
 }
 
@@ -194,6 +186,7 @@ absl::Status Executor::RunTimed(uint32_t index) {
     return RunCommand(index);
   Profile::Event event{index, Profile::Clock::now(), {.calls = 1}};
   LOCKSTEP_RETURN_IF_ERROR(RunCommand(index));
+  if (overlaps_) LOCKSTEP_RETURN_IF_ERROR(communicator_.Await(0));
   LOCKSTEP_RETURN_IF_ERROR(device_.Synchronize());
   event.cost.seconds = std::chrono::duration<double>(Profile::Clock::now() - event.start).count();
   if (const auto* call = std::get_if<std::unique_ptr<LibraryCommand>>(&instruction)) {
@@ -208,7 +201,7 @@ absl::Status Executor::RunTimed(uint32_t index) {
 
 absl::Status Executor::RunCommands(const std::atomic<bool>* interrupt) {
   if (profile_) profile_->BeginStep(instructions_.size());
-  for (next_ = 0; next_ < instructions_.size();) {
+  for (next_ = commands_.first; next_ < commands_.end;) {
     if (interrupt != nullptr && !committed_ && *interrupt)
       return absl::CancelledError("stopped by Ctrl-C");
     const uint32_t i = next_++;
@@ -226,8 +219,8 @@ absl::Status Executor::RunCommands(const std::atomic<bool>* interrupt) {
 }
 
 absl::Status Executor::Finish(const RankBatch* next) {
+  if (overlaps_) LOCKSTEP_RETURN_IF_ERROR(communicator_.Await(0));
   if (!device_.asynchronous() && !guarded_) return absl::OkStatus();
-  LOCKSTEP_RETURN_IF_ERROR(communicator_.Await(0));
   if (device_.asynchronous() && next != nullptr) LOCKSTEP_RETURN_IF_ERROR(stage_.SendAhead(*next));
   LOCKSTEP_RETURN_IF_ERROR(device_.Synchronize());
   absl::Status verdict = communicator_.Agree(guarded_ ? FirstFault() : absl::OkStatus());
@@ -276,37 +269,6 @@ absl::Status Executor::Run(const plan::Copy* copy) {
   return device_.Copy(from.data, to.data, to.bytes);
 }
 
-absl::Status Executor::Run(const plan::AllReduce* reduce) {
-  reduced_.clear();
-  for (const plan::Reduced* part : *reduce->parts()) {
-    const Allocation& buffer = buffers_[part->buffer()];
-    reduced_.push_back({buffer.data, buffer.bytes, part->dtype(), part->reduction()});
-  }
-  return communicator_.AllReduce(reduced_);
-}
-
-absl::Status Executor::Run(const plan::AllGather* gather) {
-  const Allocation& from = buffers_[gather->from()];
-  const Allocation& to = buffers_[gather->to()];
-  const std::array shape = {sizes_[gather->outer()], sizes_[gather->piece()]};
-  if (DenseBytes(1, shape).value_or(INT64_MAX) > from.bytes) return WrongSize("a gather");
-  return communicator_.AllGather({from.data, shape[0], shape[1], std::span(to.data, to.bytes),
-                                  gather->even() ? ByteWidth(gather->dtype()) : 0});
-}
-
-absl::Status Executor::Run(const plan::ReduceScatter* scatter) {
-  const Allocation& from = buffers_[scatter->from()];
-  const Allocation& to = buffers_[scatter->to()];
-  const std::array shape = {sizes_[scatter->outer()], sizes_[scatter->piece()]};
-  if (DenseBytes(1, shape).value_or(INT64_MAX) > to.bytes) return WrongSize("a reduce-scatter");
-  return communicator_.ReduceScatter(
-      {{from.data, from.bytes, scatter->dtype(), scatter->reduction()},
-       shape[0],
-       shape[1],
-       to.data,
-       scatter->even()});
-}
-
 absl::StatusOr<int64_t> Executor::ReadInteger(uint32_t buffer) {
   int64_t value = 0;
   if (std::cmp_less(buffers_[buffer].bytes, sizeof(value))) return WrongSize("an integer");
@@ -325,8 +287,9 @@ absl::Status Executor::Run(const plan::Guard* guard) {
   LOCKSTEP_ASSIGN_OR_RETURN(const int64_t value, ReadInteger(guard->buffer()));
   if (value == guard->expected()) return absl::OkStatus();
   broken_guard_ = {guard->number(), value, program_.commands()->Get(next_ - 1)->source()};
-  next_ = instructions_.size();
-  return absl::OkStatus();
+  next_ = commands_.end;
+  while (!loops_.empty()) LeaveLoop();
+  return FinishAllSends();
 }
 
 absl::Status Executor::Run(const plan::Require* require) {
@@ -334,6 +297,7 @@ absl::Status Executor::Run(const plan::Require* require) {
 }
 
 absl::Status Executor::Run(const plan::Commit* commit) {
+  LOCKSTEP_RETURN_IF_ERROR(FinishAllSends());
   LOCKSTEP_RETURN_IF_ERROR(communicator_.Agree(guarded_ ? absl::OkStatus() : FirstFault()));
   committed_ = true;
   return absl::OkStatus();

@@ -1,4 +1,4 @@
-// Runs a program's commands on one rank.
+// Runs a program's commands on one rank: in a pipeline, those of its stage.
 //
 // The commands are decoded once, and a step at sizes already seen takes nothing from the system.
 // States are allocated for the executor's life. Inputs and outputs stay allocated after a step,
@@ -14,6 +14,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <span>
@@ -28,6 +29,7 @@
 #include "runtime/executor/faults.h"
 #include "runtime/executor/input_stage.h"
 #include "runtime/executor/library_command.h"
+#include "runtime/executor/pipeline.h"
 #include "runtime/executor/profile.h"
 #include "runtime/executor/sizes.h"
 #include "runtime/memory/bin_allocator.h"
@@ -47,7 +49,7 @@ class Executor {
   // the executor, and so must the memory that `aliases` gives some of its buffers.
   static absl::StatusOr<std::unique_ptr<Executor>> Create(
       const plan::Program& program, Device& device, BinAllocator& allocator,
-      Communicator& communicator, RankPlace place, const std::map<uint32_t, Allocation>& aliases,
+      Communicator& communicator, MeshPlace place, const std::map<uint32_t, Allocation>& aliases,
       InputStage& stage);
 
   Executor(const Executor&) = delete;
@@ -101,13 +103,15 @@ class Executor {
                    const plan::ReadSize*, const plan::Require*, const plan::Commit*,
                    const plan::Assign*, const plan::Repeat*, const plan::Scan*, const plan::While*,
                    const plan::Branch*, const plan::Otherwise*, const plan::End*,
-                   const plan::Guard*>;
+                   const plan::Guard*, const plan::Halo*, const plan::AllToAll*, const plan::Send*,
+                   const plan::Receive*, const plan::Turn*>;
+
+  static absl::Status WrongSize(std::string_view what);
 
   Executor(const plan::Program& program, Device& device, BinAllocator& allocator,
-           Communicator& communicator, RankPlace place, InputStage& stage);
+           Communicator& communicator, MeshPlace place, InputStage& stage);
 
   Instruction Decode(const plan::Command& command, int64_t& fault_words) const;
-  void FindWaits();
   absl::Status Start(const RankBatch& now);
   absl::Status RunCommands(const std::atomic<bool>* interrupt);
   absl::Status RunCommand(uint32_t index);
@@ -121,17 +125,30 @@ class Executor {
   absl::Status Run(const Launch& launch);
   absl::Status Run(const std::unique_ptr<LibraryCommand>& command);
   absl::Status Run(const plan::Copy* copy);
-  absl::Status Run(const plan::AllReduce* reduce);
-  absl::Status Run(const plan::AllGather* gather);
-  absl::Status Run(const plan::ReduceScatter* scatter);
   absl::Status Run(const plan::ReadSize* read);
   absl::Status Run(const plan::Require* require);
   absl::Status Run(const plan::Guard* guard);
   absl::Status Run(const plan::Commit* commit);
   absl::Status Run(const plan::Assign* assign);
 
+  // In communication.cc.
+  void FindWaits();
+  absl::Status Run(const plan::AllReduce* reduce);
+  absl::Status Run(const plan::AllGather* gather);
+  absl::Status Run(const plan::ReduceScatter* scatter);
+  absl::Status Run(const plan::Halo* halo);
+  absl::Status Run(const plan::AllToAll* exchange);
+  absl::Status Run(const plan::Send* send);
+  absl::Status Run(const plan::Receive* receive);
+  absl::Status FinishSend(Lane lane, Allocation& copy);
+  absl::Status FinishSendsBefore(int64_t trip);
+  absl::Status FinishAllSends();
+  void DropSends();  // after an Abort
+
   // In control_flow.cc.
   void FindJumps();
+  absl::Status Run(const plan::Turn* turn);
+  absl::Status ResumeTrip();
   absl::Status Run(const plan::Repeat* repeat) { return StartLoop(); }
   absl::Status Run(const plan::While* loop) { return StartLoop(); }
   absl::Status Run(const plan::Scan* scan);
@@ -153,7 +170,12 @@ class Executor {
   BinAllocator& allocator_;
   Communicator& communicator_;
 
-  std::vector<Instruction> instructions_;  // one for each command
+  const MeshPlace place_;
+  const CommandRange commands_;  // of its stage
+  const std::vector<Lane> lanes_;
+  const bool overlaps_;  // whether collectives must be awaited
+
+  std::vector<Instruction> instructions_;  // by command, and decoded only for its own
   Sizes sizes_;
   RowRange rows_;
   std::vector<Allocation> buffers_;
@@ -163,7 +185,7 @@ class Executor {
   std::vector<std::optional<int32_t>> waits_;
   InputStage& stage_;
   uint32_t first_kernel_ = 0;
-  bool guarded_ = false;
+  bool guarded_ = true;  // in every stage
   FaultTable faults_;
   Allocation device_faults_;
   bool committed_ = false;
@@ -178,8 +200,19 @@ class Executor {
     int64_t length = 0;  // of a Scan
     // The buffers that now stand for parts of stacks, with their own memory.
     std::vector<std::pair<uint32_t, std::byte*>> redirected;
+    const PipelineLoop* pipeline = nullptr;
+    std::optional<TripOrder> order;  // if it has a Turn
   };
   std::vector<OpenLoop> loops_;  // the innermost last
+
+  std::map<uint32_t, PipelineLoop> pipelines_;  // by their first commands
+  // What a trip left at the Turn.
+  struct Frame {
+    std::vector<Allocation> carried;
+    std::vector<int64_t> symbols;
+  };
+  std::deque<Frame> paused_;  // the earliest trip first
+  PendingSends sends_;
 
   // Kept from command to command for their capacity.
   std::vector<void*> launch_buffers_;

@@ -6,9 +6,9 @@
 
 namespace lockstep::runtime {
 
-FaultTable::FaultTable(const plan::Program& program) {
-  for (const plan::Command* command : *program.commands()) {
-    const plan::Launch* launch = command->action_as_Launch();
+FaultTable::FaultTable(const plan::Program& program, CommandRange commands) {
+  for (uint32_t at = commands.first; at < commands.end; ++at) {
+    const plan::Launch* launch = program.commands()->Get(at)->action_as_Launch();
     if (launch == nullptr) continue;
     for (const uint32_t check : SpanOf(launch->checks())) {
       checks_.push_back(program.checks()->Get(check));

@@ -1,7 +1,7 @@
 // Where kernels report values that fail their checks.
 //
 // The table lies in the device's memory and holds two int64 values for each check of each launch,
-// in the order of the commands: whether it failed, and the offending value.
+// in the order of the rank's commands: whether it failed, and the offending value.
 
 #ifndef RUNTIME_EXECUTOR_FAULTS_H_
 #define RUNTIME_EXECUTOR_FAULTS_H_
@@ -13,6 +13,7 @@
 #include "absl/status/status.h"
 #include "runtime/executor/sizes.h"
 #include "runtime/plan/plan_generated.h"
+#include "runtime/plan/stages.h"
 
 namespace lockstep::runtime {
 
@@ -20,7 +21,7 @@ class FaultTable {
  public:
   static constexpr int64_t kWordsACheck = 2;
 
-  explicit FaultTable(const plan::Program& program);
+  FaultTable(const plan::Program& program, CommandRange commands);
 
   // The host's copy of the table.
   std::span<std::byte> bytes() { return std::as_writable_bytes(std::span(words_)); }

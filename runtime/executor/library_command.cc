@@ -192,17 +192,22 @@ absl::Status LibraryCommand::Resolve(const plan::MatMul& matmul, const Sizes& si
 
 absl::Status LibraryCommand::Resolve(const plan::Convolution& convolution, const Sizes& sizes,
                                      DeviceModel& device) {
-  const ConvolutionShape shape{.kind = convolution.kind(),
-                               .dtype = convolution.dtype(),
-                               .input = Evaluate(*convolution.input_shape(), sizes),
-                               .filter = Evaluate(*convolution.filter_shape(), sizes),
-                               .output = Evaluate(*convolution.output_shape(), sizes),
-                               .strides = ToDims(*convolution.strides()),
-                               .padding = ToDims(*convolution.padding()),
-                               .dilations = ToDims(*convolution.dilations()),
-                               .groups = convolution.groups(),
-                               .tf32 = convolution.tf32(),
-                               .filter_channels_last = convolution.filter_channels_last()};
+  ConvolutionShape shape{.kind = convolution.kind(),
+                         .dtype = convolution.dtype(),
+                         .input = Evaluate(*convolution.input_shape(), sizes),
+                         .filter = Evaluate(*convolution.filter_shape(), sizes),
+                         .output = Evaluate(*convolution.output_shape(), sizes),
+                         .strides = ToDims(*convolution.strides()),
+                         .padding = ToDims(*convolution.padding()),
+                         .dilations = ToDims(*convolution.dilations()),
+                         .groups = convolution.groups(),
+                         .tf32 = convolution.tf32(),
+                         .filter_channels_last = convolution.filter_channels_last()};
+  if (shape.groups == 0 && shape.input.back() > 0 && shape.filter[1] > 0) {
+    shape.groups = shape.input.back() / shape.filter[1];
+    if (shape.input.back() % shape.filter[1] != 0 || shape.filter[0] % shape.groups != 0)
+      return absl::InternalError("a convolution's channels do not make whole groups");
+  }
   LOCKSTEP_RETURN_IF_ERROR(AddDense(convolution.input(), shape.dtype, shape.input));
   LOCKSTEP_RETURN_IF_ERROR(AddDense(convolution.filter(), shape.dtype, shape.filter));
   LOCKSTEP_RETURN_IF_ERROR(AddDense(convolution.output(), shape.dtype, shape.output));

@@ -1,175 +1,143 @@
 #include "runtime/executor/predict_memory.h"
 
+#include <deque>
+#include <functional>
 #include <vector>
 #include "runtime/base/status.h"
-#include "runtime/executor/faults.h"
-#include "runtime/executor/input_stage.h"
-#include "runtime/executor/library_command.h"
-#include "runtime/plan/effects.h"
 
 namespace lockstep::runtime {
 namespace {
 
-class Rehearsal {
+using Action = AllocationTrace::Action;
+using Event = AllocationTrace::Event;
+
+// A pipeline's loop is cut short if it has more events than this. The peak in use stays exact,
+// since it recurs in every trip. Only the reserve might still have grown.
+constexpr int64_t kMostEvents = int64_t{1} << 26;
+
+// Once the pipeline is full and this many trips have ended, what is in use only repeats itself.
+constexpr int64_t kTripsToSettle = 3;
+
+class Replay {
  public:
-  Rehearsal(const plan::Program& program, const MemoryQuestion& question, DeviceModel& device)
+  Replay(const plan::Program& program, const AllocationTrace& trace, int64_t alignment)
       : program_(program),
-        question_(question),
-        device_(device),
-        regions_(device.alignment()),
+        trace_(trace),
+        regions_(alignment),
         allocator_(regions_),
-        sizes_(program, question.place),
         buffers_(program.buffers()->size()) {}
 
   absl::StatusOr<MemoryForecast> Run() {
-    LOCKSTEP_RETURN_IF_ERROR(sizes_.Bind(question_.symbols, question_.rows));
-    LOCKSTEP_RETURN_IF_ERROR(Start());
-    forecast_.timeline = {{0, now_}};
-    LOCKSTEP_RETURN_IF_ERROR(FollowRange(0, program_.commands()->size()));
+    auto loop = trace_.loops.begin();
+    for (const Event& event : trace_.events) {
+      // The timeline begins with all that is held.
+      if (event.action == Action::kHold) forecast_.timeline.clear();
+      LOCKSTEP_RETURN_IF_ERROR(event.action == Action::kRunLoop ? RunLoop(*loop++) : Apply(event));
+    }
     forecast_.stats = allocator_.stats();
-    return forecast_;
+    forecast_.bounded = trace_.bounded;
+    return std::move(forecast_);
   }
 
  private:
-  struct Held {
-    Allocation block;
-    MemoryKind kind = MemoryKind::kActivations;
-  };
-
-  absl::StatusOr<Held> Take(int64_t bytes, MemoryKind kind) {
+  absl::Status Take(const Event& event, Allocation& block) {
     const MemoryStats before = allocator_.stats();
-    LOCKSTEP_ASSIGN_OR_RETURN(const Allocation block, allocator_.Allocate(bytes));
-    now_[static_cast<size_t>(kind)] += allocator_.stats().in_use - before.in_use;
+    LOCKSTEP_ASSIGN_OR_RETURN(block, allocator_.Allocate(event.bytes));
+    now_[static_cast<size_t>(event.kind)] += allocator_.stats().in_use - before.in_use;
     if (allocator_.stats().in_use > before.peak_in_use) {
       forecast_.by_kind = now_;
-      forecast_.peak_command = at_;
+      forecast_.peak_command = event.command;
     }
-    forecast_.timeline.push_back({at_, now_});
-    return Held{block, kind};
+    if (recording_) forecast_.timeline.push_back({event.command, now_});
+    return absl::OkStatus();
   }
 
-  void Give(Held& held) {
+  void Give(MemoryKind kind, Allocation& block) {
     const int64_t before = allocator_.stats().in_use;
-    allocator_.Free(held.block);
-    now_[static_cast<size_t>(held.kind)] -= before - allocator_.stats().in_use;
+    allocator_.Free(block);
+    now_[static_cast<size_t>(kind)] -= before - allocator_.stats().in_use;
   }
 
-  absl::Status Allocate(uint32_t index) {
-    const plan::Buffer& buffer = *program_.buffers()->Get(index);
-    const MemoryKind kind = buffer.use() == plan::Use::Weight     ? MemoryKind::kWeights
-                            : buffer.use() == plan::Use::Gradient ? MemoryKind::kGradients
-                                                                  : MemoryKind::kActivations;
-    LOCKSTEP_ASSIGN_OR_RETURN(buffers_[index], Take(sizes_[buffer.bytes()], kind));
+  absl::Status FinishSend(Lane, Allocation& copy) {
+    Give(MemoryKind::kActivations, copy);
     return absl::OkStatus();
   }
 
-  absl::Status Start() {
-    if (question_.resident) {
-      LOCKSTEP_RETURN_IF_ERROR(Take(*question_.resident, MemoryKind::kWeights).status());
-    } else {
-      for (const plan::State* state : *program_.states()) {
-        const bool model = IsWeight(*state) || state->kind() == plan::StateKind::Constant;
-        LOCKSTEP_RETURN_IF_ERROR(Take(ShardOf(*state, question_.place).bytes,
-                                      model ? MemoryKind::kWeights : MemoryKind::kOptimizer)
-                                     .status());
+  absl::Status Apply(const Event& event, int64_t trip = PendingSends::kOutsideLoop) {
+    Allocation block;
+    switch (event.action) {
+      case Action::kHold:
+        return Take(event, block);
+      case Action::kAllocate:
+        return Take(event, buffers_[event.buffer]);
+      case Action::kFree:
+        Give(event.kind, buffers_[event.buffer]);
+        break;
+      case Action::kBorrow:
+        LOCKSTEP_RETURN_IF_ERROR(Take(event, block));
+        Give(event.kind, block);
+        break;
+      case Action::kSend: {
+        const plan::Send& send = *program_.commands()->Get(event.command)->action_as_Send();
+        const Lane lane{trace_.stage, static_cast<int>(send.stage()), send.early()};
+        return Take(event, sends_.Add(lane, trip));
       }
-      LOCKSTEP_RETURN_IF_ERROR(
-          Take(std::ssize(FaultTable(program_).bytes()), MemoryKind::kWorkspace).status());
+      case Action::kFinishSends:
+        return sends_.FinishAll(std::bind_front(&Replay::FinishSend, this));
+      case Action::kRunLoop:
+        break;
     }
-    if (device_.asynchronous()) {
-      LOCKSTEP_RETURN_IF_ERROR(
-          Take(std::max(question_.staging, StagingBytes(program_, sizes_, device_.alignment())),
-               MemoryKind::kActivations)
-              .status());
-    }
-    for (const plan::Input* input : *program_.inputs())
-      LOCKSTEP_RETURN_IF_ERROR(Allocate(input->buffer()));
     return absl::OkStatus();
   }
 
-  absl::Status FollowRange(uint32_t first, uint32_t end) {
-    for (at_ = first; at_ < end; ++at_) {
-      const plan::Command& command = *program_.commands()->Get(at_);
-      if (const plan::Repeat* loop = command.action_as_Repeat()) {
-        LOCKSTEP_RETURN_IF_ERROR(FollowLoop(*loop));
-      } else if (const plan::Scan* scan = command.action_as_Scan()) {
-        LOCKSTEP_RETURN_IF_ERROR(FollowTrips(sizes_[scan->length()]));
-      } else if (command.action_as_While()) {
-        forecast_.bounded = true;
-        LOCKSTEP_RETURN_IF_ERROR(FollowTrips(INT64_MAX));
+  absl::Status RunLoop(const AllocationTrace::Loop& loop) {
+    const int64_t events = 1 + std::ssize(loop.other[0]) + std::ssize(loop.other[1]);
+    const int64_t trips =
+        std::min(loop.trips, loop.ahead + 2 * kTripsToSettle + kMostEvents / events);
+    std::deque<Allocation> paused;  // the carried buffers of each trip in turn
+    TripOrder order(trips, loop.ahead);
+    while (const std::optional<TripOrder::Half> half = order.Next()) {
+      const int64_t ended = half->second ? half->trip : half->trip - loop.ahead;
+      recording_ = ended < kTripsToSettle || ended + loop.ahead + 1 >= trips;
+      for (size_t i = 0; half->second && i < loop.carried.size(); ++i, paused.pop_front())
+        buffers_[loop.carried[i]] = paused.front();
+      const auto& halves = half->trip + 1 == trips ? loop.last : loop.other;
+      for (const Event& event : halves[half->second ? 1 : 0])
+        LOCKSTEP_RETURN_IF_ERROR(Apply(event, half->trip));
+      if (half->second) {
+        LOCKSTEP_RETURN_IF_ERROR(
+            sends_.FinishBefore(half->trip, std::bind_front(&Replay::FinishSend, this)));
       } else {
-        // Both sides of a branch are followed, one after the other.
-        forecast_.bounded |= command.action_as_Branch() != nullptr;
-        LOCKSTEP_RETURN_IF_ERROR(Follow(command));
+        for (const uint32_t buffer : loop.carried)
+          paused.push_back(std::exchange(buffers_[buffer], {}));
       }
     }
-    return absl::OkStatus();
-  }
-
-  // For a loop whose trips are alike. After two, the allocator has settled.
-  absl::Status FollowTrips(int64_t trips) {
-    const uint32_t first = at_ + 1;
-    const uint32_t end = EndOfBody(program_, at_);
-    for (int64_t trip = 0; trip < std::min<int64_t>(trips, 2); ++trip)
-      LOCKSTEP_RETURN_IF_ERROR(FollowRange(first, end));
-    at_ = end;
-    return absl::OkStatus();
-  }
-
-  // Ends at the loop's last command.
-  absl::Status FollowLoop(const plan::Repeat& loop) {
-    const uint32_t first = at_ + 1;
-    const uint32_t end = EndOfBody(program_, at_);
-    for (int64_t done = 0;;) {
-      LOCKSTEP_ASSIGN_OR_RETURN(const bool more, sizes_.EnterRepeat(loop, done));
-      if (!more) break;
-      LOCKSTEP_RETURN_IF_ERROR(FollowRange(first, end));
-      // After two whole rounds, only the last can differ.
-      const int64_t step = sizes_[loop.step()];
-      done += step;
-      if (step > 0 && done > step) done = std::max(done, (sizes_[loop.rows()] - 1) / step * step);
-    }
-    at_ = end;
-    return absl::OkStatus();
-  }
-
-  absl::Status Follow(const plan::Command& command) {
-    if (const plan::Allocate* start = command.action_as_Allocate())
-      return Allocate(start->buffer());
-    if (const plan::Free* end = command.action_as_Free()) Give(buffers_[end->buffer()]);
-    if (const plan::ReadSize* read = command.action_as_ReadSize()) {
-      const int64_t given = question_.symbols[read->symbol()];
-      forecast_.bounded |= given == kAtBound;
-      return sizes_.SetDataSymbol(read->symbol(), given != kAtBound   ? given
-                                                  : read->bound() < 0 ? 0
-                                                                      : sizes_[read->bound()]);
-    }
-    if (!LibraryCommand::Covers(command)) return absl::OkStatus();
-    LibraryCommand call(command);
-    LOCKSTEP_RETURN_IF_ERROR(call.Resolve(sizes_, device_));
-    if (call.workspace_bytes() == 0) return absl::OkStatus();
-    LOCKSTEP_ASSIGN_OR_RETURN(Held workspace, Take(call.workspace_bytes(), MemoryKind::kWorkspace));
-    Give(workspace);
     return absl::OkStatus();
   }
 
   const plan::Program& program_;
-  const MemoryQuestion& question_;
-  DeviceModel& device_;
+  const AllocationTrace& trace_;
   DryRegions regions_;
   BinAllocator allocator_;
-  Sizes sizes_;
-  std::vector<Held> buffers_;
-  uint32_t at_ = 0;
+  std::vector<Allocation> buffers_;
+  PendingSends sends_;
   std::array<int64_t, 5> now_{};
+  bool recording_ = true;
   MemoryForecast forecast_;
 };
 
 }  // namespace
 
+absl::StatusOr<MemoryForecast> ReplayAllocations(const plan::Program& program,
+                                                 const AllocationTrace& trace, int64_t alignment) {
+  return Replay(program, trace, alignment).Run();
+}
+
 absl::StatusOr<MemoryForecast> PredictMemory(const plan::Program& program,
                                              const MemoryQuestion& question, DeviceModel& device) {
-  return Rehearsal(program, question, device).Run();
+  LOCKSTEP_ASSIGN_OR_RETURN(const AllocationTrace trace,
+                            TraceAllocations(program, question, device));
+  return ReplayAllocations(program, trace, device.alignment());
 }
 
 }  // namespace lockstep::runtime

@@ -5,15 +5,12 @@
 #define RUNTIME_EXECUTOR_PREDICT_MEMORY_H_
 
 #include <array>
-#include <span>
 #include <vector>
 #include "runtime/backends/common/device.h"
-#include "runtime/executor/sizes.h"
+#include "runtime/executor/allocation_trace.h"
 #include "runtime/memory/bin_allocator.h"
 
 namespace lockstep::runtime {
-
-enum class MemoryKind : uint8_t { kWeights, kGradients, kOptimizer, kActivations, kWorkspace };
 
 // What is in use, by kind, once a command has allocated.
 struct MemoryMoment {
@@ -25,27 +22,17 @@ struct MemoryForecast {
   MemoryStats stats;
   std::array<int64_t, 5> by_kind{};  // at the peak, so they add up to it
   uint32_t peak_command = 0;
-  std::vector<MemoryMoment> timeline;
+  std::vector<MemoryMoment> timeline;  // of a loop, only the first trips and the last
   // A size was taken at its bound, or the data may skip some commands, so the peak may be lower.
   bool bounded = false;
 };
 
-// As the value of a Data symbol: the most that the plan knows it can be.
-inline constexpr int64_t kAtBound = INT64_MIN;
-
-struct MemoryQuestion {
-  // A value for each of the program's Input symbols, and for each Data symbol that this rank reads.
-  std::span<const int64_t> symbols;
-  RowRange rows;
-  RankPlace place;
-  // For a session in progress: what it holds between steps, apart from any block for the next
-  // batch, and the size of that block.
-  std::optional<int64_t> resident;
-  int64_t staging = 0;
-};
-
 absl::StatusOr<MemoryForecast> PredictMemory(const plan::Program& program,
                                              const MemoryQuestion& question, DeviceModel& device);
+
+// The second half of PredictMemory, which is the slower for a long pipeline.
+absl::StatusOr<MemoryForecast> ReplayAllocations(const plan::Program& program,
+                                                 const AllocationTrace& trace, int64_t alignment);
 
 }  // namespace lockstep::runtime
 

@@ -43,7 +43,7 @@ bool Apply(SizeOp op, int64_t a, int64_t b, int64_t& result) {
 
 }  // namespace
 
-Sizes::Sizes(const plan::Program& program, RankPlace place)
+Sizes::Sizes(const plan::Program& program, MeshPlace place)
     : program_(program),
       place_(place),
       symbols_(program.symbols()->size()),
@@ -51,7 +51,8 @@ Sizes::Sizes(const plan::Program& program, RankPlace place)
 
 absl::Status Sizes::Bind(std::span<const int64_t> symbols, RowRange rows) {
   for (uint32_t symbol = 0; symbol < symbols_.size(); ++symbol) {
-    switch (program_.symbols()->Get(symbol)->kind()) {
+    const plan::Symbol& described = *program_.symbols()->Get(symbol);
+    switch (described.kind()) {
       case plan::SymbolKind::Input:
         Assign(symbol, symbols[symbol]);
         break;
@@ -62,10 +63,10 @@ absl::Status Sizes::Bind(std::span<const int64_t> symbols, RowRange rows) {
         Assign(symbol, rows.first);
         break;
       case plan::SymbolKind::Ranks:
-        Assign(symbol, place_.ranks);
+        Assign(symbol, place_.Along(described.over()).ranks);
         break;
       case plan::SymbolKind::Rank:
-        Assign(symbol, place_.rank);
+        Assign(symbol, place_.Along(described.over()).rank);
         break;
       case plan::SymbolKind::Data:
         Assign(symbol, 0);
@@ -80,9 +81,21 @@ absl::Status Sizes::SetDataSymbol(uint32_t symbol, int64_t value) {
   return Evaluate();
 }
 
-absl::StatusOr<bool> Sizes::EnterRepeat(const plan::Repeat& repeat, int64_t offset) {
+absl::Status Sizes::Restore(std::span<const int64_t> symbols) {
+  for (uint32_t symbol = 0; symbol < symbols_.size(); ++symbol) Assign(symbol, symbols[symbol]);
+  return Evaluate();
+}
+
+absl::StatusOr<int64_t> Sizes::CountTrips(const plan::Repeat& repeat) const {
   const int64_t step = values_[repeat.step()];
   if (step < 1) return absl::InternalError("the plan repeats commands for no rows at a time");
+  const int64_t rows = values_[repeat.rows()];
+  return rows <= 0 ? 0 : (rows - 1) / step + 1;
+}
+
+absl::StatusOr<bool> Sizes::EnterRepeat(const plan::Repeat& repeat, int64_t offset) {
+  LOCKSTEP_RETURN_IF_ERROR(CountTrips(repeat).status());
+  const int64_t step = values_[repeat.step()];
   if (offset >= values_[repeat.rows()]) return false;
   Assign(repeat.count(), std::min(step, values_[repeat.rows()] - offset));
   Assign(repeat.offset(), offset);

@@ -26,7 +26,7 @@ struct RowRange {
 
 class Sizes {
  public:
-  explicit Sizes(const plan::Program& program, RankPlace place = {});
+  explicit Sizes(const plan::Program& program, MeshPlace place = {});
 
   // Starts a step. `symbols` has a value for each symbol, of which only the Input ones are read.
   absl::Status Bind(std::span<const int64_t> symbols, RowRange rows);
@@ -35,6 +35,12 @@ class Sizes {
 
   // Sets the symbols for the run of a Repeat that starts `offset` rows in. False if there is none.
   absl::StatusOr<bool> EnterRepeat(const plan::Repeat& repeat, int64_t offset);
+
+  [[nodiscard]] absl::StatusOr<int64_t> CountTrips(const plan::Repeat& repeat) const;
+
+  // For a trip that pauses, and must later find the symbols as it left them.
+  [[nodiscard]] const std::vector<int64_t>& symbols() const { return symbols_; }
+  absl::Status Restore(std::span<const int64_t> symbols);
 
   int64_t operator[](uint32_t size) const { return values_[size]; }
 
@@ -52,7 +58,7 @@ class Sizes {
   absl::Status Evaluate();
 
   const plan::Program& program_;
-  RankPlace place_;
+  MeshPlace place_;
   std::vector<int64_t> symbols_;
   std::vector<int64_t> values_;
   uint64_t version_ = 0;

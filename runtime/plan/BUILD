@@ -33,10 +33,16 @@ cc_library(
 
 cc_library(
     name = "access",
-    srcs = ["access.cc"],
+    srcs = [
+        "access.cc",
+        "share.cc",
+        "stages.cc",
+    ],
     hdrs = [
         "access.h",
         "mesh.h",
+        "share.h",
+        "stages.h",
     ],
     deps = [
         ":dtype",
@@ -46,11 +52,24 @@ cc_library(
     ],
 )
 
+cc_test(
+    name = "share_test",
+    size = "small",
+    srcs = ["share_test.cc"],
+    deps = [
+        ":access",
+        "//runtime/testing:helpers",
+    ],
+)
+
 cc_library(
     name = "effects",
     srcs = ["effects.cc"],
     hdrs = ["effects.h"],
-    deps = [":schema"],
+    deps = [
+        ":access",
+        ":schema",
+    ],
 )
 
 cc_library(
@@ -59,6 +78,8 @@ cc_library(
         "plan_file.cc",
         "verify.cc",
         "verify.h",
+        "verify_mesh.cc",
+        "verify_mesh.h",
     ],
     hdrs = ["plan_file.h"],
     deps = [

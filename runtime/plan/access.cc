@@ -28,15 +28,11 @@ int64_t BytesOf(const plan::State& state) {
   return DenseBytes(ByteWidth(state.dtype()), SpanOf(state.shape())).value_or(0);
 }
 
-Shard ShardOf(const plan::State& state, RankPlace place) {
-  const int64_t bytes = BytesOf(state);
-  if (!state.sharded()) return {0, bytes};
-  return EvenShard(bytes, ByteWidth(state.dtype()), place);
-}
-
 Shard EvenShard(int64_t bytes, int64_t width, RankPlace place) {
-  const int64_t run = (bytes / width + place.ranks - 1) / place.ranks * width;
-  const int64_t offset = std::min(bytes, place.rank * run);
+  const int64_t units = bytes / width;
+  const int64_t run = (units / place.ranks + (units % place.ranks == 0 ? 0 : 1)) * width;
+  const auto offset =
+      static_cast<int64_t>(std::min<__int128>(bytes, static_cast<__int128>(place.rank) * run));
   return {offset, std::min(run, bytes - offset)};
 }
 
@@ -64,6 +60,10 @@ std::vector<uint32_t> BuffersOf(const plan::Command& command) {
   if (const auto* c = command.action_as_Copy()) add({c->from(), c->to()});
   if (const auto* c = command.action_as_AllGather()) add({c->from(), c->to()});
   if (const auto* c = command.action_as_ReduceScatter()) add({c->from(), c->to()});
+  if (const auto* c = command.action_as_Halo()) add({c->from(), c->to()});
+  if (const auto* c = command.action_as_AllToAll()) add({c->from(), c->to()});
+  if (const auto* c = command.action_as_Send()) add({c->buffer()});
+  if (const auto* c = command.action_as_Receive()) add({c->buffer()});
   if (const auto* c = command.action_as_Assign()) add({c->cost(), c->count(), c->out()});
   if (const auto* c = command.action_as_AllReduce()) {
     for (const plan::Reduced* part : *c->parts()) add({part->buffer()});

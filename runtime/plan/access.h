@@ -37,10 +37,12 @@ int64_t BytesOf(const plan::State& state);
 // By any of its names; null if there is none.
 const plan::State* FindState(const plan::Program& program, std::string_view name);
 
-// The bytes of a state that one rank's buffer holds: all of them unless it is sharded.
+// Consecutive bytes of a tensor.
 struct Shard {
   int64_t offset = 0;
   int64_t bytes = 0;
+
+  bool operator==(const Shard&) const = default;
 };
 
 // With no bytes, it may lie outside both.
@@ -49,9 +51,7 @@ inline Shard Overlap(Shard a, Shard b) {
   return {offset, std::max<int64_t>(0, std::min(a.offset + a.bytes, b.offset + b.bytes) - offset)};
 }
 
-Shard ShardOf(const plan::State& state, RankPlace place);
-
-// The same for any `bytes` of elements that are `width` wide.
+// A rank's part of `bytes` that are divided evenly, in units that are `width` wide.
 Shard EvenShard(int64_t bytes, int64_t width, RankPlace place);
 
 // Every buffer that a command reads, writes or frees.
@@ -59,7 +59,8 @@ std::vector<uint32_t> BuffersOf(const plan::Command& command);
 
 inline bool IsCollective(const plan::Command& command) {
   return command.action_as_AllReduce() || command.action_as_AllGather() ||
-         command.action_as_ReduceScatter();
+         command.action_as_ReduceScatter() || command.action_as_Halo() ||
+         command.action_as_AllToAll();
 }
 
 // Whether it belongs in PyTorch's state_dict.

@@ -1,11 +1,15 @@
 #include "runtime/plan/effects.h"
 
-namespace lockstep::runtime {
+#include "runtime/plan/stages.h"
 
-std::set<uint32_t> WrittenBuffers(const plan::Program& program) {
-  std::set<uint32_t> written;
+namespace lockstep::runtime {
+namespace {
+
+void AddWrittenBuffers(const plan::Program& program, CommandRange stage,
+                       std::set<uint32_t>& written) {
   bool committed = false;
-  for (const plan::Command* command : *program.commands()) {
+  for (uint32_t at = stage.first; at < stage.end; ++at) {
+    const plan::Command* command = program.commands()->Get(at);
     committed = committed || command->action_as_Commit() != nullptr;
     if (!committed) continue;
     if (const plan::Copy* copy = command->action_as_Copy()) written.insert(copy->to());
@@ -18,6 +22,14 @@ std::set<uint32_t> WrittenBuffers(const plan::Program& program) {
       if (!seen.insert(buffer).second) written.insert(buffer);
     }
   }
+}
+
+}  // namespace
+
+std::set<uint32_t> WrittenBuffers(const plan::Program& program) {
+  std::set<uint32_t> written;
+  for (int stage = 0; stage < CompiledMesh(program).pipeline; ++stage)
+    AddWrittenBuffers(program, CommandsOfStage(program, stage), written);
   return written;
 }
 

@@ -19,7 +19,9 @@ using Bytes = std::span<const std::byte>;
 
 // The first byte is not text, so no source file is taken for a plan.
 constexpr std::array<char, 8> kMagic = {'\x89', 'L', 'K', 'P', 'L', 'A', 'N', '\n'};
-constexpr uint64_t kFormatVersion = 2;
+constexpr uint64_t kFormatVersion = 3;
+// Version 3 added only the mesh, so earlier runtimes can still run a plan that has none.
+constexpr uint64_t kVersionWithoutMesh = 2;
 constexpr size_t kAlignment = 64;
 
 struct Header {
@@ -140,7 +142,11 @@ absl::Status WritePlan(const std::filesystem::path& path, plan::ProgramT program
   Section code;
   code.Add(packed);
 
-  Header header{.program_bytes = code.size(),
+  const plan::MeshT* mesh = program.mesh.get();
+  const bool divided =
+      mesh != nullptr && (mesh->tensor > 0 || mesh->context > 0 || !mesh->stages.empty());
+  Header header{.version = divided ? kFormatVersion : kVersionWithoutMesh,
+                .program_bytes = code.size(),
                 .program_checksum = code.checksum(),
                 .weights_bytes = weights.size(),
                 .weights_checksum = weights.checksum()};

@@ -56,10 +56,10 @@ TEST(PlanFile, SaysWhatIsWrongWithAFile) {
   EXPECT_ERROR(Plan::Load(TestPath("absent")), "No such file");
 
   std::string newer = good;
-  newer[8] = 3;
+  newer[8] = 4;
   const uint64_t checksum = XXH3_64bits(newer.data(), 56);
   std::memcpy(&newer[56], &checksum, sizeof(checksum));
-  EXPECT_ERROR(load(newer), "format version 3, newer");
+  EXPECT_ERROR(load(newer), "format version 4, newer");
 }
 
 using Commands = std::vector<std::unique_ptr<plan::CommandT>>;

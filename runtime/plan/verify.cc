@@ -12,6 +12,9 @@
 #include "runtime/base/text.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
+#include "runtime/plan/share.h"
+#include "runtime/plan/stages.h"
+#include "runtime/plan/verify_mesh.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -21,7 +24,10 @@ namespace {
 class Verifier {
  public:
   Verifier(const plan::Program& program, int64_t weights_bytes)
-      : program_(program), weights_bytes_(weights_bytes), buffers_(program.buffers()->size()) {}
+      : program_(program),
+        weights_bytes_(weights_bytes),
+        stages_(CompiledMesh(program).pipeline),
+        buffers_(program.buffers()->size()) {}
 
   absl::Status Run() {
     Enum(program_.target()->backend(), "back end");
@@ -33,16 +39,13 @@ class Verifier {
     Each("state", program_.states());
     Each("kernel", program_.kernels());
     Each("check", program_.checks());
-    Each("command", program_.commands());
     Each("output", program_.outputs());
-
-    part_ = "buffer";
-    for (index_ = 0; index_ < buffers_.size(); ++index_) {
-      Expect(buffers_[index_] != Role::kLive, "it is never freed");
+    const std::vector<Role> at_start = buffers_;
+    for (stage_ = 0; stage_ < stages_ && error_.ok(); ++stage_) {
+      buffers_ = at_start;
+      LOCKSTEP_RETURN_IF_ERROR(VerifyStage());
     }
     if (!error_.ok()) return error_;
-    if (!committed_) return Invalid("it has no Commit");
-    if (!bodies_.empty()) return Invalid("a loop or a branch has no End");
     if (program_.training() &&
         (program_.outputs()->empty() || !IsScalar(program_, *program_.outputs()->Get(0)))) {
       return Invalid("it trains, but its first output is not a scalar loss");
@@ -51,13 +54,41 @@ class Verifier {
   }
 
  private:
-  enum class Role : uint8_t { kDead, kLive, kInput, kState, kOutput };
+  enum class Role : uint8_t { kDead, kLive, kInput, kState, kOtherStage, kOutput };
 
   struct Body {
     std::set<uint32_t> held;  // the buffers that its own command goes on using
     bool awaits_otherwise = false;
+    bool repeats = false;
+    bool turned = false;
     std::vector<Role> before;  // `buffers_` where it began
   };
+
+  absl::Status VerifyStage() {
+    for (const plan::State* state : *program_.states()) {
+      if (state->stage() >= 0 && state->stage() != stage_)
+        buffers_[state->buffer()] = Role::kOtherStage;
+    }
+    committed_ = false;
+    part_ = "command";
+    const CommandRange range = CommandsOfStage(program_, stage_);
+    for (index_ = range.first; index_ < range.end && error_.ok(); ++index_)
+      Verify(*program_.commands()->Get(index_));
+
+    part_ = "output";
+    for (index_ = 0; index_ < program_.outputs()->size(); ++index_) {
+      const uint32_t buffer = program_.outputs()->Get(index_)->buffer();
+      if (Use(buffer)) buffers_[buffer] = Role::kOutput;
+    }
+    part_ = "buffer";
+    for (index_ = 0; index_ < buffers_.size(); ++index_) {
+      Expect(buffers_[index_] != Role::kLive, "it is never freed");
+    }
+    absl::Status status = error_;
+    if (!committed_) status.Update(Invalid("it has no Commit"));
+    if (!bodies_.empty()) status.Update(Invalid("a loop or a branch has no End"));
+    return stages_ > 1 ? WithContext(absl::StrCat("stage ", stage_), status) : status;
+  }
 
   template <typename... Parts>
   bool Expect(bool holds, const Parts&... complaint) {
@@ -105,7 +136,9 @@ class Verifier {
 
   bool Use(uint32_t buffer) {
     return Exists(buffer) &&
-           Expect(buffers_[buffer] != Role::kDead, "buffer ", buffer, " is not allocated");
+           Expect(buffers_[buffer] != Role::kDead, "buffer ", buffer, " is not allocated") &&
+           Expect(buffers_[buffer] != Role::kOtherStage, "buffer ", buffer,
+                  " is a state of another stage");
   }
 
   void Write(uint32_t buffer) {
@@ -116,6 +149,7 @@ class Verifier {
 
   void Verify(const plan::Symbol& symbol) {
     Enum(symbol.kind(), "kind");
+    Enum(symbol.over(), "axis");
     Expect(!symbol.ragged() || symbol.kind() == plan::SymbolKind::Input,
            "it is ragged but is not an input's extent");
     if (symbol.kind() == plan::SymbolKind::Input &&
@@ -174,6 +208,11 @@ class Verifier {
     Expect(!state.sharded() || state.kind() == plan::StateKind::Parameter ||
                state.kind() == plan::StateKind::Optimizer,
            "a state of its kind cannot be sharded");
+    Expect(state.stage() < stages_ && DivisionOf(state).Suits(bytes / ByteWidth(state.dtype())) &&
+               (state.rows() == 0 || HasAxis(program_, plan::MeshAxis::Tensor)),
+           "its division does not suit its shape or the mesh");
+    Expect(state.kind() != plan::StateKind::Step || !IsDivided(state),
+           "every rank must hold the count of steps");
   }
 
   void Verify(const plan::Check& check) {
@@ -189,7 +228,6 @@ class Verifier {
       Size(output.local_extent());
       Expect(output.batch_axis() != -1, "it is split but has no batch axis");
     }
-    if (Use(output.buffer())) buffers_[output.buffer()] = Role::kOutput;
   }
 
   void Verify(const plan::Command& command) {
@@ -214,6 +252,20 @@ class Verifier {
         return Verify(*command.action_as_AllGather());
       case plan::Action::ReduceScatter:
         return Verify(*command.action_as_ReduceScatter());
+      case plan::Action::Halo:
+        return Verify(*command.action_as_Halo());
+      case plan::Action::AllToAll:
+        return Verify(*command.action_as_AllToAll());
+      case plan::Action::Send:
+        Use(command.action_as_Send()->buffer());
+        return Peer(command.action_as_Send()->stage());
+      case plan::Action::Receive:
+        Write(command.action_as_Receive()->buffer());
+        return Peer(command.action_as_Receive()->stage());
+      case plan::Action::Turn:
+        Expect(InOutermostRepeat() && !std::exchange(bodies_[0].turned, true),
+               "it is not the one Turn of an outermost Repeat");
+        return;
       case plan::Action::ReadSize:
         return Verify(*command.action_as_ReadSize());
       case plan::Action::Require:
@@ -386,11 +438,44 @@ class Verifier {
              std::ranges::all_of(SpanOf(values), [&](int64_t value) { return value >= least; });
     };
     Expect(at_least(convolution.strides(), 1) && at_least(convolution.dilations(), 1) &&
-               at_least(convolution.padding(), 0) && convolution.groups() >= 1,
+               at_least(convolution.padding(), 0) && convolution.groups() >= 0,
            "its strides, padding, dilations or groups are impossible");
   }
 
+  void Group(plan::MeshAxis axis) {
+    Expect(axis < plan::MeshAxis::Pipeline && HasAxis(program_, axis),
+           "the mesh has no groups along its axis");
+  }
+
+  [[nodiscard]] bool InOutermostRepeat() const { return bodies_.size() == 1 && bodies_[0].repeats; }
+
+  void Peer(uint32_t stage) {
+    Index(stage, stages_, "stage");
+    Expect(std::cmp_not_equal(stage, stage_), "it names its own stage");
+    Expect(!committed_, "it passes a tensor between stages after Commit");
+    Expect(bodies_.empty() || InOutermostRepeat(),
+           "it passes a tensor between stages in a body that is no outermost Repeat's");
+  }
+
+  void Verify(const plan::Halo& halo) {
+    Group(halo.over());
+    Use(halo.from());
+    Write(halo.to());
+    for (const uint32_t size :
+         {halo.outer(), halo.rows(), halo.unit(), halo.start(), halo.stride(), halo.count()}) {
+      Size(size);
+    }
+  }
+
+  void Verify(const plan::AllToAll& exchange) {
+    Group(exchange.over());
+    Use(exchange.from());
+    Write(exchange.to());
+    for (const uint32_t size : {exchange.rows(), exchange.columns(), exchange.unit()}) Size(size);
+  }
+
   void Verify(const plan::AllReduce& reduce) {
+    Group(reduce.over());
     for (const plan::Reduced* part : *reduce.parts()) {
       Write(part->buffer());
       Enum(part->dtype(), "element type");
@@ -399,6 +484,8 @@ class Verifier {
   }
 
   void Verify(const plan::AllGather& gather) {
+    Group(gather.over());
+    if (gather.unit() != -1) Size(gather.unit());
     Use(gather.from());
     Write(gather.to());
     Size(gather.outer());
@@ -407,6 +494,8 @@ class Verifier {
   }
 
   void Verify(const plan::ReduceScatter& scatter) {
+    Group(scatter.over());
+    if (scatter.unit() != -1) Size(scatter.unit());
     Use(scatter.from());
     Write(scatter.to());
     Size(scatter.outer());
@@ -433,7 +522,7 @@ class Verifier {
     Size(repeat.step());
     Set(repeat.offset());
     Set(repeat.count());
-    Open({});
+    Open({.repeats = true});
   }
 
   void Verify(const plan::Scan& scan) {
@@ -475,6 +564,8 @@ class Verifier {
 
   const plan::Program& program_;
   const int64_t weights_bytes_;
+  const int stages_;
+  int stage_ = 0;  // whose commands these are
   std::vector<Role> buffers_;
   std::set<std::string_view> input_names_;
   std::set<std::string_view> weight_names_;
@@ -491,7 +582,9 @@ class Verifier {
 }  // namespace
 
 absl::Status VerifyProgram(const plan::Program& program, int64_t weights_bytes) {
-  return Verifier(program, weights_bytes).Run();
+  LOCKSTEP_RETURN_IF_ERROR(VerifyMesh(program));
+  LOCKSTEP_RETURN_IF_ERROR(Verifier(program, weights_bytes).Run());
+  return VerifyStagesAgree(program);
 }
 
 }  // namespace lockstep::runtime

@@ -1,6 +1,7 @@
 // The rules of plan.fbs that FlatBuffers cannot check: indices and enums are in range, sizes refer
 // backwards, buffers are allocated before use and freed once, nothing that can fail follows the one
-// Commit and no visible write to a state precedes it, and initial values lie inside the file.
+// Commit and no visible write to a state precedes it, and initial values lie inside the file. In a
+// pipeline, each stage obeys them by itself, and uses only the states that it holds.
 //
 // What depends on the values of sizes is left to the executor. Kernels are trusted.
 

@@ -1,12 +1,14 @@
 #include "runtime/report/forecast.h"
 
 #include <algorithm>
+#include <map>
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/report/inspect_commands.h"
 #include "runtime/report/table.h"
+#include "runtime/session/choose_mesh.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -33,8 +35,8 @@ std::vector<bool> FindSettled(const plan::Program& program) {
   for (const plan::Symbol* symbol : *program.symbols())
     settled.push_back(symbol->kind() != plan::SymbolKind::Input);
   for (const plan::Command* command : *program.commands()) {
-    if (const plan::ReadSize* read = command->action_as_ReadSize())
-      settled[read->symbol()] = read->bound() >= 0;
+    const plan::ReadSize* read = command->action_as_ReadSize();
+    if (read != nullptr && read->bound() < 0) settled[read->symbol()] = false;
   }
   return settled;
 }
@@ -71,8 +73,9 @@ absl::StatusOr<Given> ReadSizes(const plan::Program& program, const ForecastOpti
 
 // The rows of the batch that the symbols describe, if the program would accept it.
 absl::StatusOr<int64_t> CheckedRows(const plan::Program& program, std::span<const int64_t> symbols,
-                                    std::optional<int64_t> batch_size) {
-  Sizes sizes(program);
+                                    std::optional<int64_t> batch_size, MeshShape replica) {
+  replica.data = 1;
+  Sizes sizes(program, {0, replica});
   LOCKSTEP_RETURN_IF_ERROR(sizes.Bind(symbols, {}));
   std::optional<int64_t> rows = batch_size;
   for (const plan::Input* input : *program.inputs()) {
@@ -93,22 +96,51 @@ absl::StatusOr<int64_t> CheckedRows(const plan::Program& program, std::span<cons
   return rows.value_or(1);
 }
 
-absl::StatusOr<DeviceAssignment> ChooseLayout(plan::Backend backend,
+absl::StatusOr<DeviceAssignment> ChooseLayout(const plan::Program& program,
                                               const ForecastOptions& options) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const MeshShape replica, ChooseMesh(program, options.mesh));
+  const plan::Backend backend = program.target()->backend();
   std::string devices = options.devices;
   for (int64_t rank = 0; rank < std::min(options.ranks.value_or(0), kMostRanks); ++rank) {
     absl::StrAppend(&devices, rank > 0 ? "," : "",
                     backend == plan::Backend::Cpu ? "cpu:" : "cuda:", rank);
   }
-  return DeviceAssignment::Parse(devices, options.split, backend);
+  return DeviceAssignment::Parse(devices, options.split, backend, replica);
+}
+
+absl::Status PredictRanks(const plan::Program& program, Forecast& forecast) {
+  const DeviceAssignment& assignment = forecast.assignment;
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto device, assignment.OpenModel(0));
+  std::map<uint64_t, int> first_with_trace;
+  std::vector<MemoryMoment> timeline;
+  int fullest = 0;
+  forecast.ranks.resize(assignment.ranks());
+  for (int rank = 0; rank < assignment.ranks(); ++rank) {
+    MemoryForecast& memory = forecast.ranks[rank];
+    LOCKSTEP_ASSIGN_OR_RETURN(
+        const AllocationTrace trace,
+        TraceAllocations(program, {forecast.symbols, forecast.rows[rank], assignment.PlaceOf(rank)},
+                         *device));
+    const int alike = first_with_trace.emplace(trace.Fingerprint(), rank).first->second;
+    if (alike != rank) {
+      memory = forecast.ranks[alike];
+      continue;
+    }
+    LOCKSTEP_ASSIGN_OR_RETURN(memory, ReplayAllocations(program, trace, device->alignment()));
+    std::vector<MemoryMoment> own = std::move(memory.timeline);
+    if (rank > 0 && memory.stats.peak_in_use <= forecast.ranks[fullest].stats.peak_in_use) continue;
+    fullest = rank;
+    timeline = std::move(own);
+  }
+  forecast.ranks[fullest].timeline = std::move(timeline);
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<Forecast> ForecastMemory(const plan::Program& program,
                                         const ForecastOptions& options) {
-  LOCKSTEP_ASSIGN_OR_RETURN(DeviceAssignment assignment,
-                            ChooseLayout(program.target()->backend(), options));
+  LOCKSTEP_ASSIGN_OR_RETURN(DeviceAssignment assignment, ChooseLayout(program, options));
   LOCKSTEP_ASSIGN_OR_RETURN(const Given given, ReadSizes(program, options));
   const std::vector<bool> settled = FindSettled(program);
   Forecast forecast{std::move(assignment)};
@@ -125,17 +157,11 @@ absl::StatusOr<Forecast> ForecastMemory(const plan::Program& program,
           absl::StrCat(Printable(TextOf(program.symbols()->Get(i)->name())), " = ", *given[i]));
   }
   forecast.given = absl::StrJoin(values, ", ");
-  LOCKSTEP_ASSIGN_OR_RETURN(const int64_t rows,
-                            CheckedRows(program, forecast.symbols, options.batch_size));
+  LOCKSTEP_ASSIGN_OR_RETURN(
+      const int64_t rows,
+      CheckedRows(program, forecast.symbols, options.batch_size, forecast.assignment.mesh()));
   forecast.rows = forecast.assignment.Split(rows);
-  LOCKSTEP_ASSIGN_OR_RETURN(const auto device, forecast.assignment.OpenModel(0));
-  for (int rank = 0; rank < forecast.assignment.ranks(); ++rank) {
-    LOCKSTEP_ASSIGN_OR_RETURN(
-        forecast.ranks.emplace_back(),
-        PredictMemory(program,
-                      {forecast.symbols, forecast.rows[rank], forecast.assignment.PlaceOf(rank)},
-                      *device));
-  }
+  LOCKSTEP_RETURN_IF_ERROR(PredictRanks(program, forecast));
   return forecast;
 }
 

@@ -14,9 +14,10 @@ namespace lockstep::runtime {
 struct ForecastOptions {
   std::vector<std::string> sizes;  // each is NAME=N
   std::optional<int64_t> batch_size;
-  std::string devices;           // empty for one that suits the plan
+  std::string devices;           // empty for those of one replica
   std::optional<int64_t> ranks;  // in place of `devices`
   std::string split;
+  std::string mesh;  // empty for the plan's own sizes
 };
 
 struct Forecast {
@@ -26,7 +27,7 @@ struct Forecast {
   std::vector<int64_t> symbols;
   std::string given;  // such as "n = 8, t = 128"
   std::vector<RowRange> rows;
-  std::vector<MemoryForecast> ranks;
+  std::vector<MemoryForecast> ranks;  // Only the first with the highest peak keeps its timeline.
 };
 
 absl::StatusOr<Forecast> ForecastMemory(const plan::Program& program,

@@ -3,11 +3,13 @@ package(default_visibility = ["//runtime:users"])
 cc_library(
     name = "device_assignment",
     srcs = [
+        "choose_mesh.cc",
         "cores.cc",
         "cpu_quota.cc",
         "device_assignment.cc",
     ],
     hdrs = [
+        "choose_mesh.h",
         "cores.h",
         "cpu_quota.h",
         "device_assignment.h",
@@ -25,6 +27,7 @@ cc_library(
         "//runtime/distributed/job",
         "//runtime/distributed/job:launcher",
         "//runtime/executor:sizes",
+        "//runtime/plan:access",
     ],
 )
 
@@ -41,6 +44,7 @@ cc_test(
 cc_library(
     name = "session",
     srcs = [
+        "held_share.cc",
         "job_batches.cc",
         "job_outputs.cc",
         "memory_guard.cc",
@@ -50,6 +54,7 @@ cc_library(
         "weights.cc",
     ],
     hdrs = [
+        "held_share.h",
         "job_batches.h",
         "job_outputs.h",
         "memory_guard.h",
@@ -86,6 +91,20 @@ cc_test(
         "//runtime/executor",
         "//runtime/io:safetensors",
         "//runtime/testing:helpers",
+        "//runtime/testing:programs",
+    ],
+)
+
+cc_test(
+    name = "mesh_session_test",
+    size = "small",
+    srcs = ["mesh_session_test.cc"],
+    deps = [
+        ":device_assignment",
+        ":session",
+        "//runtime/executor",
+        "//runtime/testing:helpers",
+        "//runtime/testing:jobs",
         "//runtime/testing:programs",
     ],
 )

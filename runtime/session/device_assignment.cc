@@ -14,6 +14,7 @@
 #include "runtime/base/text.h"
 #include "runtime/distributed/collectives/host_group.h"
 #include "runtime/distributed/job/launcher.h"
+#include "runtime/plan/stages.h"
 #include "runtime/session/cores.h"
 
 namespace lockstep::runtime {
@@ -80,19 +81,47 @@ int DefaultGpu(std::span<const CoreClaim> claims, int process) {
   return gpus.ok() && gpus->size() == 1 ? 0 : static_cast<int>(earlier);
 }
 
-absl::StatusOr<std::vector<int32_t>> ParseShares(std::string_view split, int ranks, int processes) {
-  std::vector<int32_t> shares(ranks, 1);
+// In a job, a launcher starts a process for each GPU.
+absl::StatusOr<std::vector<int>> DefaultDevices(plan::Backend backend, int replica_ranks,
+                                                int processes) {
+  const bool divides =
+      replica_ranks % processes == 0 && (processes == 1 || backend == plan::Backend::Cpu);
+  const int count = divides ? replica_ranks / processes : 1;
+  if (count > kMaxRanks) return Invalid("a replica has more than ", kMaxRanks, " devices");
+  std::vector<int> devices(count);
+  std::iota(devices.begin(), devices.end(), 0);
+  return devices;
+}
+
+std::string InProcesses(int processes) {
+  return processes > 1 ? absl::StrCat(" in ", processes, " processes") : "";
+}
+
+absl::StatusOr<MeshShape> FillMesh(MeshShape mesh, int ranks, int processes) {
+  mesh.data = ranks / mesh.replica_ranks();
+  if (mesh.ranks() == ranks) return mesh;
+  return Invalid("a replica of the mesh ", FormatReplica(mesh), " takes ", mesh.replica_ranks(),
+                 " devices, but there ", ranks == 1 ? "is " : "are ", ranks, InProcesses(processes),
+                 "; give a multiple of ", mesh.replica_ranks(),
+                 mesh.tensor * mesh.context > 1 ? ", or other sizes with --mesh" : "");
+}
+
+absl::StatusOr<std::vector<int32_t>> ParseShares(std::string_view split, const MeshShape& mesh,
+                                                 int processes) {
+  std::vector<int32_t> shares(mesh.data, 1);
   if (split.empty()) return shares;
   const std::vector<std::string_view> texts = absl::StrSplit(split, ',');
   if (texts.size() != shares.size()) {
+    const bool plain = mesh.replica_ranks() == 1;
+    const std::string_view holder = plain ? "device" : "replica";
     return Invalid("the split has ", CountOf(std::ssize(texts), "share"), " for ",
-                   CountOf(ranks, "device"),
-                   processes > 1 ? absl::StrCat(" in ", processes, " processes") : "",
-                   "; give one share for each device");
+                   CountOf(mesh.data, holder),
+                   plain ? "" : absl::StrCat(" of ", mesh.replica_ranks(), " devices"),
+                   InProcesses(processes), "; give one share for each ", holder);
   }
-  for (int rank = 0; rank < ranks; ++rank) {
-    if (!absl::SimpleAtoi(texts[rank], &shares[rank]) || shares[rank] < 0) {
-      return Invalid(Quoted(texts[rank]), " is not a share; write whole numbers such as 0,1,3");
+  for (int replica = 0; replica < mesh.data; ++replica) {
+    if (!absl::SimpleAtoi(texts[replica], &shares[replica]) || shares[replica] < 0) {
+      return Invalid(Quoted(texts[replica]), " is not a share; write whole numbers such as 0,1,3");
     }
   }
   if (std::ranges::max(shares) == 0) {
@@ -147,20 +176,24 @@ std::vector<RowRange> Divide(RowRange rows, std::span<const int32_t> shares) {
 
 absl::StatusOr<DeviceAssignment> DeviceAssignment::Parse(std::string_view devices,
                                                          std::string_view split,
-                                                         plan::Backend backend) {
+                                                         plan::Backend backend,
+                                                         const MeshShape& replica) {
   Job alone;
-  return Join(alone, devices, split, backend);
+  return Join(alone, devices, split, backend, replica);
 }
 
 absl::StatusOr<DeviceAssignment> DeviceAssignment::Join(Job& job, std::string_view devices,
                                                         std::string_view split,
-                                                        plan::Backend backend) {
+                                                        plan::Backend backend,
+                                                        const MeshShape& replica) {
   DeviceAssignment assignment;
   assignment.backend_ = backend;
   LOCKSTEP_ASSIGN_OR_RETURN(assignment.devices_,
-                            ParseDevices(devices.empty() ? KindOf(backend) : devices, backend));
+                            devices.empty()
+                                ? DefaultDevices(backend, replica.replica_ranks(), job.processes())
+                                : ParseDevices(devices, backend));
   LOCKSTEP_ASSIGN_OR_RETURN(const auto claims, ShareClaims(job, ClaimCores(assignment.ranks())));
-  if (devices.empty() && backend == plan::Backend::Cuda) {
+  if (devices.empty() && backend == plan::Backend::Cuda && job.processes() > 1) {
     assignment.devices_ = {DefaultGpu(claims, job.process())};
   }
   assignment.cores_a_rank_ = CoresARank(claims, job.process());
@@ -170,8 +203,28 @@ absl::StatusOr<DeviceAssignment> DeviceAssignment::Join(Job& job, std::string_vi
     if (process == job.process()) assignment.first_rank_ = ranks;
     ranks += assignment.ranks_by_process_.emplace_back(claims[process].ranks);
   }
-  LOCKSTEP_ASSIGN_OR_RETURN(assignment.shares_, ParseShares(split, ranks, job.processes()));
+  LOCKSTEP_ASSIGN_OR_RETURN(assignment.mesh_, FillMesh(replica, ranks, job.processes()));
+  LOCKSTEP_ASSIGN_OR_RETURN(assignment.shares_,
+                            ParseShares(split, assignment.mesh_, job.processes()));
+  assignment.FindPools(job.process());
   return assignment;
+}
+
+void DeviceAssignment::FindPools(int process) {
+  int ranks = 0;
+  int replicas = 0;  // in the pools so far
+  for (int last = 0; last < std::ssize(ranks_by_process_); ++last) {
+    ranks += ranks_by_process_[last];
+    if (ranks % mesh_.replica_ranks() != 0) continue;
+    const int first = static_cast<int>(pools_.size());
+    pools_.resize(last + 1, {first, last + 1 - first});
+    const int earlier = std::exchange(replicas, ranks / mesh_.replica_ranks());
+    if (process < first || process > last) continue;
+    first_in_pool_ = earlier;
+    end_of_pool_ = replicas;
+  }
+  if (std::ranges::all_of(pools_, [](const Pool& pool) { return pool.processes == 1; }))
+    pools_.clear();
 }
 
 std::string DeviceAssignment::DeviceName(int rank) const {
@@ -192,23 +245,29 @@ absl::StatusOr<std::unique_ptr<DeviceModel>> DeviceAssignment::OpenModel(int ran
 
 absl::StatusOr<std::unique_ptr<CommunicatorGroup>> DeviceAssignment::Connect(
     std::span<Device* const> devices, Job* job, Seconds timeout) const {
-  const MeshShape mesh{.data = static_cast<int>(shares_.size())};
-  auto hosts = ConnectHosts({mesh, ranks_have_own_cores(), job, ranks_by_process_});
+  auto hosts = ConnectHosts({mesh_, ranks_have_own_cores(), job, ranks_by_process_});
   if (backend_ == plan::Backend::Cpu) return hosts;
-  return ConnectCudaDevices(devices, std::move(hosts), {first_rank_, mesh, timeout});
+  return ConnectCudaDevices(devices, std::move(hosts), {first_rank_, mesh_, timeout});
+}
+
+std::vector<RowRange> DeviceAssignment::ByRank(std::span<const RowRange> rows,
+                                               int first_replica) const {
+  std::vector<RowRange> ranges(ranks());
+  for (int rank = 0; rank < ranks(); ++rank)
+    ranges[rank] = rows[PlaceOf(rank).Along(plan::MeshAxis::Data).rank - first_replica];
+  return ranges;
 }
 
 std::vector<RowRange> DeviceAssignment::Split(int64_t rows) const {
-  const std::vector<RowRange> all = Divide({0, rows}, shares_);
-  return {all.begin() + first_rank_, all.begin() + first_rank_ + ranks()};
+  return ByRank(Divide({0, rows}, shares_), 0);
 }
 
 absl::StatusOr<std::vector<RowRange>> DeviceAssignment::SplitOwn(RowRange rows) const {
-  const auto shares = std::span(shares_).subspan(first_rank_, ranks());
+  const auto shares = std::span(shares_).subspan(first_in_pool_, end_of_pool_ - first_in_pool_);
   if (std::ranges::max(shares) == 0) {
     return Invalid("the split gives this process's devices no share, but it has data of its own");
   }
-  return Divide(rows, shares);
+  return ByRank(Divide(rows, shares), first_in_pool_);
 }
 
 }  // namespace lockstep::runtime

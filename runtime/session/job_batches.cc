@@ -11,6 +11,7 @@
 #include "runtime/distributed/job/differences.h"
 #include "runtime/io/files.h"
 #include "runtime/plan/access.h"
+#include "runtime/session/job_outputs.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -119,6 +120,41 @@ absl::Status FillIn(Job& job, const Survey& survey, bool has_data, TensorSet& co
   return absl::OkStatus();
 }
 
+// Those of the pool's processes that have data.
+std::map<int, std::vector<int64_t>> ShapesIn(const Survey& survey, Pool pool) {
+  return {survey.shapes.lower_bound(pool.first),
+          survey.shapes.lower_bound(pool.first + pool.processes)};
+}
+
+absl::Status CheckPoolable(const Survey& survey, Pool pool) {
+  for (uint32_t axis = 0; axis < survey.input->shape()->size(); ++axis) {
+    if (std::cmp_equal(axis, survey.input->batch_axis())) continue;
+    const std::string differences = Differences(
+        ShapesIn(survey, pool), [&](const auto& shape) { return absl::StrCat(shape[axis]); });
+    if (differences.empty()) continue;
+    return Invalid("processes that hold parts of one replica disagree about axis ", axis,
+                   " of input ", Quoted(survey.name()), ": it is ", differences,
+                   "\nnote: pad them alike, or give each process whole replicas");
+  }
+  return absl::OkStatus();
+}
+
+// Replaces this process's rows of an input with those of its whole pool.
+absl::Status PoolRows(Job& job, const Survey& survey, Pool pool, TensorSet& contents) {
+  const size_t axis = survey.input->batch_axis();
+  LOCKSTEP_ASSIGN_OR_RETURN(const HostView host, HostView::Of(contents.tensors.at(survey.name())));
+  TensorView own = host.view();
+  std::vector<int64_t> rows(job.processes());
+  for (const auto& [process, shape] : ShapesIn(survey, pool)) {
+    rows[process] = shape[axis];
+    own.shape = shape;  // A process that has run out may have that of another pool.
+  }
+  own.shape[axis] = rows[job.process()];
+  LOCKSTEP_ASSIGN_OR_RETURN(Tensor pooled, JoinInPool(job, pool, own, axis, rows));
+  contents.Keep(survey.name(), std::move(pooled));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status RequireSameBatch(Job& job, const plan::Program& program, const TensorMap& batch) {
@@ -133,7 +169,8 @@ absl::Status RequireSameBatch(Job& job, const plan::Program& program, const Tens
   return absl::OkStatus();
 }
 
-absl::StatusOr<OwnBatch> JoinBatches(Job& job, const plan::Program& program, const TensorMap* own) {
+absl::StatusOr<OwnBatch> JoinBatches(Job& job, const plan::Program& program, const TensorMap* own,
+                                     std::span<const Pool> pools) {
   LOCKSTEP_ASSIGN_OR_RETURN(const auto surveys, SurveyInputs(job, program, own, /*whole=*/false));
   const auto counted = std::ranges::find_if(
       surveys, [](const Survey& survey) { return survey.input->batch_axis() >= 0; });
@@ -141,19 +178,29 @@ absl::StatusOr<OwnBatch> JoinBatches(Job& job, const plan::Program& program, con
     return Invalid("no input has a batch axis, so the processes cannot bring rows of their own");
   }
   if (counted->shapes.empty()) return Invalid("no process has a batch");
-  for (const Survey& survey : surveys) LOCKSTEP_RETURN_IF_ERROR(CheckOwn(program, survey));
+  for (const Survey& survey : surveys) {
+    LOCKSTEP_RETURN_IF_ERROR(CheckOwn(program, survey));
+    for (size_t first = 0; first < pools.size(); first += pools[first].processes)
+      LOCKSTEP_RETURN_IF_ERROR(CheckPoolable(survey, pools[first]));
+  }
 
+  const Pool pool = pools.empty() ? Pool{job.process()} : pools[job.process()];
   OwnBatch batch;
   for (const auto& [process, shape] : counted->shapes) {
     const int64_t rows = shape[counted->input->batch_axis()];
-    if (process < job.process()) batch.part.own.first += rows;
-    if (process == job.process()) batch.part.own.count = rows;
+    if (process < pool.first) {
+      batch.part.own.first += rows;
+    } else if (process < pool.first + pool.processes) {
+      batch.part.own.count += rows;
+    }
     batch.part.total += rows;
   }
   if (own != nullptr) batch.contents.tensors = *own;
-  if (std::ssize(counted->shapes) == job.processes()) return batch;
   for (const Survey& survey : surveys) {
-    LOCKSTEP_RETURN_IF_ERROR(FillIn(job, survey, own != nullptr, batch.contents));
+    if (std::ssize(survey.shapes) < job.processes())
+      LOCKSTEP_RETURN_IF_ERROR(FillIn(job, survey, own != nullptr, batch.contents));
+    if (!pools.empty() && survey.input->batch_axis() >= 0)
+      LOCKSTEP_RETURN_IF_ERROR(PoolRows(job, survey, pool, batch.contents));
   }
   return batch;
 }

@@ -6,6 +6,9 @@
 // that have no batch axis must be identical. A process that has run out of data takes part with no
 // rows, and gets all the rest from the first that has some.
 //
+// Processes that hold parts of one replica then send each other their rows, so they must agree on
+// the ragged axes too. The batch is the same on every mesh.
+//
 // The host compares values by their checksums, so it downloads those of them that lie on a GPU.
 
 #ifndef RUNTIME_SESSION_JOB_BATCHES_H_
@@ -17,6 +20,7 @@
 #include "runtime/executor/batch.h"
 #include "runtime/io/tensor.h"
 #include "runtime/plan/plan_generated.h"
+#include "runtime/session/device_assignment.h"
 
 namespace lockstep::runtime {
 
@@ -29,8 +33,10 @@ struct OwnBatch {
   BatchPart part;
 };
 
-// `own` is null if this process has run out, which not all may have.
-absl::StatusOr<OwnBatch> JoinBatches(Job& job, const plan::Program& program, const TensorMap* own);
+// `own` is null if this process has run out, which not all may have. With the `pools` of a
+// DeviceAssignment, the result has all the rows of this process's pool.
+absl::StatusOr<OwnBatch> JoinBatches(Job& job, const plan::Program& program, const TensorMap* own,
+                                     std::span<const Pool> pools = {});
 
 }  // namespace lockstep::runtime
 

@@ -88,6 +88,9 @@ TEST(JobBatches, DifferOnlyWhereThePlanAllows) {
               "the processes disagree about axis 1 of input 'x': it is 1 on processes 0 and 2; 2 "
               "on process 1\nnote: pad them alike, or let them differ: lockstep compile --ragged "
               "x=1");
+    const std::vector<Pool> pools = {{0, 2}, {0, 2}, {2, 1}};
+    EXPECT_ERROR(JoinBatches(job, ragged.program(), &own, pools),
+                 "parts of one replica disagree about axis 1 of input 'x'");
     EXPECT_ERROR(RequireSameBatch(job, ragged.program(), own),
                  "input 'x' has shape [1, 1] on processes 0 and 2; shape [1, 2] on process 1");
 

@@ -1,13 +1,13 @@
 #include "runtime/session/session.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
 #include "runtime/plan/effects.h"
+#include "runtime/plan/stages.h"
 #include "runtime/session/job_outputs.h"
 #include "runtime/session/rank_threads.h"
 
@@ -21,11 +21,36 @@ absl::Status CheckPart(const plan::State& state, int64_t offset, int64_t bytes) 
   return Invalid(bytes, " bytes at offset ", offset, " do not lie inside the state");
 }
 
-absl::Status CheckAlias(const plan::State& wanted, const plan::State& owned) {
+constexpr std::string_view kCompileAlike = "; compile it with --like TRAINING.plan";
+
+// Along an axis that the program lacks, every rank does the same work.
+absl::Status CheckStages(const plan::Program& program, const MeshShape& mesh) {
+  const int stages = CompiledMesh(program).pipeline;
+  if (!HasAxis(program, plan::MeshAxis::Pipeline) || stages == mesh.pipeline)
+    return absl::OkStatus();
+  return Invalid("it has ", CountOf(stages, "stage"), ", but the devices are arranged in ",
+                 mesh.pipeline);
+}
+
+std::string DescribeStage(const plan::State& state) {
+  return state.stage() < 0 ? "in every stage" : absl::StrCat("in stage ", state.stage());
+}
+
+absl::Status CheckAlias(const plan::State& wanted, const plan::State& owned,
+                        const MeshShape& mesh) {
   const std::string name = Quoted(TextOf(wanted.names()->Get(0)));
   if (owned.dtype() != wanted.dtype() ||
       !std::ranges::equal(SpanOf(owned.shape()), SpanOf(wanted.shape())))
     return Invalid("its weight ", name, " has another shape or type than in the training plan");
+  if (mesh.tensor > 1 &&
+      (owned.rows() != wanted.rows() || (owned.rows() > 0 && owned.inner() != wanted.inner()))) {
+    return Invalid("its ", name, " is divided along the tensor axis in another way than in the ",
+                   "training plan", kCompileAlike);
+  }
+  if (mesh.pipeline > 1 && wanted.stage() != owned.stage()) {
+    return Invalid("it has ", name, " ", DescribeStage(wanted), ", but the training plan has it ",
+                   DescribeStage(owned), kCompileAlike);
+  }
   if (owned.sharded() == wanted.sharded()) return absl::OkStatus();
   return Invalid(
       "the two plans must shard their weights alike; compile both with --zero 3, or neither");
@@ -63,12 +88,17 @@ absl::StatusOr<StateAliases> AliasesByName(const plan::Program& later, const pla
 struct Session::Rank {
   [[nodiscard]] Executor& executor(PlanId id) const { return *executors[id]; }
 
+  [[nodiscard]] std::vector<int64_t> ShapeOfPart(PlanId id, const plan::Output& output) const {
+    std::vector<int64_t> shape;
+    const Sizes& sizes = executor(id).sizes();
+    for (const plan::Extent* extent : *output.shape()) shape.push_back(sizes[extent->size()]);
+    if (output.local_extent() >= 0) shape[output.batch_axis()] = sizes[output.local_extent()];
+    return shape;
+  }
+
   // What this rank holds of an output.
   [[nodiscard]] absl::StatusOr<Tensor> ReadPart(PlanId id, const plan::Output& output) const {
-    Tensor part{output.dtype(), {}, {}};
-    const Sizes& sizes = executor(id).sizes();
-    for (const plan::Extent* extent : *output.shape()) part.shape.push_back(sizes[extent->size()]);
-    if (output.local_extent() >= 0) part.shape[output.batch_axis()] = sizes[output.local_extent()];
+    Tensor part{output.dtype(), ShapeOfPart(id, output), {}};
     const Allocation& buffer = executor(id).buffer(output.buffer());
     const int64_t bytes = DenseBytes(ByteWidth(part.dtype), part.shape).value_or(INT64_MAX);
     if (bytes > buffer.bytes) {
@@ -88,6 +118,7 @@ struct Session::Rank {
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Plan& plan, SessionOptions options) {
   return CatchExceptions([&]() -> absl::StatusOr<std::unique_ptr<Session>> {
+    LOCKSTEP_RETURN_IF_ERROR(CheckStages(plan.program(), options.assignment.mesh()));
     std::unique_ptr<Session> session(new Session(options));
     LOCKSTEP_RETURN_IF_ERROR(session->OpenRanks(options));
     LOCKSTEP_RETURN_IF_ERROR(session->Load(plan, {}, options.seed, options.lent));
@@ -127,7 +158,14 @@ absl::StatusOr<PlanId> Session::Add(const Plan& plan, const StateAliases& aliase
                                     const LentMemory& lent) {
   if (plan.program().target()->backend() != assignment_.backend())
     return Invalid("it was compiled for another target");
-  for (const auto& [wanted, owned] : aliases) LOCKSTEP_RETURN_IF_ERROR(CheckAlias(*wanted, *owned));
+  const MeshShape& mesh = assignment_.mesh();
+  if (const absl::Status stages = CheckStages(plan.program(), mesh); !stages.ok())
+    return Invalid(stages.message(), kCompileAlike);
+  // In the plan's order, so that every process names the same state.
+  for (const plan::State* state : *plan.program().states()) {
+    if (const auto owned = aliases.find(state); owned != aliases.end())
+      LOCKSTEP_RETURN_IF_ERROR(CheckAlias(*state, *owned->second, mesh));
+  }
   const PlanId id = plans_.size();
   absl::Status status = CatchExceptions([&] { return Load(plan, aliases, seed, lent); });
   if (status.ok()) return id;
@@ -167,8 +205,8 @@ absl::Status Session::Load(const Plan& plan, const StateAliases& aliases, int64_
     borrowers_[wanted] = first;
   }
   for (const auto& [state, memory] : lent) borrowers_[state] = state;
-  plans_.push_back(
-      {&program, std::make_unique<BoundBatch>(program), std::make_unique<BoundBatch>(program)});
+  plans_.push_back({&program, std::make_unique<BoundBatch>(program, assignment_.mesh()),
+                    std::make_unique<BoundBatch>(program, assignment_.mesh())});
   LOCKSTEP_RETURN_IF_ERROR(SetInitialValues(plan, aliases, seed));
   for (const Rank& rank : ranks_) LOCKSTEP_RETURN_IF_ERROR(rank.device->Synchronize());
   for (const auto& [state, memory] : lent) lent_bytes_ += BytesOf(*state);
@@ -190,6 +228,28 @@ const Allocation& Session::BufferOf(int rank, const plan::State& state) const {
   return ranks_[rank].executor(owners_.at(&state)).buffer(state.buffer());
 }
 
+HeldShare Session::HeldBy(int rank, const plan::State& state) const {
+  return {ranks_[rank].device.get(), BufferOf(rank, state).data,
+          ShareOf(state, assignment_.PlaceOf(rank))};
+}
+
+// The first rank with each share.
+std::vector<HeldShare> Session::HoldersOf(const plan::State& state) const {
+  std::vector<HeldShare> holders;
+  for (int rank = 0; rank < assignment_.ranks(); ++rank) {
+    const HeldShare held = HeldBy(rank, state);
+    if (!held.share.empty() && std::ranges::count(holders, held.share, &HeldShare::share) == 0)
+      holders.push_back(held);
+  }
+  return holders;
+}
+
+absl::Status Session::ZeroState(int rank, const plan::State& state) {
+  const Allocation& buffer = BufferOf(rank, state);
+  if (buffer.bytes == 0) return absl::OkStatus();
+  return ranks_[rank].device->Zero(buffer.data, buffer.bytes);
+}
+
 absl::Status Session::SetInitialValues(const Plan& plan, const StateAliases& aliases,
                                        int64_t seed) {
   std::vector<const plan::State*> states(plan.program().states()->begin(),
@@ -199,8 +259,7 @@ absl::Status Session::SetInitialValues(const Plan& plan, const StateAliases& ali
   LOCKSTEP_RETURN_IF_ERROR(threads_->Run([&](int index) {
     for (const plan::State* state : states) {
       if (index == 0 && borrowers_.contains(state)) continue;
-      const Allocation& buffer = BufferOf(index, *state);
-      LOCKSTEP_RETURN_IF_ERROR(ranks_[index].device->Zero(buffer.data, buffer.bytes));
+      LOCKSTEP_RETURN_IF_ERROR(ZeroState(index, *state));
     }
     return absl::OkStatus();
   }));
@@ -220,10 +279,7 @@ absl::Status Session::SetInitialValues(const Plan& plan, const StateAliases& ali
 }
 
 absl::Status Session::ResetState(const plan::State& state) {
-  LOCKSTEP_RETURN_IF_ERROR(threads_->Run([&](int index) {
-    const Allocation& buffer = BufferOf(index, state);
-    return ranks_[index].device->Zero(buffer.data, buffer.bytes);
-  }));
+  LOCKSTEP_RETURN_IF_ERROR(threads_->Run([&](int index) { return ZeroState(index, state); }));
   LOCKSTEP_RETURN_IF_ERROR(WriteState(state, 0, initial_values_.at(&state)));
   set_by_hand_.erase(&state);
   return absl::OkStatus();
@@ -333,52 +389,60 @@ absl::StatusOr<Tensor> Session::ReadOutput(const plan::Output& output) {
   if (!has_outputs_) return absl::FailedPreconditionError("no step has just finished");
   if (output.local_extent() < 0) return ranks_[0].ReadPart(last_, output);
   std::vector<Tensor> parts;
-  for (const Rank& rank : ranks_) {
-    LOCKSTEP_ASSIGN_OR_RETURN(parts.emplace_back(), rank.ReadPart(last_, output));
+  for (int index = 0; index < assignment_.ranks(); ++index) {
+    if (!assignment_.Leads(index)) continue;
+    LOCKSTEP_ASSIGN_OR_RETURN(parts.emplace_back(), ranks_[index].ReadPart(last_, output));
   }
-  return JoinParts(output, std::move(parts));
+  if (!parts.empty()) return JoinParts(output, std::move(parts));
+  Tensor none{output.dtype(), ranks_[0].ShapeOfPart(last_, output), {}};
+  none.shape[output.batch_axis()] = 0;
+  return none;
 }
 
-Shard Session::HeldBy(int process, const plan::State& state) const {
-  const std::vector<int>& counts = assignment_.ranks_by_process();
-  const int ranks = assignment_.PlaceOf(0).ranks;
-  const int start = std::reduce(counts.begin(), counts.begin() + process);
-  const Shard first = ShardOf(state, {start, ranks});
-  const Shard last = ShardOf(state, {start + counts[process] - 1, ranks});
-  return {first.offset, last.offset + last.bytes - first.offset};
+std::vector<Share> Session::HeldShares(const plan::State& state) const {
+  const std::vector<HeldShare> holders = HoldersOf(state);
+  std::vector<Share> shares(holders.size());
+  std::ranges::transform(holders, shares.begin(), &HeldShare::share);
+  return shares;
+}
+
+absl::Status Session::ReadShare(const plan::State& state, const Share& part,
+                                std::span<std::byte> bytes) {
+  LOCKSTEP_ASSIGN_OR_RETURN(const int64_t found, ReadFrom(HoldersOf(state), part, bytes));
+  if (found == part.bytes()) return absl::OkStatus();
+  return absl::FailedPreconditionError("other processes hold parts of " +
+                                       QuotedList(TextsOf(state.names())));
+}
+
+absl::Status Session::WriteShare(const plan::State& state, const Share& part,
+                                 std::span<const std::byte> bytes) {
+  set_by_hand_.insert(&state);
+  return threads_->Run([&](int index) { return WriteTo(HeldBy(index, state), part, bytes); });
 }
 
 absl::Status Session::ReadState(const plan::State& state, int64_t offset,
                                 std::span<std::byte> bytes) {
   LOCKSTEP_RETURN_IF_ERROR(CheckPart(state, offset, std::ssize(bytes)));
-  for (int index = 0; index < assignment_.ranks(); ++index) {
-    const Shard shard = ShardOf(state, assignment_.PlaceOf(index));
-    const Shard part = Overlap(shard, {offset, std::ssize(bytes)});
-    if (part.bytes == 0 || part.offset != offset) continue;
-    const Rank& rank = ranks_[index];
-    LOCKSTEP_RETURN_IF_ERROR(rank.device->Download(
-        BufferOf(index, state).data + (offset - shard.offset), bytes.first(part.bytes)));
-    offset += part.bytes;
-    bytes = bytes.subspan(part.bytes);
-  }
-  if (bytes.empty()) return absl::OkStatus();
-  return absl::FailedPreconditionError("other processes hold parts of " +
-                                       QuotedList(TextsOf(state.names())));
+  return ReadShare(state, Share({offset, std::ssize(bytes)}), bytes);
 }
 
 absl::Status Session::WriteState(const plan::State& state, int64_t offset,
                                  std::span<const std::byte> bytes) {
   LOCKSTEP_RETURN_IF_ERROR(CheckPart(state, offset, std::ssize(bytes)));
+  return WriteShare(state, Share({offset, std::ssize(bytes)}), bytes);
+}
+
+absl::Status Session::FillState(const plan::State& state, ShareSource source) {
   set_by_hand_.insert(&state);
-  return threads_->Run([&](int index) {
-    const Shard shard = ShardOf(state, assignment_.PlaceOf(index));
-    const Shard part = Overlap(shard, {offset, std::ssize(bytes)});
-    if (part.bytes == 0) return absl::OkStatus();
-    const std::byte* from = bytes.data() + (part.offset - offset);
-    std::byte* to = BufferOf(index, state).data + (part.offset - shard.offset);
-    // They are the same for lent memory.
-    return from == to ? absl::OkStatus() : ranks_[index].device->Upload({from, part.bytes}, to);
-  });
+  std::vector<std::byte> bytes;
+  for (const Share& share : HeldShares(state)) {
+    for (const Share& chunk : share.Chunks()) {
+      bytes.resize(chunk.bytes());
+      LOCKSTEP_RETURN_IF_ERROR(source(chunk, bytes));
+      LOCKSTEP_RETURN_IF_ERROR(WriteShare(state, chunk, bytes));
+    }
+  }
+  return absl::OkStatus();
 }
 
 const Profile& Session::profile(int rank) const {

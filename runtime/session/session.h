@@ -1,9 +1,9 @@
 // Plans loaded on their devices: what a command or a language binding drives, one step at a time.
 // Plans after the first share its allocators, and may alias the states of earlier ones.
 //
-// Every rank holds the same states, or its run of those that are sharded. A step that fails before
-// its Commit leaves them as they were, and the session can take another batch. One thread at a time
-// may use a session.
+// Every rank holds the same states, or its share of those that are divided. A step that fails
+// before its Commit leaves them as they were, and the session can take another batch. One thread at
+// a time may use a session.
 //
 // In a job, every process has a session and takes the same steps, on the thread that may use the
 // job. There a failed step is the last: the caller must leave the job, or the others will wait.
@@ -33,13 +33,14 @@
 #include "runtime/plan/access.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/session/device_assignment.h"
+#include "runtime/session/held_share.h"
 #include "runtime/session/memory_guard.h"
 
 namespace lockstep::runtime {
 
 class RankThreads;
 
-// For states that are not sharded, memory on the first rank's device that belongs to the caller and
+// For states that are not divided, memory on the first rank's device that belongs to the caller and
 // already holds their values. It must outlive the session. The caller writes the other ranks'
 // copies.
 using LentMemory = std::map<const plan::State*, std::byte*>;
@@ -74,7 +75,7 @@ struct UnionPlace {
 };
 
 struct StepOptions {
-  // The tensors are only these rows, which this process's ranks divide.
+  // The tensors are only these rows, which the replicas of this process's pool divide.
   std::optional<BatchPart> part;
   std::optional<UnionPlace> within;
   // The batch of the next step, if it is known; a GPU receives it during this one. With `part`, it
@@ -118,7 +119,8 @@ class Session {
   // The rows of the last batch, in the whole job.
   [[nodiscard]] int64_t rows() const;
 
-  // An output of the last step, which must have succeeded: as much as this process holds.
+  // An output of the last step, which must have succeeded. Of one that is split by rows, these are
+  // the parts of the replicas whose first ranks are in this process, so perhaps none.
   absl::StatusOr<Tensor> ReadOutput(const plan::Output& output);
 
   // How many steps the states have been trained for, as they themselves count.
@@ -127,18 +129,28 @@ class Session {
   // Fails for good once a step has failed part of the way through its update.
   absl::Status CheckStatesIntact() const;
 
-  // The bytes of a state that a process of the job holds, among its ranks.
-  [[nodiscard]] Shard HeldBy(int process, const plan::State& state) const;
+  // The shares of a state that this process's ranks hold, each once. None is empty.
+  [[nodiscard]] std::vector<Share> HeldShares(const plan::State& state) const;
 
-  // Each copies a part of a state that starts `offset` bytes into the whole. Reading needs this
-  // process to hold it. Writing sets it on each of this process's ranks that holds any of it.
+  // Each copies a part of a state: a range of the whole, or consecutive bytes of a rank's share.
+  // Reading needs this process to hold it. Writing sets it on each of this process's ranks that
+  // holds any of it.
+  absl::Status ReadShare(const plan::State& state, const Share& part, std::span<std::byte> bytes);
+  absl::Status WriteShare(const plan::State& state, const Share& part,
+                          std::span<const std::byte> bytes);
+
+  // The same for the range that starts `offset` bytes into the whole.
   absl::Status ReadState(const plan::State& state, int64_t offset, std::span<std::byte> bytes);
   absl::Status WriteState(const plan::State& state, int64_t offset,
                           std::span<const std::byte> bytes);
 
+  // Sets all that this process holds of a state. `source` is asked for each chunk of it once.
+  using ShareSource = absl::FunctionRef<absl::Status(const Share&, std::span<std::byte>)>;
+  absl::Status FillState(const plan::State& state, ShareSource source);
+
   // Gives a state the value that it has in its plan.
   absl::Status ResetState(const plan::State& state);
-  // Whether WriteState has set it since it was loaded or reset.
+  // Whether any of those has set it since it was loaded or reset.
   [[nodiscard]] bool WasSetByHand(const plan::State& state) const {
     return set_by_hand_.contains(&state);
   }
@@ -160,6 +172,9 @@ class Session {
                     const LentMemory& lent);
   absl::Status SetInitialValues(const Plan& plan, const StateAliases& aliases, int64_t seed);
   [[nodiscard]] const Allocation& BufferOf(int rank, const plan::State& state) const;
+  [[nodiscard]] HeldShare HeldBy(int rank, const plan::State& state) const;
+  [[nodiscard]] std::vector<HeldShare> HoldersOf(const plan::State& state) const;
+  absl::Status ZeroState(int rank, const plan::State& state);
   absl::StatusOr<std::vector<RowRange>> BindAndDivide(const TensorMap& batch,
                                                       const StepOptions& options,
                                                       std::optional<BatchPart>& part);

@@ -4,6 +4,7 @@
 #define RUNTIME_SESSION_WEIGHTS_H_
 
 #include <filesystem>
+#include <functional>
 #include <set>
 #include <span>
 #include <string>
@@ -12,6 +13,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "runtime/io/safetensors.h"
 #include "runtime/io/tensor.h"
 #include "runtime/session/session.h"
 
@@ -19,14 +21,28 @@ namespace lockstep::runtime {
 
 std::set<std::string> WeightNames(const plan::Program& program);
 
+// In the order of a .safetensors file. An entry's tag is its state's index.
+std::vector<SafetensorsWriter::Entry> WeightEntries(const plan::Program& program);
+
+// Is told of bytes that have been read, and need not stay in memory.
+using Evictor = std::function<void(std::span<const std::byte>)>;
+
 // Sets all the weights, or on an error in `tensors` none. One name is enough for a tied weight, and
 // element types are converted where that is safe. Returns the names that the plan has no use for.
-absl::StatusOr<std::vector<std::string>> LoadWeights(Session& session, const TensorMap& tensors);
+//
+// It reads, checks and converts only what this process's ranks hold, a few megabytes at a time.
+absl::StatusOr<std::vector<std::string>> LoadWeights(Session& session, const TensorMap& tensors,
+                                                     const Evictor& evict = nullptr);
 
 // The same for any states of the session.
 absl::StatusOr<std::vector<std::string>> LoadStates(Session& session,
                                                     std::span<const plan::State* const> states,
-                                                    const TensorMap& tensors);
+                                                    const TensorMap& tensors,
+                                                    const Evictor& evict = nullptr);
+
+// Whether the tensor equals the state, as far as this process holds that.
+absl::StatusOr<bool> HoldsValue(Session& session, const plan::State& state,
+                                const TensorView& tensor);
 
 // Every process of the job calls this, and gets all of the state.
 absl::StatusOr<Tensor> GatherState(Session& session, Job& job, const plan::State& state);
@@ -43,7 +59,7 @@ absl::Status WriteWeights(const plan::Program& program, StateReader read,
 absl::Status SaveWeights(Session& session, const std::filesystem::path& path);
 
 // Every process of the job calls this. The first writes the file, and the others send it their
-// shards, if the weights have any.
+// shares, if the weights are divided.
 absl::Status SaveWeights(Session& session, Job& job, const std::filesystem::path& path);
 
 }  // namespace lockstep::runtime

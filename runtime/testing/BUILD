@@ -21,7 +21,11 @@ cc_binary(
 
 cc_library(
     name = "programs",
-    srcs = ["programs.cc"],
+    srcs = [
+        "builder.h",
+        "mesh_programs.cc",
+        "programs.cc",
+    ],
     hdrs = ["programs.h"],
     data = [":libkernels.so"],
     deps = [

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <numeric>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -53,6 +54,20 @@ std::vector<T> ValuesOf(std::span<const std::byte> bytes) {
   std::vector<T> values(bytes.size() / sizeof(T));
   if (!values.empty()) std::memcpy(values.data(), bytes.data(), bytes.size());
   return values;
+}
+
+inline std::vector<float> CountingFrom(float first, size_t count) {
+  std::vector<float> values(count);
+  std::iota(values.begin(), values.end(), first);
+  return values;
+}
+
+// Such as "cpu:0,cpu:1".
+inline std::string CpuList(int devices) {
+  std::string list;
+  for (int device = 0; device < devices; ++device)
+    list += (device > 0 ? ",cpu:" : "cpu:") + std::to_string(device);
+  return list;
 }
 
 // A path in a folder that belongs to the running test.

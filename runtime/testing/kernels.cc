@@ -1,6 +1,7 @@
 // Kernels for the runtime's tests, in the calling convention of plan.fbs.
 
 #include <cstdint>
+#include <cstring>
 
 extern "C" {
 
@@ -39,5 +40,23 @@ void total(void* const* buffers, const int64_t* sizes, int64_t* faults, int64_t 
 void count_up(void* const* buffers, const int64_t* sizes, int64_t* faults, int64_t begin,
               int64_t end) {
   for (int64_t i = begin; i < end; ++i) static_cast<int64_t*>(buffers[0])[i] = sizes[0] + i;
+}
+
+// buffers: from, to. sizes: the first word to take. A work item is a word of four bytes.
+void take(void* const* buffers, const int64_t* sizes, int64_t* faults, int64_t begin, int64_t end) {
+  std::memcpy(static_cast<char*>(buffers[1]) + 4 * begin,
+              static_cast<const char*>(buffers[0]) + 4 * (sizes[0] + begin), 4 * (end - begin));
+}
+
+// buffers: floats.
+void clear(void* const* buffers, const int64_t* sizes, int64_t* faults, int64_t begin,
+           int64_t end) {
+  for (int64_t i = begin; i < end; ++i) static_cast<float*>(buffers[0])[i] = 0;
+}
+
+// buffers: sums, terms.
+void add(void* const* buffers, const int64_t* sizes, int64_t* faults, int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < end; ++i)
+    static_cast<float*>(buffers[0])[i] += static_cast<const float*>(buffers[1])[i];
 }
 }

@@ -36,6 +36,23 @@ TestProgram Counting();
 // One Assign. The inputs are cost, float32 [n, 2, 2], and count, int64 [n]; the output is split.
 TestProgram Matching();
 
+// The training of Regression in two or more stages, with the loss as its only output and no limit
+// on n. The first stage holds the weight, the last checks the labels, and any others pass tensors
+// on. Its Data symbols come after n.
+TestProgram PipelinedRegression(int stages, int64_t micro_batch);
+
+// States that are divided in every way, on a tensor axis of 2, a context axis of 1 and two stages,
+// or else on no mesh. All are float32, and count up from the number given here:
+//
+//   columns   a parameter [2, 5, 3], divided along its middle axis     100
+//   rows      a parameter [3, 2] of stage 1, divided along its first   200
+//   whole     a buffer [4], also named "tied"                          300
+//   moment    the optimiser's [4, 3] of stage 0, divided along its last axis and sharded   400
+//
+// The input is x, int64 [n], and the first output is a copy of it, split. With a mesh, three more
+// come from `columns`: all of it, gathered; its Halo of the two rows from 2 on; and its AllToAll.
+TestProgram DividedStates(bool on_mesh);
+
 }  // namespace lockstep::runtime
 
 #endif  // RUNTIME_TESTING_PROGRAMS_H_

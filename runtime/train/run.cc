@@ -9,7 +9,9 @@
 #include "runtime/distributed/job/facts.h"
 #include "runtime/distributed/job/join.h"
 #include "runtime/io/weight_files.h"
+#include "runtime/plan/stages.h"
 #include "runtime/plan/version.h"
+#include "runtime/session/choose_mesh.h"
 #include "runtime/session/weights.h"
 #include "runtime/train/runner.h"
 
@@ -19,6 +21,7 @@ namespace {
 // The files that a run reads as it starts.
 struct Sources {
   Plan plan;
+  MeshShape replica;
   std::optional<Plan> evaluation;
   std::optional<WeightFiles> weights;
 };
@@ -27,6 +30,7 @@ absl::StatusOr<Sources> OpenSources(const RunOptions& options) {
   LOCKSTEP_ASSIGN_OR_RETURN(Plan plan, Plan::Load(options.plan));
   Sources sources{std::move(plan)};
   const plan::Program& program = sources.plan.program();
+  LOCKSTEP_ASSIGN_OR_RETURN(sources.replica, ChooseMesh(program, options.mesh));
   for (const plan::State* state : *program.states()) {
     if (!state->lacks_value()) continue;
     return Invalid(options.plan, " is a Python trainer's plan, and lacks the value of ",
@@ -84,6 +88,7 @@ absl::Status RequireSameRun(Job& job, const RunOptions& options, const Sources& 
             {"--batch-size", IsOwnData(options.data) ? "its own" : number(data.batch_size)},
             {"--shuffle", data.shuffle ? "given" : "not given"},
             {"--seed", number(data.seed)},
+            {"--mesh", FormatReplica(sources.replica)},
             {"--split", options.split.empty() ? "none" : options.split},
             {"--checkpoint-every", number(options.checkpoint_every)},
             {"--checkpoint-seconds", number(options.checkpoint_seconds)},
@@ -131,9 +136,9 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
   LOCKSTEP_ASSIGN_OR_RETURN(Sources sources, OpenSources(options));
   const plan::Program& program = sources.plan.program();
   LOCKSTEP_RETURN_IF_ERROR(RequireSameRun(job, options, sources));
-  LOCKSTEP_ASSIGN_OR_RETURN(
-      auto assignment,
-      DeviceAssignment::Join(job, options.devices, options.split, program.target()->backend()));
+  LOCKSTEP_ASSIGN_OR_RETURN(auto assignment,
+                            DeviceAssignment::Join(job, options.devices, options.split,
+                                                   program.target()->backend(), sources.replica));
   LOCKSTEP_ASSIGN_OR_RETURN(const auto feed,
                             Feed::Open(job, program, options.data, options.data_options));
   LOCKSTEP_ASSIGN_OR_RETURN(const auto held_out, OpenHeldOut(job, options, sources));

@@ -23,7 +23,8 @@ struct RunOptions {
   int64_t epochs = 1;
   std::optional<int64_t> steps;
   DataOptions data_options;
-  std::string devices;  // empty for one that suits the plan
+  std::string devices;  // empty for those of one replica
+  std::string mesh;     // empty for the plan's own sizes
   std::string split;
   int64_t timeout_seconds = kDefaultTimeout.count();
   std::optional<int64_t> memory_limit;

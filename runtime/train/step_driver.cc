@@ -29,11 +29,14 @@ absl::Status TakeStep(Session& session, Job& job, const StepRequest& request) {
                       .plan = request.plan,
                       .interrupt = request.interrupt,
                       .check_copy = request.check_copy};
-  if (request.next_batch && session.assignment().backend() == plan::Backend::Cuda)
+  const std::vector<Pool>& pools = session.assignment().pools();
+  // Rows that have yet to be pooled cannot be sent ahead.
+  const bool pooled = request.own_rows && !pools.empty();
+  if (request.next_batch && session.assignment().backend() == plan::Backend::Cuda && !pooled)
     options.next = request.next_batch();
   if (request.own_rows && job.processes() > 1) {
     const absl::StatusOr<OwnBatch> own =
-        JoinBatches(job, program, request.batch != nullptr ? &batch.tensors : nullptr);
+        JoinBatches(job, program, request.batch != nullptr ? &batch.tensors : nullptr, pools);
     if (!own.ok()) return in_step(own.status());
     options.part = own->part;
     return in_batch(session.Step(own->contents.tensors, options));

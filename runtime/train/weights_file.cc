@@ -15,7 +15,7 @@ bool HoldsAllWeights(const Session& session) {
   const auto& states = *session.program().states();
   return session.assignment().ranks_by_process().size() <= 1 ||
          std::none_of(states.begin(), states.end(), [](const plan::State* state) {
-           return state->sharded() && IsWeight(*state);
+           return IsDivided(*state) && IsWeight(*state);
          });
 }
 

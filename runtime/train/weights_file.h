@@ -10,7 +10,7 @@
 
 namespace lockstep::runtime {
 
-// Whether each process has all the weights, and not only shards of them.
+// Whether each process has all the weights, and not only shares of them.
 bool HoldsAllWeights(const Session& session);
 
 struct WrittenWeights {

@@ -48,11 +48,19 @@ CLI::Option* AddNumber(CLI::App& app, const std::string& name, Target& target, i
 void AddDeviceOptions(CLI::App& app, std::string& devices, std::string& split) {
   app.add_option("--devices", devices,
                  "The devices, such as cuda:0,cuda:1, or cpu:0,cpu:1, which share the cores "
-                 "(default: one that suits the plan)")
+                 "(default: as many as one replica of the plan's mesh takes)")
       ->type_name("LIST");
   app.add_option("--split", split,
-                 "Each device's share of every batch, such as 0,1,3 (default: equal)")
+                 "Each replica's share of every batch, such as 0,1,3; without a mesh, each device "
+                 "is a replica (default: equal)")
       ->type_name("SHARES");
+}
+
+void AddMeshOption(CLI::App& app, std::string& mesh) {
+  app.add_option("--mesh", mesh,
+                 "Other sizes for the plan's tensor and context axes, such as tensor=3,context=2; "
+                 "the data axis takes the devices that are left")
+      ->type_name("AXIS=N,...");
 }
 
 // Examples are printed as they are written, not as a wrapped paragraph.
@@ -158,6 +166,7 @@ Command AddRunCommand(CLI::App& app) {
   AddNumber(run, "--seed", options->data_options.seed, 0,
             "Seed of the shuffling and of the model's random numbers (default: 0)");
   AddDeviceOptions(run, options->devices, options->split);
+  AddMeshOption(run, options->mesh);
   run.add_option("--weights", options->weights,
                  "Start from these weights, not from those in the plan: a file, a save_pretrained "
                  "folder, or its index or shards")
@@ -227,6 +236,7 @@ Command AddInspectCommand(CLI::App& app, Inspector inspector) {
       "inspect", "Show a plan's inputs, weights, kernels, collectives and peak memory");
   inspect.add_option("file", options->file, "The plan")->type_name("FILE");
   AddForecastOptions(inspect, options->forecast);
+  AddMeshOption(inspect, options->forecast.mesh);
   const auto add_form = [&](const std::string& flag, std::optional<std::string>& path,
                             const std::string& help) {
     return inspect
