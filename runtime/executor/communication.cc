@@ -41,7 +41,8 @@ void Executor::FindWaits() {
     const std::vector<uint32_t> buffers = BuffersOf(command);
     int32_t needed = 0;
     for (const uint32_t buffer : buffers) needed = std::max(needed, last[buffer]);
-    if (needed > 0) waits_[at] = collectives - needed;
+    // Collectives keep their order by themselves.
+    if (needed > 0 && !IsCollective(command)) waits_[at] = collectives - needed;
     // On a CPU, a collective that fails must do so while the states are still unchanged.
     if (command.action_as_Commit() && !device_.asynchronous()) waits_[at] = 0;
     if (!IsCollective(command)) continue;

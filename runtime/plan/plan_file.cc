@@ -9,6 +9,7 @@
 #include "runtime/base/status.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
+#include "runtime/plan/stages.h"
 #include "runtime/plan/verify.h"
 #include "runtime/plan/version.h"
 
@@ -135,17 +136,15 @@ absl::Status WritePlan(const std::filesystem::path& path, plan::ProgramT program
   flatbuffers::FlatBufferBuilder builder;
   builder.Finish(plan::Program::Pack(builder, &program));
   const Bytes packed = std::as_bytes(std::span(builder.GetBufferPointer(), builder.GetSize()));
-  if (const auto verified = ReadProgram(packed, weights.size()); !verified.ok()) {
+  const absl::StatusOr<const plan::Program*> verified = ReadProgram(packed, weights.size());
+  if (!verified.ok()) {
     return absl::InternalError(
         absl::StrCat("the plan would be invalid: ", verified.status().message()));
   }
   Section code;
   code.Add(packed);
 
-  const plan::MeshT* mesh = program.mesh.get();
-  const bool divided =
-      mesh != nullptr && (mesh->tensor > 0 || mesh->context > 0 || !mesh->stages.empty());
-  Header header{.version = divided ? kFormatVersion : kVersionWithoutMesh,
+  Header header{.version = HasMesh(**verified) ? kFormatVersion : kVersionWithoutMesh,
                 .program_bytes = code.size(),
                 .program_checksum = code.checksum(),
                 .weights_bytes = weights.size(),

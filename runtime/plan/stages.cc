@@ -26,6 +26,11 @@ bool HasAxis(const plan::Program& program, MeshAxis axis) {
   return StatedExtent(program, axis) != 0;
 }
 
+bool HasMesh(const plan::Program& program) {
+  return HasAxis(program, MeshAxis::Tensor) || HasAxis(program, MeshAxis::Context) ||
+         HasAxis(program, MeshAxis::Pipeline);
+}
+
 MeshShape CompiledMesh(const plan::Program& program) {
   const auto extent = [&](MeshAxis axis) { return std::max(1, StatedExtent(program, axis)); };
   return {.tensor = extent(MeshAxis::Tensor),

@@ -17,6 +17,9 @@ inline constexpr int kLongestAxis = 1024;
 // Whether the program is divided along the axis. Every program is, along Data.
 bool HasAxis(const plan::Program& program, plan::MeshAxis axis);
 
+// Whether it has any other.
+bool HasMesh(const plan::Program& program);
+
 // One replica, with the sizes that the program was compiled for.
 MeshShape CompiledMesh(const plan::Program& program);
 

@@ -7,6 +7,7 @@ PAGE = {
         "graph.js",
         "passes.js",
         "memory.js",
+        "mesh.js",
         "main.js",
     ],
     "skeleton": ["skeleton.html"],
@@ -27,9 +28,13 @@ cc_library(
         "inspect.cc",
         "inspect_commands.cc",
         "inspect_commands.h",
+        "placements.cc",
+        "placements.h",
         "report_json.cc",
         "report_page.cc",
         "roofline.cc",
+        "stage_report.cc",
+        "traffic.cc",
     ],
     hdrs = [
         "explanation.h",
@@ -37,6 +42,8 @@ cc_library(
         "inspect.h",
         "report.h",
         "roofline.h",
+        "stage_report.h",
+        "traffic.h",
     ],
     textual_hdrs = [name + ".inc" for name in PAGE],
     deps = [
@@ -53,6 +60,17 @@ cc_library(
         "//runtime/plan:plan_file",
         "//runtime/plan:schema",
         "//runtime/session:device_assignment",
+    ],
+)
+
+cc_test(
+    name = "mesh_report_test",
+    size = "small",
+    srcs = ["mesh_report_test.cc"],
+    deps = [
+        ":report",
+        "//runtime/testing:helpers",
+        "//runtime/testing:programs",
     ],
 )
 

@@ -1,5 +1,6 @@
 #include "runtime/report/inspect.h"
 
+#include <algorithm>
 #include <map>
 
 #include "absl/strings/str_join.h"
@@ -9,8 +10,10 @@
 #include "runtime/executor/sizes.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
+#include "runtime/plan/stages.h"
 #include "runtime/report/inspect_commands.h"
-
+#include "runtime/report/placements.h"
+#include "runtime/report/stage_report.h"
 #include "runtime/report/table.h"
 
 namespace lockstep::runtime {
@@ -76,7 +79,10 @@ std::string DescribeConditions(const plan::Program& program) {
 
 std::string DescribeWeights(const plan::Program& program, plan::StateKind kind,
                             std::string_view title) {
-  Table table({"name", "type", "shape", ">elements", "notes"});
+  Table table({"name", "type", "shape", ">elements", "tensor", "pipeline", "notes"});
+  const auto along = [&](const plan::State& state, plan::MeshAxis axis) {
+    return HasAxis(program, axis) ? PlacementOf(state, axis) : "";
+  };
   int64_t tensors = 0;
   int64_t elements = 0;
   int64_t frozen = 0;
@@ -96,6 +102,7 @@ std::string DescribeWeights(const plan::Program& program, plan::StateKind kind,
     }
     table.Add({names[0], std::string(DTypeName(state->dtype())),
                FormatShape(SpanOf(state->shape())), FormatCount(count),
+               along(*state, plan::MeshAxis::Tensor), along(*state, plan::MeshAxis::Pipeline),
                absl::StrJoin(notes, "; ")});
     ++tensors;
     elements += count;
@@ -134,13 +141,14 @@ std::string DescribeMemory(const plan::Program& program, const Forecast& forecas
     return "\nPeak memory depends on these sizes; give them to see it\n" +
            AskForSizes(program, forecast);
   const DeviceAssignment& assignment = forecast.assignment;
-  Table totals(
-      {"device", ">threads", ">rows", ">peak", ">in bytes", ">reserved", ">reserved bytes"});
+  Table totals({"device", "place", ">threads", ">rows", ">peak", ">in bytes", ">reserved",
+                ">reserved bytes"});
   Table kinds({"device", ">weights", ">gradients", ">optimiser", ">activations", ">workspace"});
   for (int rank = 0; rank < assignment.ranks(); ++rank) {
     const MemoryStats& memory = forecast.ranks[rank].stats;
     totals.Add(
         {assignment.DeviceName(rank),
+         HasMesh(program) ? DescribePlace(assignment.PlaceOf(rank)) : "",
          assignment.backend() == plan::Backend::Cpu ? absl::StrCat(assignment.ThreadsARank()) : "",
          FormatCount(forecast.rows[rank].count), FormatBytes(memory.peak_in_use),
          FormatCount(memory.peak_in_use), FormatBytes(memory.peak_reserved),
@@ -152,7 +160,7 @@ std::string DescribeMemory(const plan::Program& program, const Forecast& forecas
   return absl::StrCat(
       "\nPeak memory", forecast.given.empty() ? "" : " with ", forecast.given, "\n",
       totals.Format(),
-      forecast.ranks[0].bounded
+      std::ranges::any_of(forecast.ranks, &MemoryForecast::bounded)
           ? "  These are upper bounds: the sizes, trips and branches that the data decides are "
             "taken at their largest.\n"
           : "",
@@ -163,13 +171,17 @@ std::string DescribeMemory(const plan::Program& program, const Forecast& forecas
 
 std::string Inspect(const plan::Program& program, const Forecast& forecast,
                     const std::optional<Sizes>& sizes, const Roofline& roofline) {
+  const MeshShape& mesh = forecast.assignment.mesh();
   return absl::StrCat(
-      DescribeTarget(program), DescribeTensors(program, "Inputs", *program.inputs()),
-      DescribeSymbols(program), DescribeConditions(program),
-      DescribeTensors(program, "Outputs", *program.outputs()),
+      DescribeTarget(program), DescribeMesh(program, mesh),
+      DescribeTensors(program, "Inputs", *program.inputs()), DescribeSymbols(program),
+      DescribeConditions(program), DescribeTensors(program, "Outputs", *program.outputs()),
       DescribeWeights(program, plan::StateKind::Parameter, "Parameters"),
       DescribeWeights(program, plan::StateKind::Buffer, "Buffers"), DescribeOtherStates(program),
-      DescribeKernels(program), DescribeLibraryCalls(program), DescribeCollectives(program, sizes),
+      DescribeKernels(program), DescribeLibraryCalls(program),
+      DescribeCollectives(program, sizes, roofline.traffic),
+      HasMesh(program) ? DescribeTraffic(program, mesh, roofline.traffic) : "",
+      DescribeStages(program, roofline), DescribeNotes(program),
       DescribeRoofline(program, roofline), DescribeMemory(program, forecast));
 }
 

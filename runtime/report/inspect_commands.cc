@@ -2,14 +2,15 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <map>
 #include <vector>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "runtime/base/text.h"
 #include "runtime/plan/access.h"
+#include "runtime/plan/stages.h"
 #include "runtime/report/table.h"
 
 namespace lockstep::runtime {
@@ -66,23 +67,14 @@ std::string Shortened(std::string text) {
   return text;
 }
 
-std::string SpellBytes(const plan::Program& program, const std::vector<uint32_t>& buffers,
-                       const std::optional<Sizes>& sizes) {
-  int64_t fixed = 0;
-  std::vector<std::string> terms;
-  for (const uint32_t buffer : buffers) {
-    const uint32_t size = program.buffers()->Get(buffer)->bytes();
-    const plan::SizeNode& node = *program.sizes()->Get(size);
-    if (int64_t sum = 0; (sizes || node.op() == SizeOp::Constant) &&
-                         !__builtin_add_overflow(fixed, sizes ? (*sizes)[size] : node.a(), &sum)) {
-      fixed = sum;
-    } else {
-      terms.push_back(Spell(program, size) + " B");
-    }
-  }
-  if (fixed > 0 || terms.empty()) terms.push_back(FormatBytes(fixed));
-  return absl::StrJoin(terms, " + ");
+std::string SpellProduct(const plan::Program& program, std::span<const uint32_t> sizes) {
+  const Within within = sizes.size() > 1 ? Within::kProduct : Within::kSum;
+  return absl::StrJoin(sizes, "*", [&](std::string* text, uint32_t size) {
+    text->append(Spell(program, size, within));
+  });
 }
+
+int64_t WholeNumber(double amount) { return std::llround(std::clamp(amount, -0x1p62, 0x1p62)); }
 
 std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
                                                  const plan::Command& command) {
@@ -151,9 +143,11 @@ std::string MeaningOf(const plan::Program& program, const plan::Symbol& symbol) 
     case plan::SymbolKind::FirstRow:
       return "the first row that one device holds";
     case plan::SymbolKind::Ranks:
-      return "how many devices there are";
+      if (!HasMesh(program)) return "how many devices there are";
+      return absl::StrCat("how many devices lie along the ", NameOf(symbol.over()), " axis");
     case plan::SymbolKind::Rank:
-      return "which of them one device is";
+      if (!HasMesh(program)) return "which of them one device is";
+      return absl::StrCat("one device's place along the ", NameOf(symbol.over()), " axis");
     case plan::SymbolKind::Data:
       break;
   }
@@ -208,50 +202,6 @@ std::string DescribeLibraryCalls(const plan::Program& program) {
   Table table({"kind", ">calls", "source", "shapes on one device"});
   for (const Call& call : order) table.Add({call[0], FormatCount(counts[call]), call[1], call[2]});
   return absl::StrCat("\nLibrary calls: ", FormatCount(total), " a step\n", table.Format());
-}
-
-std::vector<Collective> CollectivesOf(const plan::Program& program) {
-  std::vector<Collective> collectives;
-  for (const plan::Command* command : *program.commands()) {
-    std::string kind;
-    std::vector<uint32_t> buffers;
-    if (const plan::AllReduce* reduce = command->action_as_AllReduce()) {
-      kind = "allreduce";
-      for (const plan::Reduced* part : *reduce->parts()) {
-        buffers.push_back(part->buffer());
-        const std::string name = absl::AsciiStrToLower(plan::EnumNameReduction(part->reduction()));
-        if (kind.find(name) == std::string::npos) absl::StrAppend(&kind, " ", name);
-      }
-    } else if (const plan::AllGather* gather = command->action_as_AllGather()) {
-      kind = "allgather";
-
-      buffers.push_back(gather->to());
-    } else if (const plan::ReduceScatter* scatter = command->action_as_ReduceScatter()) {
-      kind = "reduce-scatter";
-      buffers.push_back(scatter->from());
-    } else {
-      continue;
-    }
-    collectives.push_back({std::move(kind), std::move(buffers), command});
-  }
-  return collectives;
-}
-
-std::string DescribeCollectives(const plan::Program& program, const std::optional<Sizes>& sizes) {
-  Table table({"kind", ">tensors", ">size", "source", "module"});
-  bool gathers = false;
-  int64_t total = 0;
-  for (const auto& [kind, buffers, command] : CollectivesOf(program)) {
-    gathers |= command->action_as_AllGather() != nullptr && !command->action_as_AllGather()->even();
-    table.Add({kind, FormatCount(std::ssize(buffers)),
-               Shortened(SpellBytes(program, buffers, sizes)), ShortLine(command->source()),
-               ModuleOf(command->source())});
-    ++total;
-  }
-  return absl::StrCat("\nCollectives: ", FormatCount(total), " a step\n", table.Format(),
-                      gathers ? "  An allgather's line needs the other devices' rows too, so every "
-                                "device holds that size.\n"
-                              : "");
 }
 
 }  // namespace lockstep::runtime

@@ -3,7 +3,7 @@
 #ifndef RUNTIME_REPORT_INSPECT_COMMANDS_H_
 #define RUNTIME_REPORT_INSPECT_COMMANDS_H_
 
-#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -29,21 +29,14 @@ std::pair<std::string, std::string> DescribeWork(const plan::Program& program,
 // To fit a table's column.
 std::string Shortened(std::string text);
 
-struct Collective {
-  std::string kind;
-  std::vector<uint32_t> buffers;
-  const plan::Command* command;
-};
-std::vector<Collective> CollectivesOf(const plan::Program& program);
+// Such as "4*n*(t+1)".
+std::string SpellProduct(const plan::Program& program, std::span<const uint32_t> sizes);
 
-std::string SpellBytes(const plan::Program& program, const std::vector<uint32_t>& buffers,
-                       const std::optional<Sizes>& sizes);
+// The nearest, and no more than an int64_t holds.
+int64_t WholeNumber(double amount);
 
 std::string DescribeKernels(const plan::Program& program);
 std::string DescribeLibraryCalls(const plan::Program& program);
-
-// With `sizes` the costs are numbers, and otherwise expressions.
-std::string DescribeCollectives(const plan::Program& program, const std::optional<Sizes>& sizes);
 
 }  // namespace lockstep::runtime
 

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <map>
 #include <ranges>
+#include <set>
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "nlohmann/json.hpp"
@@ -30,6 +31,7 @@ std::string KindOf(const plan::Command& command) {
     return routine->kind() <= plan::RoutineKind::InverseRealFft ? "FFT" : "linear algebra";
   if (command.action_as_Launch()) return "generated kernel";
   if (command.action_as_MatMul()) return "matmul";
+  if (command.action_as_Send() || command.action_as_Receive()) return "between stages";
   return IsCollective(command) ? "collective" : "other";
 }
 
@@ -39,8 +41,8 @@ std::string NameOf(const plan::Program& program, const plan::Command& command) {
     return absl::StrCat(TextOf(kernel.name()), ": ", TextOf(kernel.summary()));
   }
   const std::string kind = KindOf(command);
-  return kind == "other" || kind == "collective" ? plan::EnumNameAction(command.action_type())
-                                                 : kind;
+  const bool vague = kind == "other" || kind == "collective" || kind == "between stages";
+  return vague ? plan::EnumNameAction(command.action_type()) : kind;
 }
 
 std::string Rate(double amount, double seconds) {
@@ -76,13 +78,28 @@ std::string Grouped(const plan::Program& program, const Profile& profile, const 
   return table.Format();
 }
 
-}  // namespace
+// Their numbers in the job.
+std::vector<int> FirstRanksOfStages(const MeshShape& mesh) {
+  std::vector<int> ranks(mesh.pipeline);
+  for (int stage = 0; stage < mesh.pipeline; ++stage)
+    ranks[stage] = stage * mesh.Stride(plan::MeshAxis::Pipeline);
+  return ranks;
+}
 
-std::string ProfileTables(const Session& session) {
+bool RepresentsStage(const MeshPlace& place) {
+  return std::ranges::count(FirstRanksOfStages(place.mesh), place.rank) > 0;
+}
+
+std::string TitleOf(const DeviceAssignment& assignment, int rank) {
+  const auto [stage, stages] = assignment.PlaceOf(rank).Along(plan::MeshAxis::Pipeline);
+  return assignment.DeviceName(rank) + (stages > 1 ? absl::StrCat(" in stage ", stage) : "");
+}
+
+std::string TablesOf(const Session& session, int rank) {
   const plan::Program& program = session.program();
-  const Profile& profile = session.profile(0);
+  const Profile& profile = session.profile(rank);
   return absl::StrCat(
-      "A step on ", session.assignment().DeviceName(0), ", the mean of ", profile.steps_counted(),
+      "A step on ", TitleOf(session.assignment(), rank), ", the mean of ", profile.steps_counted(),
       "\n\nBy kind\n",
       Grouped(program, profile, {"kind"},
               [](const plan::Command& command) { return Cells{KindOf(command)}; }),
@@ -96,22 +113,37 @@ std::string ProfileTables(const Session& session) {
       }));
 }
 
-std::string ProfileTrace(const Session& session) {
-  const plan::Program& program = session.program();
-  OrderedJson events = OrderedJson::array();
+}  // namespace
+
+std::string ProfileTables(const Session& session) {
+  std::string text;
   for (int rank = 0; rank < session.assignment().ranks(); ++rank) {
+    const MeshPlace place = session.assignment().PlaceOf(rank);
+    if (RepresentsStage(place))
+      absl::StrAppend(&text, place.rank > 0 ? "\n" : "", TablesOf(session, rank));
+  }
+  return text;
+}
+
+std::string ProfileEvents(const Session& session) {
+  const plan::Program& program = session.program();
+  const DeviceAssignment& assignment = session.assignment();
+  OrderedJson events = OrderedJson::array();
+  for (int rank = 0; rank < assignment.ranks(); ++rank) {
+    const MeshPlace place = assignment.PlaceOf(rank);
+    if (place.rank != rank && !RepresentsStage(place)) continue;
     events.push_back({{"ph", "M"},
                       {"pid", 0},
-                      {"tid", rank},
+                      {"tid", place.rank},
                       {"name", "thread_name"},
-                      {"args", {{"name", session.assignment().DeviceName(rank)}}}});
+                      {"args", {{"name", TitleOf(assignment, rank)}}}});
     for (const std::vector<Profile::Event>& step : session.profile(rank).recent) {
       for (const auto& [index, start, cost] : step) {
         const plan::Command& command = *program.commands()->Get(index);
         events.push_back(
             {{"ph", "X"},
              {"pid", 0},
-             {"tid", rank},
+             {"tid", place.rank},
              {"ts", std::chrono::duration<double, std::micro>(start.time_since_epoch()).count()},
              {"dur", 1e6 * cost.seconds},
              {"name", NameOf(program, command)},
@@ -125,9 +157,18 @@ std::string ProfileTrace(const Session& session) {
       }
     }
   }
-  return JsonText({{"otherData", {{"steps", session.profile(0).recent.size()}}},
-                   {"traceEvents", std::move(events)}}) +
-         "\n";
+  return JsonText(events);
+}
+
+std::string ProfileTrace(const Session& session, std::span<const std::string> events) {
+  OrderedJson all = OrderedJson::array();
+  for (const std::string& text : events) {
+    if (text.empty()) continue;
+    for (OrderedJson& event : OrderedJson::parse(text)) all.push_back(std::move(event));
+  }
+  const OrderedJson other = {{"steps", session.profile(0).recent.size()},
+                             {"stages", FirstRanksOfStages(session.assignment().mesh())}};
+  return JsonText({{"otherData", other}, {"traceEvents", std::move(all)}}) + "\n";
 }
 
 absl::StatusOr<std::vector<ProfileRow>> ReadTrace(const plan::Program& program,
@@ -137,8 +178,9 @@ absl::StatusOr<std::vector<ProfileRow>> ReadTrace(const plan::Program& program,
   try {
     const auto trace = nlohmann::json::parse(AsText(file.bytes()));
     const double steps = std::max(1.0, trace.at("otherData").at("steps").get<double>());
+    const auto threads = trace.at("otherData").value("stages", std::set<nlohmann::json>{0});
     for (const nlohmann::json& event : trace.at("traceEvents")) {
-      if (event.at("ph") != "X" || event.at("tid") != 0) continue;
+      if (event.at("ph") != "X" || !threads.contains(event.at("tid"))) continue;
       const nlohmann::json& details = event.at("args");
       const auto index = details.at("command").get_ref<const uint64_t&>();
       const plan::Command* command =

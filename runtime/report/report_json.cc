@@ -2,8 +2,11 @@
 #include "nlohmann/json.hpp"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
+#include "runtime/plan/stages.h"
 #include "runtime/report/inspect_commands.h"
+#include "runtime/report/placements.h"
 #include "runtime/report/report.h"
+#include "runtime/report/stage_report.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -18,6 +21,13 @@ template <typename List, typename Describe>
 Json Each(const List& list, const Describe& describe) {
   Json all = Json::array();
   for (const auto& item : list) all.push_back(describe(item));
+  return all;
+}
+
+template <typename Describe>
+Json ByAxis(const Describe& describe) {
+  Json all;
+  for (const plan::MeshAxis axis : plan::EnumValuesMeshAxis()) all[NameOf(axis)] = describe(axis);
   return all;
 }
 
@@ -60,7 +70,8 @@ Json States(const plan::Program& program) {
             {"shape", Each(*state->shape(), std::identity())},
             {"bytes", BytesOf(*state)},
             {"trainable", state->trainable()},
-            {"sharded", state->sharded()}};
+            {"sharded", state->sharded()},
+            {"placement", ByAxis([&](plan::MeshAxis axis) { return PlacementOf(*state, axis); })}};
   });
 }
 
@@ -88,32 +99,75 @@ Json Estimate(const Roofline& roofline) {
           {"estimated_seconds_outside_libraries", roofline.outside_seconds}};
 }
 
+Json WithTraffic(Json fields, const StepTraffic& traffic) {
+  fields.update({{"times", traffic.times},
+                 {"step_bytes", WholeNumber(traffic.bytes)},
+                 {"sent_bytes", WholeNumber(traffic.sent)}});
+  return fields;
+}
+
 Json Collectives(const ReportSources& s) {
   return Each(CollectivesOf(s.program), [&](const Collective& collective) {
-    Json bytes;
-    if (s.sizes) {
-      uint64_t total = 0;
-      for (const uint32_t buffer : collective.buffers)
-        total += (*s.sizes)[s.program.buffers()->Get(buffer)->bytes()];
-      bytes = total;
+    const Json row = {{"kind", collective.kind},
+                      {"axis", NameOf(collective.axis)},
+                      {"tensors", collective.tensors.size()},
+                      {"size", SpellBytes(s.program, collective, s.sizes)},
+                      {"bytes", s.sizes ? Json(WholeNumber(collective.Bytes(*s.sizes))) : Json()}};
+    const std::vector<StepTraffic>& traffic = s.roofline.traffic;
+    return At(s.program.commands()->Get(collective.command)->source(),
+              traffic.empty() ? row : WithTraffic(row, traffic[collective.command]));
+  });
+}
+
+Json AxisTotals(const ReportSources& s) {
+  const auto axes = TrafficByAxis(s.program, s.forecast.assignment.mesh(), s.roofline.traffic);
+  return Each(axes, [](const AxisTraffic& along) {
+    Json total = WithTraffic({{"axis", NameOf(along.axis)}}, along.total);
+    total["causes"] = Each(along.causes, [](const AxisTraffic::Cause& cause) {
+      return At(cause.source, WithTraffic({{"kind", cause.kind}}, cause.traffic));
+    });
+    return total;
+  });
+}
+
+Json Pipeline(const plan::Program& program, const Roofline& roofline) {
+  const StageReport report = ReportStages(program, roofline);
+  if (report.stages.empty()) return {};
+  const auto describe = [&](const StageReport::Stage& stage) {
+    Json row = {{"modules", stage.modules}, {"weight_bytes", stage.weight_bytes}};
+    if (report.seconds > 0) {
+      row.update({{"operations", stage.operations},
+                  {"work_share", report.Work(stage)},
+                  {"idle_share", report.Idle(stage)}});
     }
-    return At(collective.command->source(),
-              {{"kind", collective.kind},
-               {"tensors", collective.buffers.size()},
-               {"size", SpellBytes(s.program, collective.buffers, s.sizes)},
-               {"bytes", bytes}});
+    if (roofline.gpu != nullptr) row["estimated_seconds"] = stage.seconds;
+    return row;
+  };
+  Json pipeline = {{"stages", Each(report.stages, describe)}};
+  if (report.seconds > 0) pipeline["idle_share"] = report.Idle();
+  if (roofline.gpu != nullptr) pipeline["estimated_seconds"] = report.seconds;
+  return pipeline;
+}
+
+Json Notes(const plan::Program& program) {
+  if (program.notes() == nullptr) return Json::array();
+  return Each(*program.notes(), [](const plan::Note* note) {
+    return At(note->source(), {{"text", TextOf(note->text())}});
   });
 }
 
 Json Memory(const plan::Program& program, const Forecast& forecast) {
   Json devices = Json::array();
   for (int rank = 0; const MemoryForecast& memory : forecast.ranks) {
-    devices.push_back({{"device", forecast.assignment.DeviceName(rank)},
-                       {"rows", forecast.rows[rank].count},
-                       {"peak", memory.stats.peak_in_use},
-                       {"reserved", memory.stats.peak_reserved},
-                       {"upper_bound", memory.bounded},
-                       {"by_kind", memory.by_kind}});
+    const MeshPlace place = forecast.assignment.PlaceOf(rank);
+    devices.push_back(
+        {{"device", forecast.assignment.DeviceName(rank)},
+         {"place", ByAxis([&](plan::MeshAxis axis) { return place.Along(axis).rank; })},
+         {"rows", forecast.rows[rank].count},
+         {"peak", memory.stats.peak_in_use},
+         {"reserved", memory.stats.peak_reserved},
+         {"upper_bound", memory.bounded},
+         {"by_kind", memory.by_kind}});
     ++rank;
   }
   // That of the device with the highest peak.
@@ -143,6 +197,8 @@ std::string ReportJson(const ReportSources& s) {
       {"backend", program.target()->backend() == plan::Backend::Cpu ? "cpu" : "cuda"},
       {"target", TextOf(program.target()->name())},
       {"recipe", TextOf(program.recipe())},
+      {"mesh",
+       ByAxis([&](plan::MeshAxis axis) { return s.forecast.assignment.mesh().Extent(axis); })},
       {"inputs", Tensors(*program.inputs())},
       {"outputs", Tensors(*program.outputs())},
       {"sizes", Each(*program.symbols(),
@@ -155,6 +211,9 @@ std::string ReportJson(const ReportSources& s) {
       {"calls", Calls(program, s.roofline)},
       {"roofline", Estimate(s.roofline)},
       {"collectives", Collectives(s)},
+      {"traffic", AxisTotals(s)},
+      {"pipeline", Pipeline(program, s.roofline)},
+      {"notes", Notes(program)},
       {"memory", Memory(program, s.forecast)},
       {"graph", Each(s.explanation.graph,
                      [](const Explanation::Op& op) -> Json {

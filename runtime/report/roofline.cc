@@ -7,6 +7,7 @@
 #include "runtime/base/text.h"
 #include "runtime/executor/library_command.h"
 #include "runtime/plan/effects.h"
+#include "runtime/plan/stages.h"
 #include "runtime/report/inspect_commands.h"
 #include "runtime/report/table.h"
 
@@ -19,6 +20,9 @@ constexpr auto kGpus = std::to_array<GpuPeaks>({
     {"h100", "H100 SXM", 989e12, 494e12, 67e12, 3.35e12},
     {"h200", "H200 SXM", 989e12, 494e12, 67e12, 4.8e12},
 });
+
+// Round figures, for comparing the stages of a pipeline on CPUs.
+constexpr GpuPeaks kCore = {"cpu", "core", 100e9, 100e9, 100e9, 10e9};
 
 // A launch's cost counts vector instructions of this many lanes.
 constexpr double kOperationsACost = 8;
@@ -36,18 +40,27 @@ double PeakFor(const GpuPeaks& gpu, const plan::Command& command) {
 
 class Counter {
  public:
-  Counter(const plan::Program& program, const Forecast& forecast, DeviceModel& device,
+  Counter(const plan::Program& program, const Forecast& forecast, DeviceModel& device, int rank,
           Roofline& roofline)
       : program_(program),
         forecast_(forecast),
         device_(device),
+        rank_(rank),
         roofline_(roofline),
-        sizes_(program, forecast.assignment.PlaceOf(0)) {}
+        peaks_(roofline.gpu != nullptr                               ? *roofline.gpu
+               : forecast.assignment.backend() == plan::Backend::Cpu ? kCore
+                                                                     : kGpus[1]),
+        sizes_(program, forecast.assignment.PlaceOf(rank)) {}
 
   absl::Status Run() {
-    LOCKSTEP_RETURN_IF_ERROR(sizes_.Bind(forecast_.symbols, forecast_.rows[0]));
-    roofline_.commands.resize(program_.commands()->size());
-    return FollowRange(0, program_.commands()->size(), 1);
+    LOCKSTEP_RETURN_IF_ERROR(sizes_.Bind(forecast_.symbols, forecast_.rows[rank_]));
+    const CommandRange range = CommandsOfRank(program_, forecast_.assignment.PlaceOf(rank_));
+    LOCKSTEP_RETURN_IF_ERROR(FollowRange(range.first, range.end, 1));
+    if (seconds_ > roofline_.seconds) {
+      roofline_.seconds = seconds_;
+      roofline_.outside_seconds = outside_seconds_;
+    }
+    return absl::OkStatus();
   }
 
  private:
@@ -64,6 +77,9 @@ class Counter {
         at = last;
       } else if (const plan::ReadSize* read = command.action_as_ReadSize()) {
         LOCKSTEP_RETURN_IF_ERROR(SetAsForecast(*read, forecast_, sizes_));
+      } else if (const std::optional<Collective> collective = CollectiveAt(program_, at)) {
+        roofline_.traffic[at] +=
+            TrafficOf(program_, *collective, sizes_, forecast_.assignment.mesh(), times);
       } else {
         LOCKSTEP_RETURN_IF_ERROR(Count(command, times, roofline_.commands[at]));
       }
@@ -78,8 +94,9 @@ class Counter {
     for (const auto& [done, rounds] :
          {std::pair(int64_t{0}, whole), std::pair(whole * step, int64_t{1})}) {
       LOCKSTEP_ASSIGN_OR_RETURN(const bool entered, sizes_.EnterRepeat(loop, done));
-      if (entered && rounds > 0)
-        LOCKSTEP_RETURN_IF_ERROR(FollowRange(at + 1, EndOfBody(program_, at), times * rounds));
+      if (!entered || rounds <= 0) continue;
+      roofline_.commands[at].calls += times * rounds;
+      LOCKSTEP_RETURN_IF_ERROR(FollowRange(at + 1, EndOfBody(program_, at), times * rounds));
     }
     return absl::OkStatus();
   }
@@ -101,21 +118,24 @@ class Counter {
     } else {
       return absl::OkStatus();
     }
-    const GpuPeaks* gpu = roofline_.gpu;
     const double seconds =
-        gpu ? times * std::max(operations / PeakFor(*gpu, command), bytes / gpu->bytes) : 0;
+        times * std::max(operations / PeakFor(peaks_, command), bytes / peaks_.bytes);
     total = {total.calls + times, total.operations + times * operations,
              total.bytes + times * bytes, total.seconds + seconds};
-    roofline_.seconds += seconds;
-    if (!LibraryCommand::Covers(command)) roofline_.outside_seconds += seconds;
+    seconds_ += seconds;
+    if (!LibraryCommand::Covers(command)) outside_seconds_ += seconds;
     return absl::OkStatus();
   }
 
   const plan::Program& program_;
   const Forecast& forecast_;
   DeviceModel& device_;
+  const int rank_;
   Roofline& roofline_;
+  const GpuPeaks& peaks_;
   Sizes sizes_;
+  double seconds_ = 0;
+  double outside_seconds_ = 0;
 };
 
 }  // namespace
@@ -139,7 +159,11 @@ absl::StatusOr<Roofline> EstimateRoofline(const plan::Program& program, const Fo
     return Invalid("--gpu needs these sizes:\n", AskForSizes(program, forecast));
   }
   LOCKSTEP_ASSIGN_OR_RETURN(const auto device, forecast.assignment.OpenModel(0));
-  LOCKSTEP_RETURN_IF_ERROR(Counter(program, forecast, *device, roofline).Run());
+  roofline.commands.resize(program.commands()->size());
+  roofline.traffic.resize(program.commands()->size());
+  const MeshShape& mesh = forecast.assignment.mesh();
+  for (int rank = 0; rank < mesh.replica_ranks(); rank += mesh.Stride(plan::MeshAxis::Pipeline))
+    LOCKSTEP_RETURN_IF_ERROR(Counter(program, forecast, *device, rank, roofline).Run());
   return roofline;
 }
 
@@ -150,8 +174,8 @@ std::string DescribeRoofline(const plan::Program& program, const Roofline& roofl
   std::vector<Work> order;
   for (uint32_t at = 0; at < roofline.commands.size(); ++at) {
     const CommandCost& cost = roofline.commands[at];
-    if (cost.calls == 0) continue;
     const plan::Command& command = *program.commands()->Get(at);
+    if (cost.calls == 0 || command.action_as_Repeat()) continue;
     const auto [name, detail] = DescribeWork(program, command);
     const Work work = {name, ShortLine(command.source()), Shortened(detail)};
     CommandCost& total = totals[work];
@@ -167,13 +191,15 @@ std::string DescribeRoofline(const plan::Program& program, const Roofline& roofl
                figure(total.bytes / 1e6), roofline.gpu ? figure(1e3 * total.seconds) : "", work[1],
                work[2]});
   }
-  std::string text = "\nWork in a step, on the first device\n" + table.Format();
+  const bool staged = CompiledMesh(program).pipeline > 1;
+  std::string text = absl::StrCat("\nWork in a step, on the first device",
+                                  staged ? " of each stage\n" : "\n", table.Format());
   if (roofline.gpu == nullptr) return text;
   return absl::StrFormat(
-      "%s\nRoofline estimate for an %s: %.3f ms a step, of which %.1f%% is outside products, "
+      "%s\nRoofline estimate for an %s: %.3f ms a step%s, of which %.1f%% is outside products, "
       "convolutions and attention\n  It is no measurement: it takes each command at the GPU's peak "
       "rates, and leaves out launches and collectives.\n",
-      text, roofline.gpu->title, 1e3 * roofline.seconds,
+      text, roofline.gpu->title, 1e3 * roofline.seconds, staged ? " in the busiest stage" : "",
       roofline.seconds > 0 ? 100 * roofline.outside_seconds / roofline.seconds : 0);
 }
 

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 #include "runtime/report/forecast.h"
+#include "runtime/report/traffic.h"
 
 namespace lockstep::runtime {
 
@@ -22,16 +23,20 @@ struct GpuPeaks {
 
 std::vector<std::string> KnownGpus();
 
-// In one step of the first device, so over all the rounds of the loops around it.
+// In one step of its stage's first device, so over all the rounds of the loops around it. The calls
+// of a Repeat are its trips.
 struct CommandCost {
   int64_t calls = 0;
   double operations = 0, bytes = 0, seconds = 0;
 };
 
 struct Roofline {
-  const GpuPeaks* gpu = nullptr;      // without one, the seconds are 0
-  std::vector<CommandCost> commands;  // empty if the forecast lacks sizes
-  double seconds = 0;
+  // Without one, the seconds are those of a typical device, and only their ratios mean anything.
+  const GpuPeaks* gpu = nullptr;
+  // Both are by command, or empty if the forecast lacks sizes.
+  std::vector<CommandCost> commands;
+  std::vector<StepTraffic> traffic;
+  double seconds = 0;          // of the busiest stage
   double outside_seconds = 0;  // of products, convolutions and attention
 };
 

@@ -19,7 +19,7 @@ function planView(report) {
 
 function collectivesView({ collectives }) {
   const most = collectives.reduce((most, row) => Math.max(most, row.bytes ?? 0), 1);
-  const columns = { kind: (row) => row.kind, ">tensors": (row) => count(row.tensors), ">size": (row) => row.size, "": (row) => (row.bytes === null ? "" : bar(row.bytes / most)) };
+  const columns = { kind: (row) => row.kind, axis: (row) => row.axis, ">tensors": (row) => count(row.tensors), ">times": (row) => ("times" in row ? count(row.times) : ""), ">size": (row) => row.size, "": (row) => (row.bytes === null ? "" : bar(row.bytes / most)) };
   return [heading("Each bucket of a step, in order"), table(collectives, { ...columns, ...place })];
 }
 
@@ -27,7 +27,7 @@ function kernelsView({ calls }) {
   return [heading("Each kernel and library call of a step, in order"), table(calls, { name: (row) => row.name, "ops or shapes": (row) => row.detail, ...place })];
 }
 
-function profileView({ profile }) {
+function profileView({ profile, pipeline }) {
   if (!profile.length) return [element("p", {}, "Run the plan with --profile, and inspect it again with --profile and the folder of the results.")];
   const total = sum(profile.map((row) => row.seconds));
   function grouped(keys) {
@@ -39,13 +39,13 @@ function profileView({ profile }) {
   const rate = (key) => (row) => (row[key] && row.seconds ? (row[key] / row.seconds / 1e9).toFixed(1) : "");
   const costs = { ">ms": (row) => (1e3 * row.seconds).toFixed(3), share: (row) => bar(row.seconds / total), ">GFLOP/s": rate("operations"), ">GB/s": rate("bytes"), kernel: (row) => row.name };
   return [
-    heading(`A step takes ${(1e3 * total).toFixed(2)} ms on the first device`), table(grouped(["name"]), costs),
+    heading(`A step takes ${(1e3 * total).toFixed(2)} ms on the first device${pipeline ? " of each stage, added up" : ""}`), table(grouped(["name"]), costs),
     heading("By module and line"), table(grouped(["name", "module", "source"]), { ...costs, ...place }),
   ];
 }
 
 const report = JSON.parse(document.getElementById("report-data").textContent);
-const views = new Map(Object.entries({ graph: graphView, passes: passesView, memory: memoryView, collectives: collectivesView, kernels: kernelsView, profile: profileView, plan: planView }));
+const views = new Map(Object.entries({ graph: graphView, passes: passesView, memory: memoryView, mesh: meshView, collectives: collectivesView, kernels: kernelsView, profile: profileView, plan: planView }));
 const drawn = new Map();
 
 function showView() {
