@@ -7,12 +7,14 @@ cc_library(
         "rescue.cc",
         "states.cc",
         "store.cc",
+        "weight_shards.cc",
     ],
     hdrs = [
         "format.h",
         "rescue.h",
         "states.h",
         "store.h",
+        "weight_shards.h",
     ],
     visibility = ["//runtime:users"],
     deps = [
@@ -29,5 +31,18 @@ cc_library(
         "//runtime/plan:version",
         "//runtime/session",
         "//third_party:json",
+    ],
+)
+
+cc_test(
+    name = "mesh_checkpoint_test",
+    size = "small",
+    srcs = ["mesh_checkpoint_test.cc"],
+    deps = [
+        ":checkpoint",
+        "//runtime/io:weight_files",
+        "//runtime/testing:helpers",
+        "//runtime/testing:jobs",
+        "//runtime/testing:programs",
     ],
 )

@@ -146,9 +146,7 @@ void SafetensorsWriter::Sort(std::vector<Entry>& entries) {
                            [](const Entry& entry) { return ByteWidth(entry.dtype); });
 }
 
-absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(const std::filesystem::path& path,
-                                                            std::vector<Entry> entries) {
-  Sort(entries);
+absl::StatusOr<std::string> SafetensorsWriter::Header(std::span<const Entry> entries) {
   // transformers refuses weights that do not say whose layout they are in.
   OrderedJson::object_t fields = {{std::string(kMetadataKey), {{"format", "pt"}}}};
   fields.reserve(entries.size() + 1);
@@ -157,7 +155,7 @@ absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(const std::filesyste
   for (const Entry& entry : entries) {
     const std::optional<int64_t> bytes = DenseBytes(ByteWidth(entry.dtype), entry.shape);
     if (!bytes || !names.insert(entry.name).second) {
-      return Invalid("cannot write ", path.string(), ": tensor ", Quoted(entry.name),
+      return Invalid("tensor ", Quoted(entry.name),
                      bytes ? " would appear twice" : " has an impossible shape");
     }
     // The name is known to be new, so no search for it is needed.
@@ -168,12 +166,20 @@ absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(const std::filesyste
   }
   std::string header = JsonText(std::move(fields));
   header.resize((header.size() + 7) / 8 * 8, ' ');
-
-  LOCKSTEP_ASSIGN_OR_RETURN(AtomicFile file, AtomicFile::Create(path));
   const uint64_t header_bytes = header.size();
-  LOCKSTEP_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(&header_bytes, 1))));
-  LOCKSTEP_RETURN_IF_ERROR(file.Append(AsBytes(header)));
-  return SafetensorsWriter(std::move(file), std::move(entries), offset);
+  return absl::StrCat(AsText(std::as_bytes(std::span(&header_bytes, 1))), header);
+}
+
+absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(const std::filesystem::path& path,
+                                                            std::vector<Entry> entries) {
+  Sort(entries);
+  const absl::StatusOr<std::string> header = Header(entries);
+  if (!header.ok()) return WithContext("cannot write " + path.string(), header.status());
+  int64_t bytes = 0;
+  for (const Entry& entry : entries) bytes += *DenseBytes(ByteWidth(entry.dtype), entry.shape);
+  LOCKSTEP_ASSIGN_OR_RETURN(AtomicFile file, AtomicFile::Create(path));
+  LOCKSTEP_RETURN_IF_ERROR(file.Append(AsBytes(*header)));
+  return SafetensorsWriter(std::move(file), std::move(entries), bytes);
 }
 
 absl::Status SafetensorsWriter::Append(std::span<const std::byte> bytes) {

@@ -60,6 +60,9 @@ class SafetensorsWriter {
   // Puts entries in the order of the file: widest first, so that all are aligned.
   static void Sort(std::vector<Entry>& entries);
 
+  // All that comes before the tensors' bytes, for entries in that order.
+  static absl::StatusOr<std::string> Header(std::span<const Entry> entries);
+
   // In that order, in which Append expects their bytes.
   [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
 

@@ -24,6 +24,7 @@ using Paths = std::set<fs::path>;
 constexpr std::string_view kWhole = ".safetensors";
 constexpr std::string_view kIndex = ".safetensors.index.json";
 constexpr int kMostShards = 99'999;
+constexpr size_t kSampleBytes = size_t{64} << 10;
 
 absl::Status RefusePickle(const fs::path& path) {
   return Invalid(path.string(), " is a pickle, which is never loaded; load the model in Python, ",
@@ -127,10 +128,21 @@ absl::Status WeightFiles::CheckUnchanged() const {
   return absl::OkStatus();
 }
 
-uint64_t WeightFiles::Checksum() const {
+void WeightFiles::Evict(std::span<const std::byte> bytes) const {
+  for (const TensorFile& file : files_) file.mapping().Evict(bytes);
+}
+
+uint64_t WeightFiles::Checksum(NameFilter sampled) const {
   std::vector<uint64_t> hashes;
-  hashes.reserve(tensors_.size());
-  for (const auto& [name, tensor] : tensors_) hashes.push_back(HashOf(tensor.bytes));
+  for (const auto& [name, tensor] : tensors_) {
+    if (tensor.bytes.size() > 2 * kSampleBytes && sampled(name)) {
+      hashes.push_back(HashOf(tensor.bytes.first(kSampleBytes)));
+      hashes.push_back(HashOf(tensor.bytes.last(kSampleBytes)));
+    } else {
+      hashes.push_back(HashOf(tensor.bytes));
+    }
+    Evict(tensor.bytes);
+  }
   return HashOf(std::as_bytes(std::span(hashes)));
 }
 

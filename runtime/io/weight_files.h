@@ -22,8 +22,12 @@ class WeightFiles {
 
   [[nodiscard]] const TensorMap& tensors() const { return tensors_; }
 
-  // Of the tensors' bytes, whichever files they are in.
-  [[nodiscard]] uint64_t Checksum() const;
+  // Of the tensors' bytes, whichever files they are in. Of a large tensor that is `sampled`, it
+  // reads only both ends.
+  [[nodiscard]] uint64_t Checksum(NameFilter sampled) const;
+
+  // Takes bytes of a tensor out of resident memory.
+  void Evict(std::span<const std::byte> bytes) const;
 
   // Call this after reading the tensors. It fails if a file was written to meanwhile.
   [[nodiscard]] absl::Status CheckUnchanged() const;

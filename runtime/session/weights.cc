@@ -18,13 +18,18 @@ constexpr int64_t kSaveChunkBytes = int64_t{1} << 20;
 
 using NamedTensor = TensorMap::value_type;
 
+void CopyOut(const TensorView& tensor, const Share& part, const Evictor& evict,
+             std::span<std::byte> bytes) {
+  CopyCommon(Share({0, std::ssize(tensor.bytes)}), tensor.bytes, part, bytes);
+  if (evict) evict(tensor.bytes.subspan(part.Extent().offset, part.Extent().bytes));
+}
+
 // The elements that a part of a state has, as the tensor stores them.
 TensorView Pick(const plan::State& state, const Share& part, const TensorView& tensor,
                 const Evictor& evict, std::vector<std::byte>& room) {
   const Share stored = part.WithWidth(ByteWidth(state.dtype()), ByteWidth(tensor.dtype));
   room.resize(stored.bytes());
-  CopyCommon(Share({0, std::ssize(tensor.bytes)}), tensor.bytes, stored, room);
-  if (evict) evict(tensor.bytes.subspan(stored.Extent().offset, stored.Extent().bytes));
+  CopyOut(tensor, stored, evict, room);
   return {tensor.dtype, {stored.bytes() / ByteWidth(tensor.dtype)}, room};
 }
 
@@ -86,12 +91,12 @@ absl::Status SetState(Session& session, const plan::State& state, const TensorVi
   if (tensor.dtype == state.dtype() && !evict) return session.WriteState(state, 0, tensor.bytes);
   std::vector<std::byte> room;
   return session.FillState(state, [&](const Share& chunk, std::span<std::byte> bytes) {
-    const TensorView values = Pick(state, chunk, tensor, evict, room);
-    if (values.dtype == state.dtype()) {
-      std::ranges::copy(values.bytes, bytes.begin());
+    if (tensor.dtype == state.dtype()) {
+      CopyOut(tensor, chunk, evict, bytes);
       return absl::OkStatus();
     }
-    LOCKSTEP_ASSIGN_OR_RETURN(const Tensor converted, Convert(values, state.dtype()));
+    LOCKSTEP_ASSIGN_OR_RETURN(const Tensor converted,
+                              Convert(Pick(state, chunk, tensor, evict, room), state.dtype()));
     std::ranges::copy(converted.bytes, bytes.begin());
     return absl::OkStatus();
   });

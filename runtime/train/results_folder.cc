@@ -3,6 +3,7 @@
 #include <array>
 #include "runtime/base/status.h"
 #include "runtime/checkpoint/store.h"
+#include "runtime/checkpoint/weight_shards.h"
 #include "runtime/train/own_files.h"
 
 namespace lockstep::runtime {
@@ -53,7 +54,20 @@ absl::Status CheckNoResults(const fs::path& path, bool resume) {
     const bool of_evaluation = name == Folder::kOutputs || name == Folder::kSummary;
     if ((!resume || of_evaluation) && IsThere(path / name)) return refuse(name);
   }
+  if (!resume && IsShardFolder(path / Folder::kShards)) return refuse(Folder::kShards);
   return resume || steps.empty() ? absl::OkStatus() : refuse(Folder::kCheckpoints);
+}
+
+// Weights in the other form would outlive their run, and be taken for the trained ones.
+absl::Status CheckFormOfWeights(const fs::path& path, bool shards) {
+  const bool has_shards = IsShardFolder(path / Folder::kShards);
+  if (shards && !has_shards && IsThere(path / Folder::kShards))
+    return NotOurs(path / Folder::kShards);
+  if (shards ? !IsThere(path / Folder::kModel) : !has_shards) return absl::OkStatus();
+  return absl::AlreadyExistsError(
+      absl::StrCat((path / (shards ? Folder::kModel : Folder::kShards)).string(),
+                   " has this run's earlier weights, and would not be replaced; ",
+                   shards ? "leave out" : "give", " --max-shard-size as before, or move it"));
 }
 
 absl::Status CheckLogs(const fs::path& path) {
@@ -75,11 +89,13 @@ absl::StatusOr<LogExtent> Scan(Log log, const LineFile& file, int64_t last) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ResultsFolder>> ResultsFolder::Claim(const fs::path& path,
-                                                                    bool resume, bool profile) {
+                                                                    bool resume, bool profile,
+                                                                    bool shards) {
   std::error_code error;
   const bool created = fs::create_directories(path, error);
   if (error) return Invalid("cannot make the folder ", path.string(), ": ", error.message());
   LOCKSTEP_RETURN_IF_ERROR(CheckNoResults(path, resume));
+  LOCKSTEP_RETURN_IF_ERROR(CheckFormOfWeights(path, shards));
   LOCKSTEP_RETURN_IF_ERROR(CheckLogs(path));
   if (profile) {
     LOCKSTEP_RETURN_IF_ERROR(CheckOurs(path / kProfile, IsProfile));
@@ -91,7 +107,7 @@ absl::StatusOr<std::unique_ptr<ResultsFolder>> ResultsFolder::Claim(const fs::pa
       auto metrics, resume ? LineFile::Open(path / kMetrics) : LineFile::Create(path / kMetrics));
   // Until the lock was had, a run that was ending may have written these.
   for (const std::string_view name :
-       {kModel, kAverages, kStopped, kEvaluations, kProfile, kTrace}) {
+       {kModel, kShards, kAverages, kStopped, kEvaluations, kProfile, kTrace}) {
     if (const auto stamp = FileStamp::Of(path / name)) found[name] = *stamp;
   }
   return std::unique_ptr<ResultsFolder>(
@@ -130,9 +146,9 @@ absl::Status ResultsFolder::CheckWritable(std::string_view name) const {
 }
 
 absl::Status ResultsFolder::CheckResumable(const Manifest* checkpoint, int64_t last_step) const {
-  for (const std::string_view name : {kModel, kAverages, kStopped}) {
+  for (const std::string_view name : {kModel, kShards, kAverages, kStopped}) {
     const fs::path path = PathOf(name);
-    if (!IsThere(path)) continue;
+    if (name == kShards ? !IsShardFolder(path) : !IsThere(path)) continue;
     const std::string remedy = absl::StrCat("\nnote: to train on from them, give --weights ",
                                             path.string(), " and another --out");
     if (checkpoint == nullptr) {
@@ -140,8 +156,10 @@ absl::Status ResultsFolder::CheckResumable(const Manifest* checkpoint, int64_t l
           absl::StrCat("cannot resume: ", path_.string(), " has no checkpoint, and a fresh start ",
                        "would overwrite the weights in ", name, remedy));
     }
-    LOCKSTEP_RETURN_IF_ERROR(CheckOurs(
-        path, [&](std::string_view contents) { return IsWeightsFile(contents, *checkpoint); }));
+    if (name != kShards) {
+      LOCKSTEP_RETURN_IF_ERROR(CheckOurs(
+          path, [&](std::string_view contents) { return IsWeightsFile(contents, *checkpoint); }));
+    }
     // Weights that were written after the last line of the metrics are those of its step.
     if (!found_.contains(kMetrics) || found_.at(name).written < found_.at(kMetrics).written)
       continue;

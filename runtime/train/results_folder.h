@@ -26,6 +26,7 @@ class ResultsFolder {
   static constexpr std::string_view kEvaluations = "eval.jsonl";
   static constexpr std::string_view kCheckpoints = "checkpoints";
   static constexpr std::string_view kModel = "model.safetensors";
+  static constexpr std::string_view kShards = "model";  // a folder, in place of that file
   static constexpr std::string_view kAverages = "ema.safetensors";
   static constexpr std::string_view kStopped = "stopped.safetensors";
   static constexpr std::string_view kOutputs = "outputs.safetensors";
@@ -36,9 +37,10 @@ class ResultsFolder {
   static constexpr std::string_view kEvents = "tensorboard";
 
   // Creates the folder if need be. Fails if it holds the results of a run, unless to `resume`
-  // training.
+  // training. `shards` says which form the weights will have.
   static absl::StatusOr<std::unique_ptr<ResultsFolder>> Claim(const std::filesystem::path& path,
-                                                              bool resume, bool profile);
+                                                              bool resume, bool profile,
+                                                              bool shards);
   ResultsFolder(const ResultsFolder&) = delete;
   ResultsFolder& operator=(const ResultsFolder&) = delete;
   ~ResultsFolder();

@@ -1,6 +1,7 @@
 #include "runtime/train/run.h"
 
 #include <csignal>
+#include <functional>
 #include <iostream>
 #include "absl/strings/str_format.h"
 #include "runtime/base/messages.h"
@@ -48,6 +49,8 @@ absl::StatusOr<Sources> OpenSources(const RunOptions& options) {
       if (given)
         return Invalid("an evaluation plan reads the data once and in order; leave out ", flag);
     }
+    if (options.max_shard_bytes)
+      return Invalid("an evaluation plan writes no weights; leave out --max-shard-size");
   }
   if (!options.eval_plan.empty()) {
     LOCKSTEP_ASSIGN_OR_RETURN(sources.evaluation, Plan::Load(options.eval_plan));
@@ -63,6 +66,16 @@ absl::StatusOr<Sources> OpenSources(const RunOptions& options) {
     LOCKSTEP_ASSIGN_OR_RETURN(sources.weights, WeightFiles::Open(options.weights, used));
   }
   return sources;
+}
+
+// A process reads only its own share of a divided weight, so it only samples the rest.
+uint64_t ChecksumOfWeights(const Sources& sources) {
+  std::set<std::string_view> divided;
+  for (const plan::State* state : *sources.plan.program().states()) {
+    if (!IsDivided(*state)) continue;
+    for (const flatbuffers::String* name : *state->names()) divided.insert(TextOf(name));
+  }
+  return sources.weights->Checksum([&](const std::string& name) { return divided.contains(name); });
 }
 
 // Paths, devices and the limits may differ among processes. Nothing here may.
@@ -82,7 +95,7 @@ absl::Status RequireSameRun(Job& job, const RunOptions& options, const Sources& 
   return RequireSame(
       job, {{"the plan", checksum(sources.plan.checksum())},
             {"--eval-plan", sources.evaluation ? checksum(sources.evaluation->checksum()) : "none"},
-            {"--weights", sources.weights ? checksum(sources.weights->Checksum()) : "none"},
+            {"--weights", sources.weights ? checksum(ChecksumOfWeights(sources)) : "none"},
             {"--epochs", number(options.epochs)},
             {"--steps", number(options.steps)},
             {"--batch-size", IsOwnData(options.data) ? "its own" : number(data.batch_size)},
@@ -92,6 +105,7 @@ absl::Status RequireSameRun(Job& job, const RunOptions& options, const Sources& 
             {"--split", options.split.empty() ? "none" : options.split},
             {"--checkpoint-every", number(options.checkpoint_every)},
             {"--checkpoint-seconds", number(options.checkpoint_seconds)},
+            {"--max-shard-size", number(options.max_shard_bytes)},
             {"--new-data", options.new_data ? "given" : "not given"},
             {"--resume", options.resume ? "given" : "not given"},
             {"--eval-every", number(options.eval_every)}});
@@ -117,7 +131,8 @@ absl::Status AddEvaluation(Session& session, const Plan& plan, int64_t seed) {
 
 absl::Status LoadGivenWeights(Session& session, const std::string& path, const WeightFiles& file,
                               bool warn) {
-  const auto unknown = LoadWeights(session, file.tensors());
+  const auto unknown =
+      LoadWeights(session, file.tensors(), std::bind_front(&WeightFiles::Evict, &file));
   LOCKSTEP_RETURN_IF_ERROR(file.CheckUnchanged());
   if (!unknown.ok()) return WithContext(path, unknown.status());
   if (warn && !unknown->empty())
@@ -145,7 +160,8 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
   std::unique_ptr<ResultsFolder> folder;
   if (first) {
     LOCKSTEP_ASSIGN_OR_RETURN(folder,
-                              ResultsFolder::Claim(options.out, options.resume, options.profile));
+                              ResultsFolder::Claim(options.out, options.resume, options.profile,
+                                                   options.max_shard_bytes.has_value()));
   }
   LOCKSTEP_ASSIGN_OR_RETURN(
       const auto session,

@@ -30,6 +30,7 @@ struct RunOptions {
   std::optional<int64_t> memory_limit;
   std::optional<int64_t> checkpoint_every;
   std::optional<int64_t> checkpoint_seconds;
+  std::optional<int64_t> max_shard_bytes;  // the trained weights become a folder of such shards
   bool resume = false;
   bool new_data = false;
   bool profile = false;

@@ -12,6 +12,7 @@
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/checkpoint/states.h"
+#include "runtime/checkpoint/weight_shards.h"
 #include "runtime/io/convert.h"
 #include "runtime/report/profile_report.h"
 #include "runtime/session/job_outputs.h"
@@ -223,7 +224,12 @@ std::string Runner::Keep(absl::FunctionRef<bool()> await_others) {
 
 absl::Status Runner::WriteModel() {
   constexpr std::string_view kModel = ResultsFolder::kModel;
-  if (!HoldsAllWeights(session_) && checkpoints_.saved() != finished_) {
+  if (options_.max_shard_bytes) {
+    constexpr std::string_view kShards = ResultsFolder::kShards;
+    LOCKSTEP_RETURN_IF_ERROR(SaveWeightShards(
+        session_, job_, std::filesystem::path(options_.out) / kShards, *options_.max_shard_bytes,
+        [&] { return folder_->CheckWritable(kShards); }));
+  } else if (!HoldsAllWeights(session_) && checkpoints_.saved() != finished_) {
     // No place took the checkpoint, but the others can still send their shards.
     if (folder_ != nullptr) LOCKSTEP_RETURN_IF_ERROR(folder_->CheckWritable(kModel));
     LOCKSTEP_RETURN_IF_ERROR(
@@ -278,18 +284,28 @@ absl::Status Runner::WriteOutputs() {
   return WriteText(ResultsFolder::kSummary, metrics_.JsonSummary() + "\n");
 }
 
+// A process that was not given --profile has nothing to add, but must take part.
+absl::Status Runner::WriteProfile() {
+  const bool profiled = options_.profile && finished_ > earlier_;
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto tables,
+                            job_.GatherAtFirst(profiled ? ProfileTables(session_) : ""));
+  LOCKSTEP_ASSIGN_OR_RETURN(const auto events,
+                            job_.GatherAtFirst(profiled ? ProfileEvents(session_) : ""));
+  if (folder_ == nullptr || !profiled) return absl::OkStatus();
+  LOCKSTEP_RETURN_IF_ERROR(WriteText(ResultsFolder::kProfile, absl::StrJoin(tables, "")));
+  return WriteText(ResultsFolder::kTrace, ProfileTrace(session_, events));
+}
+
 // The results are written first, so that no other process can cost them.
 absl::Status Runner::Finish() {
   const auto patience = PatienceWithFirst(job_);
   LOCKSTEP_RETURN_IF_ERROR(program_.training() ? FinishTraining() : WriteOutputs());
   LOCKSTEP_ASSIGN_OR_RETURN(const auto devices, job_.GatherAtFirst(DescribeDevices()));
+  LOCKSTEP_RETURN_IF_ERROR(WriteProfile());
   if (folder_ == nullptr) return absl::OkStatus();
-  if (options_.profile && finished_ > earlier_) {
-    LOCKSTEP_RETURN_IF_ERROR(WriteText(ResultsFolder::kProfile, ProfileTables(session_)));
-    LOCKSTEP_RETURN_IF_ERROR(WriteText(ResultsFolder::kTrace, ProfileTrace(session_)));
-  }
   const bool training = program_.training();
-  const auto result = folder_->PathOf(training ? ResultsFolder::kModel : ResultsFolder::kOutputs);
+  const auto weights = options_.max_shard_bytes ? ResultsFolder::kShards : ResultsFolder::kModel;
+  const auto result = folder_->PathOf(training ? weights : ResultsFolder::kOutputs);
   std::cerr << absl::StrFormat("%s %s (%s) in %s\n%sWrote %s\n", training ? "Trained" : "Evaluated",
                                CountOf(finished_ - earlier_, training ? "step" : "batch"),
                                CountOf(metrics_.rows(), "row"), FormatDuration(metrics_.seconds()),

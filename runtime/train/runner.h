@@ -60,6 +60,7 @@ class Runner {
   absl::Status FinishTraining();
   absl::Status WriteModel();
   absl::Status WriteOutputs();
+  absl::Status WriteProfile();
   absl::Status WriteText(std::string_view name, std::string_view text);
   std::string Keep(absl::FunctionRef<bool()> await_others);
   [[nodiscard]] std::string DescribeDevices() const;

@@ -45,6 +45,18 @@ CLI::Option* AddNumber(CLI::App& app, const std::string& name, Target& target, i
   return app.add_option_function<std::string>(name, parse, help)->type_name("N");
 }
 
+void AddBytes(CLI::App& app, const std::string& name, std::optional<int64_t>& target,
+              const std::string& help) {
+  const auto parse = [&target, name](const std::string& text) {
+    target = runtime::ParseBytes(text);
+    if (!target) {
+      throw CLI::ValidationError(
+          absl::StrCat(name, " needs a size such as 512MiB or 40GB, not ", runtime::Quoted(text)));
+    }
+  };
+  app.add_option_function<std::string>(name, parse, help)->type_name("SIZE");
+}
+
 void AddDeviceOptions(CLI::App& app, std::string& devices, std::string& split) {
   app.add_option("--devices", devices,
                  "The devices, such as cuda:0,cuda:1, or cpu:0,cpu:1, which share the cores "
@@ -123,13 +135,7 @@ void AddForecastOptions(CLI::App& app, runtime::ForecastOptions& options) {
 }
 
 void AddMemoryLimit(CLI::App& app, std::optional<int64_t>& limit, const std::string& help) {
-  const auto parse = [&limit](const std::string& text) {
-    limit = runtime::ParseBytes(text);
-    if (!limit)
-      throw CLI::ValidationError("--memory-limit needs a size such as 512MiB or 40GB, not " +
-                                 runtime::Quoted(text));
-  };
-  app.add_option_function<std::string>("--memory-limit", parse, help)->type_name("SIZE");
+  AddBytes(app, "--memory-limit", limit, help);
 }
 
 Command AddDevicesCommand(CLI::App& app) {
@@ -195,6 +201,9 @@ Command AddRunCommand(CLI::App& app) {
             "Save one when the last is this old, or with 0 never (default: 60, or longer if "
             "saving would take over 1% of the time)")
       ->type_name("SECONDS");
+  AddBytes(run, "--max-shard-size", options->max_shard_bytes,
+           "Write the trained weights to the folder DIR/model, in shards of this size with an "
+           "index, as save_pretrained does; each process writes only its own part");
   CLI::Option* resume = run.add_flag(
       "--resume", options->resume,
       "Go on from the newest checkpoint in DIR, or start afresh if DIR has no weights");

@@ -163,6 +163,32 @@ TEST_F(LockstepRun, WritesJsonEvenForNan) {
   EXPECT_THAT(ReadFile(TestPath("out/metrics.jsonl")), HasSubstr(R"("loss":"NaN")"));
 }
 
+TEST_F(LockstepRun, ResumesAndProfilesAPipelineAndWritesShards) {
+  ASSERT_OK(PipelinedRegression(2, 1).Write(TestPath("two.plan")));
+  ASSERT_OK(PipelinedRegression(3, 2).Write(TestPath("three.plan")));
+  ASSERT_EQ(Call(RunWords("train.plan", "plain", {"--steps", "3"})).status, 0);
+  const auto run = [](const std::string& plan, Words more) {
+    more.insert(more.end(), {"--resume", "--max-shard-size", "1KB"});
+    return Call(RunWords(plan, "out", more));
+  };
+  EXPECT_THAT(run("two.plan", {"--mesh", "pipeline=3"}).text, HasSubstr("was cut into 2 stages"));
+  ASSERT_EQ(run("two.plan", {"--steps", "1"}).status, 0);
+  EXPECT_THAT(Call(RunWords("two.plan", "out", {"--resume"})).text,
+              HasSubstr("give --max-shard-size as before"));
+  const Outcome resumed = run("three.plan", {"--steps", "3", "--profile"});
+  ASSERT_EQ(resumed.status, 0) << resumed.text;
+
+  const auto weight = [](const std::string& file) {
+    return ValuesOf<float>(TensorFile::Open(TestPath(file))->tensors().at("w").bytes);
+  };
+  EXPECT_THAT(weight("out/model/model-00001-of-00001.safetensors"),
+              testing::Pointwise(testing::FloatNear(1e-5), weight("plain/model.safetensors")));
+  EXPECT_THAT(ReadFile(TestPath("out/profile.txt")), HasSubstr("A step on cpu:2 in stage 2"));
+  EXPECT_THAT(
+      Call({"inspect", TestPath("three.plan"), "--json", "--profile", TestPath("out")}).text,
+      ContainsRegex("\"profile\":.*descend.*residual"));
+}
+
 TEST_F(LockstepRun, Inspects) {
   const std::string plan = TestPath("train.plan");
   const std::string report = Call({"inspect", plan}).text;
