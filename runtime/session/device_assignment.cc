@@ -245,7 +245,8 @@ absl::StatusOr<std::unique_ptr<DeviceModel>> DeviceAssignment::OpenModel(int ran
 
 absl::StatusOr<std::unique_ptr<CommunicatorGroup>> DeviceAssignment::Connect(
     std::span<Device* const> devices, Job* job, Seconds timeout) const {
-  auto hosts = ConnectHosts({mesh_, ranks_have_own_cores(), job, ranks_by_process_});
+  LOCKSTEP_ASSIGN_OR_RETURN(std::unique_ptr<CommunicatorGroup> hosts,
+                            ConnectHosts({mesh_, ranks_have_own_cores(), job, ranks_by_process_}));
   if (backend_ == plan::Backend::Cpu) return hosts;
   return ConnectCudaDevices(devices, std::move(hosts), {first_rank_, mesh_, timeout});
 }
