@@ -45,14 +45,34 @@ CLI::Option* AddNumber(CLI::App& app, const std::string& name, Target& target, i
   return app.add_option_function<std::string>(name, parse, help)->type_name("N");
 }
 
+void AddBytes(CLI::App& app, const std::string& name, std::optional<int64_t>& target,
+              const std::string& help) {
+  const auto parse = [&target, name](const std::string& text) {
+    target = runtime::ParseBytes(text);
+    if (!target) {
+      throw CLI::ValidationError(
+          absl::StrCat(name, " needs a size such as 512MiB or 40GB, not ", runtime::Quoted(text)));
+    }
+  };
+  app.add_option_function<std::string>(name, parse, help)->type_name("SIZE");
+}
+
 void AddDeviceOptions(CLI::App& app, std::string& devices, std::string& split) {
   app.add_option("--devices", devices,
                  "The devices, such as cuda:0,cuda:1, or cpu:0,cpu:1, which share the cores "
-                 "(default: one that suits the plan)")
+                 "(default: as many as one replica of the plan's mesh takes)")
       ->type_name("LIST");
   app.add_option("--split", split,
-                 "Each device's share of every batch, such as 0,1,3 (default: equal)")
+                 "Each replica's share of every batch, such as 0,1,3; without a mesh, each device "
+                 "is a replica (default: equal)")
       ->type_name("SHARES");
+}
+
+void AddMeshOption(CLI::App& app, std::string& mesh) {
+  app.add_option("--mesh", mesh,
+                 "Other sizes for the plan's tensor and context axes, such as tensor=3,context=2; "
+                 "the data axis takes the devices that are left")
+      ->type_name("AXIS=N,...");
 }
 
 // Examples are printed as they are written, not as a wrapped paragraph.
@@ -115,13 +135,7 @@ void AddForecastOptions(CLI::App& app, runtime::ForecastOptions& options) {
 }
 
 void AddMemoryLimit(CLI::App& app, std::optional<int64_t>& limit, const std::string& help) {
-  const auto parse = [&limit](const std::string& text) {
-    limit = runtime::ParseBytes(text);
-    if (!limit)
-      throw CLI::ValidationError("--memory-limit needs a size such as 512MiB or 40GB, not " +
-                                 runtime::Quoted(text));
-  };
-  app.add_option_function<std::string>("--memory-limit", parse, help)->type_name("SIZE");
+  AddBytes(app, "--memory-limit", limit, help);
 }
 
 Command AddDevicesCommand(CLI::App& app) {
@@ -158,6 +172,7 @@ Command AddRunCommand(CLI::App& app) {
   AddNumber(run, "--seed", options->data_options.seed, 0,
             "Seed of the shuffling and of the model's random numbers (default: 0)");
   AddDeviceOptions(run, options->devices, options->split);
+  AddMeshOption(run, options->mesh);
   run.add_option("--weights", options->weights,
                  "Start from these weights, not from those in the plan: a file, a save_pretrained "
                  "folder, or its index or shards")
@@ -186,6 +201,9 @@ Command AddRunCommand(CLI::App& app) {
             "Save one when the last is this old, or with 0 never (default: 60, or longer if "
             "saving would take over 1% of the time)")
       ->type_name("SECONDS");
+  AddBytes(run, "--max-shard-size", options->max_shard_bytes,
+           "Write the trained weights to the folder DIR/model, in shards of this size with an "
+           "index, as save_pretrained does; each process writes only its own part");
   CLI::Option* resume = run.add_flag(
       "--resume", options->resume,
       "Go on from the newest checkpoint in DIR, or start afresh if DIR has no weights");
@@ -227,6 +245,7 @@ Command AddInspectCommand(CLI::App& app, Inspector inspector) {
       "inspect", "Show a plan's inputs, weights, kernels, collectives and peak memory");
   inspect.add_option("file", options->file, "The plan")->type_name("FILE");
   AddForecastOptions(inspect, options->forecast);
+  AddMeshOption(inspect, options->forecast.mesh);
   const auto add_form = [&](const std::string& flag, std::optional<std::string>& path,
                             const std::string& help) {
     return inspect
