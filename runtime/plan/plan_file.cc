@@ -9,6 +9,7 @@
 #include "runtime/base/status.h"
 #include "runtime/plan/access.h"
 #include "runtime/plan/dtype.h"
+#include "runtime/plan/stages.h"
 #include "runtime/plan/verify.h"
 #include "runtime/plan/version.h"
 
@@ -19,7 +20,9 @@ using Bytes = std::span<const std::byte>;
 
 // The first byte is not text, so no source file is taken for a plan.
 constexpr std::array<char, 8> kMagic = {'\x89', 'L', 'K', 'P', 'L', 'A', 'N', '\n'};
-constexpr uint64_t kFormatVersion = 2;
+constexpr uint64_t kFormatVersion = 3;
+// Version 3 added only the mesh, so earlier runtimes can still run a plan that has none.
+constexpr uint64_t kVersionWithoutMesh = 2;
 constexpr size_t kAlignment = 64;
 
 struct Header {
@@ -133,14 +136,16 @@ absl::Status WritePlan(const std::filesystem::path& path, plan::ProgramT program
   flatbuffers::FlatBufferBuilder builder;
   builder.Finish(plan::Program::Pack(builder, &program));
   const Bytes packed = std::as_bytes(std::span(builder.GetBufferPointer(), builder.GetSize()));
-  if (const auto verified = ReadProgram(packed, weights.size()); !verified.ok()) {
+  const absl::StatusOr<const plan::Program*> verified = ReadProgram(packed, weights.size());
+  if (!verified.ok()) {
     return absl::InternalError(
         absl::StrCat("the plan would be invalid: ", verified.status().message()));
   }
   Section code;
   code.Add(packed);
 
-  Header header{.program_bytes = code.size(),
+  Header header{.version = HasMesh(**verified) ? kFormatVersion : kVersionWithoutMesh,
+                .program_bytes = code.size(),
                 .program_checksum = code.checksum(),
                 .weights_bytes = weights.size(),
                 .weights_checksum = weights.checksum()};
