@@ -20,12 +20,6 @@ void sinkProducts(Builder& b, Control& loop);
 // as one product after the scan. The same goes for the rows of an embedding's gradient.
 void sinkSums(Builder& b, Control& loop);
 
-// The trips of a model over characters or bytes pick the same few rows of an embedding again and
-// again. If `op` is a product of such rows, or one of its two gradients, this gives its result from
-// a product that has each row of the table only once. Otherwise it gives null. The program must be
-// partitioned.
-Tensor withoutRepeatedRows(Builder& b, mlir::Operation* op);
-
 }  // namespace lockstep
 
 #endif  // OPS_PATTERNS_ACROSS_TRIPS_H_
