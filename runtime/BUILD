@@ -8,6 +8,7 @@ package_group(
         "//runtime/...",
         "//tests/conformance/...",
         "//tests/cuda/...",
+        "//tests/mpi",
         "//tools/...",
     ],
 )

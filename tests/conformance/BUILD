@@ -8,11 +8,14 @@ cc_library(
     ]),
     deps = [
         "//runtime/backends/cuda:backend",
+        "//runtime/distributed/collectives:host_group",
         "//runtime/io:tensor",
         "//runtime/memory:bin_allocator",
         "//runtime/plan:dtype",
         "//runtime/session:device_assignment",
+        "//runtime/testing:communicators",
         "//runtime/testing:helpers",
+        "//runtime/testing:jobs",
     ],
     alwayslink = True,
 )

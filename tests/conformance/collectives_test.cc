@@ -45,10 +45,12 @@ class Collectives : public testing::Test {
       const int64_t bytes = 4 * std::ssize(whole);
       std::byte* own = bench.Put(parts[rank]);
       std::byte* all = bench.Allocate(bytes);
-      ASSERT_OK(link.AllGather({own, rows, int64_t{4} * pieces(rank), std::span(all, bytes)}));
+      ASSERT_OK(link.AllGather(plan::MeshAxis::Data,
+                               {own, rows, int64_t{4} * pieces(rank), std::span(all, bytes)}));
       ASSERT_OK(link.Await(0));
       EXPECT_EQ(bench.Get(all, std::ssize(whole)), whole);
       ASSERT_OK(link.ReduceScatter(
+          plan::MeshAxis::Data,
           {{all, bytes, DType::F32, Reduction::Sum}, rows, int64_t{4} * pieces(rank), own}));
       ASSERT_OK(link.Await(0));
       for (float& value : parts[rank]) value *= static_cast<float>(ranks_);
@@ -65,7 +67,7 @@ class Collectives : public testing::Test {
           {nullptr, 0, DType::F32, Reduction::Sum},
           {bench.Put({r}, DType::I64), 8, DType::I64, Reduction::Max},
           {bench.Put({r + 2}, DType::F64), 8, DType::F64, Reduction::Min}};
-      ASSERT_OK(link.AllReduce(bucket));
+      ASSERT_OK(link.AllReduce(plan::MeshAxis::Data, bucket));
       ASSERT_OK(link.Await(0));
       EXPECT_EQ(bench.Get(bucket[0].data, 2), Values({n * (n - 1) / 2, n}));
       EXPECT_EQ(bench.Get(bucket[2].data, 1, DType::I64), Values({n - 1}));
@@ -88,7 +90,7 @@ TEST_F(Collectives, ANanSurvivesAMaximumAndAMinimum) {
       const std::vector<ReducedBuffer> bucket = {
           {bench.Put(own, dtype), 5 * ByteWidth(dtype), dtype, Reduction::Max},
           {bench.Put(own, dtype), 5 * ByteWidth(dtype), dtype, Reduction::Min}};
-      ASSERT_OK(link.AllReduce(bucket));
+      ASSERT_OK(link.AllReduce(plan::MeshAxis::Data, bucket));
       ASSERT_OK(link.Await(0));
       using testing::IsNan;
       EXPECT_THAT(bench.Get(bucket[0].data, 5, dtype),
@@ -111,7 +113,7 @@ TEST_F(Collectives, AnAbortStopsTheOthersUntilAReset) {
   OnEachRank([&](int rank, Bench& bench, Communicator& link) {
     if (rank == 0) return link.Abort();
     const ReducedBuffer buffer{bench.Allocate(4), 4, DType::F32, Reduction::Sum};
-    absl::Status status = link.AllReduce({&buffer, 1});
+    absl::Status status = link.AllReduce(plan::MeshAxis::Data, {&buffer, 1});
     status.Update(bench.device().Synchronize());
     EXPECT_TRUE(absl::IsAborted(status)) << status;
   });

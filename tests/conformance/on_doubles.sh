@@ -14,6 +14,7 @@ run() {
 
 LOCKSTEP_DEVICES=cuda:2,cuda:0,cuda:1 run
 LOCKSTEP_DEVICES=cuda:0 LOCKSTEP_DOUBLES_CAPABILITY=80 LOCKSTEP_DOUBLES_MAPPING=0 run
+LOCKSTEP_DEVICES=cuda:0,cuda:1,cuda:2,cuda:3 run --gtest_filter='Mesh.*:-Mesh.HasAllDevices*'
 LOCKSTEP_DEVICES=cuda:0,cuda:1 LOCKSTEP_DOUBLES_PEERS=0 run --gtest_filter='Memory.*'
 LOCKSTEP_DEVICES=cuda:0,cuda:1 LOCKSTEP_DOUBLES_NCCL=22105 run --gtest_filter='Collectives.*'
 LOCKSTEP_DEVICES=cuda:0 LOCKSTEP_DOUBLES_CAPABILITY=86 run --gtest_filter='Attention.CausalAtEachWidth'

@@ -13,6 +13,8 @@
 namespace lockstep::runtime {
 namespace {
 
+using plan::MeshAxis;
+
 constexpr const char* kRankVariable = "LOCKSTEP_CONFORMANCE_RANK";
 
 // What NCCL's group needs of the hosts. The other process is at the far end of standard input.
@@ -24,14 +26,15 @@ class Hosts final : public CommunicatorGroup, Communicator {
   void Reset() override {}
   void Abort() override { shutdown(STDIN_FILENO, SHUT_RDWR); }
   absl::Status Agree(const absl::Status& own) override { return own; }
-  absl::Status AllReduce(std::span<const ReducedBuffer>) override {
-    return absl::UnimplementedError("that is NCCL's");
-  }
-  absl::Status ReduceScatter(const ScatteredBuffer&) override {
-    return absl::UnimplementedError("that is NCCL's");
-  }
+  absl::Status AllReduce(MeshAxis, std::span<const ReducedBuffer>) override { return Unused(); }
+  absl::Status ReduceScatter(MeshAxis, const ScatteredBuffer&) override { return Unused(); }
+  absl::Status Halo(MeshAxis, const HaloBuffer&) override { return Unused(); }
+  absl::Status AllToAll(MeshAxis, const AllToAllBuffer&) override { return Unused(); }
+  absl::Status Send(Lane, std::span<const std::byte>) override { return Unused(); }
+  absl::Status FinishSend(Lane) override { return Unused(); }
+  absl::Status Receive(Lane, std::span<std::byte>) override { return Unused(); }
 
-  absl::Status AllGather(const GatheredBuffer& buffer) override {
+  absl::Status AllGather(MeshAxis, const GatheredBuffer& buffer) override {
     std::copy_n(buffer.from, buffer.piece, &buffer.to[rank_ * buffer.piece]);
     const bool passed =
         send(STDIN_FILENO, buffer.from, buffer.piece, MSG_NOSIGNAL) == buffer.piece &&
@@ -41,6 +44,8 @@ class Hosts final : public CommunicatorGroup, Communicator {
   }
 
  private:
+  static absl::Status Unused() { return absl::UnimplementedError("that is NCCL's"); }
+
   int rank_;
 };
 
@@ -48,7 +53,7 @@ void TakePart(int rank) {
   Bench bench;
   const std::array devices = {&bench.device()};
   const auto group =
-      ConnectCudaDevices(devices, std::make_unique<Hosts>(rank), {rank, 2, Seconds(30)});
+      ConnectCudaDevices(devices, std::make_unique<Hosts>(rank), {rank, {.data = 2}, Seconds(30)});
   ASSERT_OK(group);
   Communicator& link = (*group)->communicator(0);
   const ReducedBuffer sum{bench.Put({1, rank == 0 ? 2.0F : 5.0F, 3}), 12, plan::DType::F32,
@@ -56,9 +61,9 @@ void TakePart(int rank) {
   std::byte* own = bench.Allocate(8);
   std::byte* all = bench.Allocate(12);
   const int64_t piece = rank == 0 ? 8 : 4;
-  ASSERT_OK(link.AllReduce({&sum, 1}));
-  ASSERT_OK(link.ReduceScatter({sum, 1, piece, own}));
-  ASSERT_OK(link.AllGather({own, 1, piece, std::span(all, 12)}));
+  ASSERT_OK(link.AllReduce(plan::MeshAxis::Data, {&sum, 1}));
+  ASSERT_OK(link.ReduceScatter(plan::MeshAxis::Data, {sum, 1, piece, own}));
+  ASSERT_OK(link.AllGather(plan::MeshAxis::Data, {own, 1, piece, std::span(all, 12)}));
   ASSERT_OK(link.Await(0));
   EXPECT_EQ(bench.Get(all, 3), Values({4, 14, 12}));
 }

@@ -91,6 +91,7 @@ TEST(ForeignMemory, ServesProductsAndCollectives) {
     ASSERT_OK(product->Run(std::array{row.data(), row.data(), out.data()}, workspace.data()));
     Communicator& link = group->communicator(rank);
     ASSERT_OK(link.AllReduce(
+        plan::MeshAxis::Data,
         std::array{ReducedBuffer{out.data(), 4, plan::DType::F32, plan::Reduction::Sum}}));
     ASSERT_OK(link.Await(0));
     std::array<std::byte, 4> sum{};

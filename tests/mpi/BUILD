@@ -4,7 +4,11 @@ load("//tests:pytest.bzl", "pytest")
 pytest(
     name = "mpi",
     srcs = glob(["*.py"]),
-    env = {"LOCKSTEP_MPICH_ENV": MPICH_ENV},
+    data = [":collectives_test"],
+    env = {
+        "LOCKSTEP_COLLECTIVES_TEST": "$(rootpath :collectives_test)",
+        "LOCKSTEP_MPICH_ENV": MPICH_ENV,
+    },
     # Network namespaces cannot be made in the sandbox.
     tags = ["no-sandbox"],
 )
@@ -39,4 +43,16 @@ filegroup(
         "jobs.py",
     ],
     visibility = ["//tests:__subpackages__"],
+)
+
+cc_binary(
+    name = "collectives_test",
+    testonly = True,
+    srcs = ["collectives_test.cc"],
+    deps = [
+        "//runtime/distributed/collectives:host_group",
+        "//runtime/distributed/job:join",
+        "//runtime/testing:communicators",
+        "//runtime/testing:helpers",
+    ],
 )

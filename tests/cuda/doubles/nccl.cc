@@ -305,7 +305,8 @@ ncclResult_t Call(const char* function, Message message, ncclDataType_t type, nc
             "there is no rank ", message.peer);
     Require(type == ncclUint8 && message.bytes > 0 && message.peer != message.rank,
             ncclInvalidArgument, "the doubles send only bytes, at least one, to another rank");
-    TheMachine().memory.Access(*communicator.gpu, message.data, message.bytes, "a message");
+    std::ignore =
+        TheMachine().memory.Access(*communicator.gpu, message.data, message.bytes, "a message");
     message.number = communicator.messages[message.Route()]++;
     if (message.number == 0) {
       communicator.mailbox.Post(message.Subject("connecting"), "");
