@@ -106,8 +106,8 @@ Json WithTraffic(Json fields, const StepTraffic& traffic) {
   return fields;
 }
 
-Json Collectives(const ReportSources& s) {
-  return Each(CollectivesOf(s.program), [&](const Collective& collective) {
+Json CollectiveRows(const ReportSources& s) {
+  return Each(CollectivesOf(s.program), [&](const CollectiveCommand& collective) {
     const Json row = {{"kind", collective.kind},
                       {"axis", NameOf(collective.axis)},
                       {"tensors", collective.tensors.size()},
@@ -210,7 +210,7 @@ std::string ReportJson(const ReportSources& s) {
       {"states", States(program)},
       {"calls", Calls(program, s.roofline)},
       {"roofline", Estimate(s.roofline)},
-      {"collectives", Collectives(s)},
+      {"collectives", CollectiveRows(s)},
       {"traffic", AxisTotals(s)},
       {"pipeline", Pipeline(program, s.roofline)},
       {"notes", Notes(program)},

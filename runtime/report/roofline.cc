@@ -77,7 +77,7 @@ class Counter {
         at = last;
       } else if (const plan::ReadSize* read = command.action_as_ReadSize()) {
         LOCKSTEP_RETURN_IF_ERROR(SetAsForecast(*read, forecast_, sizes_));
-      } else if (const std::optional<Collective> collective = CollectiveAt(program_, at)) {
+      } else if (const std::optional<CollectiveCommand> collective = CollectiveAt(program_, at)) {
         roofline_.traffic[at] +=
             TrafficOf(program_, *collective, sizes_, forecast_.assignment.mesh(), times);
       } else {

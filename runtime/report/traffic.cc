@@ -45,7 +45,7 @@ AxisTraffic SumAlong(const plan::Program& program, MeshAxis axis,
     const CommandRange range = CommandsOfStage(program, stage);
     for (uint32_t at = range.first; at < range.end; ++at) {
       if (traffic[at].times == 0) continue;
-      const Collective collective = *CollectiveAt(program, at);
+      const CollectiveCommand collective = *CollectiveAt(program, at);
       if (collective.axis != axis) continue;
       own += traffic[at];
       const plan::Source* source = program.commands()->Get(at)->source();
@@ -64,7 +64,7 @@ AxisTraffic SumAlong(const plan::Program& program, MeshAxis axis,
 
 }  // namespace
 
-double Collective::Bytes(const Sizes& sizes) const {
+double CollectiveCommand::Bytes(const Sizes& sizes) const {
   double total = 0;
   for (const std::vector<uint32_t>& factors : tensors) {
     double bytes = 1;
@@ -74,24 +74,25 @@ double Collective::Bytes(const Sizes& sizes) const {
   return total;
 }
 
-std::optional<Collective> CollectiveAt(const plan::Program& program, uint32_t command) {
+std::optional<CollectiveCommand> CollectiveAt(const plan::Program& program, uint32_t command) {
   const plan::Command& action = *program.commands()->Get(command);
   const auto all_of = [&](uint32_t buffer) {
     return std::vector{program.buffers()->Get(buffer)->bytes()};
   };
   if (const auto* c = action.action_as_AllGather())
-    return Collective{command, "allgather", c->over(), {all_of(c->to())}};
+    return CollectiveCommand{command, "allgather", c->over(), {all_of(c->to())}};
   if (const auto* c = action.action_as_ReduceScatter())
-    return Collective{command, "reduce-scatter", c->over(), {all_of(c->from())}};
+    return CollectiveCommand{command, "reduce-scatter", c->over(), {all_of(c->from())}};
   if (const auto* c = action.action_as_Halo())
-    return Collective{command, "halo", c->over(), {{c->outer(), c->rows(), c->unit()}}};
+    return CollectiveCommand{command, "halo", c->over(), {{c->outer(), c->rows(), c->unit()}}};
   if (const auto* c = action.action_as_AllToAll())
-    return Collective{command, "all-to-all", c->over(), {{c->rows(), c->columns(), c->unit()}}};
+    return CollectiveCommand{
+        command, "all-to-all", c->over(), {{c->rows(), c->columns(), c->unit()}}};
   if (const auto* c = action.action_as_Send())
-    return Collective{command, "send", MeshAxis::Pipeline, {all_of(c->buffer())}};
+    return CollectiveCommand{command, "send", MeshAxis::Pipeline, {all_of(c->buffer())}};
   const plan::AllReduce* reduce = action.action_as_AllReduce();
   if (reduce == nullptr) return std::nullopt;
-  Collective collective{command, "allreduce", reduce->over()};
+  CollectiveCommand collective{command, "allreduce", reduce->over()};
   for (const plan::Reduced* part : *reduce->parts()) {
     collective.tensors.push_back(all_of(part->buffer()));
     const std::string name = absl::AsciiStrToLower(plan::EnumNameReduction(part->reduction()));
@@ -100,16 +101,16 @@ std::optional<Collective> CollectiveAt(const plan::Program& program, uint32_t co
   return collective;
 }
 
-std::vector<Collective> CollectivesOf(const plan::Program& program) {
-  std::vector<Collective> collectives;
+std::vector<CollectiveCommand> CollectivesOf(const plan::Program& program) {
+  std::vector<CollectiveCommand> collectives;
   for (uint32_t at = 0; at < program.commands()->size(); ++at) {
-    if (std::optional<Collective> collective = CollectiveAt(program, at))
+    if (std::optional<CollectiveCommand> collective = CollectiveAt(program, at))
       collectives.push_back(*std::move(collective));
   }
   return collectives;
 }
 
-std::string SpellBytes(const plan::Program& program, const Collective& collective,
+std::string SpellBytes(const plan::Program& program, const CollectiveCommand& collective,
                        const std::optional<Sizes>& sizes) {
   if (sizes) return FormatAmount(collective.Bytes(*sizes));
   double fixed = 0;
@@ -133,7 +134,7 @@ StepTraffic& StepTraffic::operator+=(const StepTraffic& more) {
   return *this;
 }
 
-StepTraffic TrafficOf(const plan::Program& program, const Collective& collective,
+StepTraffic TrafficOf(const plan::Program& program, const CollectiveCommand& collective,
                       const Sizes& sizes, const MeshShape& mesh, int64_t times) {
   const plan::Command& command = *program.commands()->Get(collective.command);
   const int ranks = mesh.Extent(collective.axis);
@@ -158,15 +159,15 @@ std::vector<AxisTraffic> TrafficByAxis(const plan::Program& program, const MeshS
 
 std::string DescribeCollectives(const plan::Program& program, const std::optional<Sizes>& sizes,
                                 std::span<const StepTraffic> traffic) {
-  const std::vector<Collective> collectives = CollectivesOf(program);
-  const auto times = [&](const Collective& collective) {
+  const std::vector<CollectiveCommand> collectives = CollectivesOf(program);
+  const auto times = [&](const CollectiveCommand& collective) {
     return traffic.empty() ? 1 : traffic[collective.command].times;
   };
   const bool repeats = std::ranges::count(collectives, 1, times) != std::ssize(collectives);
   Table table({"kind", "axis", ">tensors", ">size", ">times", "source", "module"});
   bool gathers_rows = false;
   int64_t total = 0;
-  for (const Collective& collective : collectives) {
+  for (const CollectiveCommand& collective : collectives) {
     const plan::Command& command = *program.commands()->Get(collective.command);
     const plan::AllGather* gather = command.action_as_AllGather();
     gathers_rows |= gather != nullptr && !gather->even() && gather->over() == MeshAxis::Data;

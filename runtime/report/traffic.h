@@ -14,7 +14,7 @@
 namespace lockstep::runtime {
 
 // A collective or a Send. The Receive that meets a Send is not one.
-struct Collective {
+struct CollectiveCommand {
   uint32_t command;
   std::string kind;
   plan::MeshAxis axis;
@@ -24,11 +24,11 @@ struct Collective {
   [[nodiscard]] double Bytes(const Sizes& sizes) const;
 };
 
-std::optional<Collective> CollectiveAt(const plan::Program& program, uint32_t command);
-std::vector<Collective> CollectivesOf(const plan::Program& program);
+std::optional<CollectiveCommand> CollectiveAt(const plan::Program& program, uint32_t command);
+std::vector<CollectiveCommand> CollectivesOf(const plan::Program& program);
 
 // As a number with `sizes`, and otherwise as an expression.
-std::string SpellBytes(const plan::Program& program, const Collective& collective,
+std::string SpellBytes(const plan::Program& program, const CollectiveCommand& collective,
                        const std::optional<Sizes>& sizes);
 
 // In one step.
@@ -40,7 +40,7 @@ struct StepTraffic {
   double sent = 0;   // by one device, with an algorithm that sends the least
 };
 
-StepTraffic TrafficOf(const plan::Program& program, const Collective& collective,
+StepTraffic TrafficOf(const plan::Program& program, const CollectiveCommand& collective,
                       const Sizes& sizes, const MeshShape& mesh, int64_t times);
 
 struct AxisTraffic {
