@@ -74,7 +74,9 @@ class BufferPlanner {
       if (llvm::isa<View>(op)) continue;
       for (Value result : op->getResults()) lastUse_[result] = op;
       if (llvm::isa<InputOp, StateOp>(op)) kept_.insert(op->getResult(0));
-      if (llvm::isa<OutputOp>(op)) kept_.insert(baseOf(op->getOperand(0)));
+      // A stage of a pipeline copies its outputs into buffers that all the stages have.
+      if (llvm::isa<OutputOp>(op) && !pass_.program.getPipelineStage())
+        kept_.insert(baseOf(op->getOperand(0)));
       auto update = llvm::dyn_cast<UpdateOp>(op);
       if (update) stateFor_.try_emplace(baseOf(update.getValue()), update.getState());
       if (llvm::isa<YieldOp>(op)) {
