@@ -87,7 +87,7 @@ Channel::Incoming Channel::AllGather(std::span<const int64_t> sizes) {
       return MoveByLibrary([&] { return collectives_->Barrier(); });
     }
     if (total <= size() * kRelayedGatherBytes) return RelayAllGather(sizes);
-    if (collectives_ == nullptr || total > Collectives::kMaxBytes) {
+    if (collectives_ == nullptr || total > LibraryCollectives::kMaxBytes) {
       return MoveDirectly(std::vector(size(), ByteRange{0, sizes[place_]}), sizes, true);
     }
     return MoveByLibrary([&] {
@@ -106,7 +106,7 @@ Channel::Incoming Channel::AllToAll(std::span<const int64_t> senders,
                                 Sum(senders) * std::ranges::max(receivers));
   return Run(Sum(received), [&] {
     if (most <= size() * kRelayedAllToAllBytes) return RelayAllToAll(senders, receivers);
-    if (collectives_ == nullptr || most > Collectives::kMaxBytes) {
+    if (collectives_ == nullptr || most > LibraryCollectives::kMaxBytes) {
       return MoveDirectly(OneAfterAnother(sent), received, true);
     }
     return MoveByLibrary(

@@ -78,8 +78,8 @@ class Channel {
   const int number_;
   const std::vector<int> processes_;
   const int place_;
-  std::unique_ptr<Collectives> own_collectives_;
-  Collectives* collectives_ = nullptr;
+  std::unique_ptr<LibraryCollectives> own_collectives_;
+  LibraryCollectives* collectives_ = nullptr;
   std::vector<std::byte> outgoing_;
   std::vector<std::byte> incoming_;
 };

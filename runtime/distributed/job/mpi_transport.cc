@@ -144,7 +144,7 @@ class MpiRequest final : public Request {
 
 // Its communicator lasts until MPI shuts down, since freeing one is a collective too.
 template <typename Abi>
-class MpiCollectives final : public Collectives {
+class MpiCollectives final : public LibraryCollectives {
   using Handle = Abi::Handle;
 
  public:
@@ -183,7 +183,8 @@ class MpiCollectives final : public Collectives {
     return request;
   }
 
-  absl::StatusOr<std::unique_ptr<Collectives>> Among(std::span<const int> processes) override {
+  absl::StatusOr<std::unique_ptr<LibraryCollectives>> Among(
+      std::span<const int> processes) override {
     Handle all{};
     Handle some{};
     Handle communicator{};
@@ -225,7 +226,7 @@ class MpiTransport final : public Transport {
     return Start(mpi_.Irecv, from, channel, bytes);
   }
 
-  Collectives* collectives() override { return &world_; }
+  LibraryCollectives* collectives() override { return &world_; }
 
   void Post(int to, std::string letter) override {
     Posted& posted = posted_.emplace_back(Posted{std::move(letter)});

@@ -92,7 +92,7 @@ Network::Transfer Network::StartCollective(absl::FunctionRef<std::unique_ptr<Req
   return std::make_shared<State>(start());
 }
 
-absl::StatusOr<std::unique_ptr<Collectives>> Network::CollectivesAmong(
+absl::StatusOr<std::unique_ptr<LibraryCollectives>> Network::CollectivesAmong(
     std::span<const int> processes) {
   const std::scoped_lock lock(mutex_);
   return collectives_->Among(processes);
@@ -256,8 +256,9 @@ absl::Status Network::Cause() const {
 
 absl::Status Network::Close() {
   const std::scoped_lock lock(mutex_);
-  failure_.Update(absl::FailedPreconditionError("the job has ended"));
-  return transport_ == nullptr ? absl::OkStatus() : transport_->Close();
+  if (transport_ == nullptr) return absl::OkStatus();
+  failure_.Update(absl::FailedPreconditionError("the job has ended"));  // so nothing polls again
+  return transport_->Close();
 }
 
 }  // namespace lockstep::runtime

@@ -45,9 +45,10 @@ class Network {
   Transfer Receive(int from, int channel, std::span<std::byte> bytes);
 
   // The transport's own collectives, or null. They are called only through the next two.
-  [[nodiscard]] Collectives* collectives() const { return collectives_; }
+  [[nodiscard]] LibraryCollectives* collectives() const { return collectives_; }
   Transfer StartCollective(absl::FunctionRef<std::unique_ptr<Request>()> start);
-  absl::StatusOr<std::unique_ptr<Collectives>> CollectivesAmong(std::span<const int> processes);
+  absl::StatusOr<std::unique_ptr<LibraryCollectives>> CollectivesAmong(
+      std::span<const int> processes);
 
   // MPI may move a message only while its sender polls. This has a thread do so.
   void MoveInBackground(const Transfer& transfer);
@@ -84,7 +85,7 @@ class Network {
   const int process_;
   const int processes_;
   const Seconds timeout_;
-  Collectives* const collectives_;
+  LibraryCollectives* const collectives_;
   std::atomic<bool> interruptible_ = true;
   std::atomic<int> patience_ = 0;
 

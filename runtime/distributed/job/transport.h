@@ -56,11 +56,11 @@ class Request {
 
 // A library's own collectives among some processes. They only move bytes, at most kMaxBytes in each
 // direction. Sizes are listed by process, and pieces lie one after another.
-class Collectives {
+class LibraryCollectives {
  public:
   static constexpr int64_t kMaxBytes = INT32_MAX;
 
-  virtual ~Collectives() = default;
+  virtual ~LibraryCollectives() = default;
 
   virtual std::unique_ptr<Request> Barrier() = 0;
   virtual std::unique_ptr<Request> AllGather(std::span<const std::byte> own, std::byte* all,
@@ -69,7 +69,8 @@ class Collectives {
                                             std::byte* to, std::span<const int64_t> received) = 0;
 
   // The same among fewer of the processes. It waits for all of those to call it, without a limit.
-  virtual absl::StatusOr<std::unique_ptr<Collectives>> Among(std::span<const int> processes) = 0;
+  virtual absl::StatusOr<std::unique_ptr<LibraryCollectives>> Among(
+      std::span<const int> processes) = 0;
 };
 
 class Transport {
@@ -83,7 +84,7 @@ class Transport {
   virtual std::unique_ptr<Request> Receive(int from, int channel, std::span<std::byte> bytes) = 0;
 
   // Those among all the processes, or null if it has none.
-  virtual Collectives* collectives() { return nullptr; }
+  virtual LibraryCollectives* collectives() { return nullptr; }
 
   // Letters tell of failures, so one that cannot be delivered is dropped without another.
   virtual void Post(int to, std::string letter) = 0;
