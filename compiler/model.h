@@ -25,8 +25,8 @@ struct Model {
   bool lacksWeights = false;
   // Whatever keeps those bytes alive.
   std::vector<std::shared_ptr<const void>> storage;
-  // The inputs' sizes in the example that an archive was exported with, by symbol.
-  std::map<std::string, int64_t> exampleSizes;
+  // Each input's shape in the example that an archive was exported with.
+  std::map<std::string, std::vector<int64_t>> exampleShapes;
 };
 
 }  // namespace lockstep

@@ -155,23 +155,28 @@ class Surveyor {
 
 void findSizes(ProgramOp program, const Model& model, const std::map<std::string, int64_t>& given,
                std::optional<int64_t> rows, ModelCosts& costs) {
-  for (InputOp input : program.getBody()->getOps<InputOp>()) {
-    for (auto [axis, extent] : llvm::enumerate(input.getType().getShape())) {
-      const bool isBatch = input.getBatchAxis() == static_cast<int64_t>(axis);
-      for (const std::string& symbol : extent.symbols()) {
-        const auto& known = given.contains(symbol) ? given : model.exampleSizes;
-        expect(known.contains(symbol) || (isBatch && rows),
-               "--mesh auto needs --size " + symbol + "=N");
-        if (isBatch && rows) costs.sizes[symbol] = *rows;
-        if (known.contains(symbol)) costs.sizes.try_emplace(symbol, known.at(symbol));
-      }
-      if (isBatch)
-        costs.rows =
-            extent.evaluate([&](llvm::StringRef symbol) { return costs.sizes.at(symbol.str()); });
+  costs.sizes = given;
+  const auto inputs = llvm::to_vector(program.getBody()->getOps<InputOp>());
+  for (InputOp input : inputs) {
+    const auto example = model.exampleShapes.find(input.getName().str());
+    for (int64_t axis = 0; axis < input.getType().rank(); ++axis) {
+      const std::string symbol = input.getType().dim(axis).asSymbol().str();
+      if (symbol.empty()) continue;
+      if (rows && input.getBatchAxis() == axis) costs.sizes[symbol] = *rows;
+      if (example != model.exampleShapes.end())
+        costs.sizes.try_emplace(symbol, example->second[axis]);
     }
   }
-  for (const auto& [symbol, value] : given) costs.sizes.try_emplace(symbol, value);
-  costs.rows = std::max<int64_t>(1, costs.rows);
+  const auto valueOf = [&](llvm::StringRef symbol) {
+    expect(costs.sizes.contains(symbol.str()), "--mesh auto needs --size " + symbol + "=N");
+    return costs.sizes.at(symbol.str());
+  };
+  for (InputOp input : inputs) {
+    for (int64_t axis = 0; axis < input.getType().rank(); ++axis) {
+      const int64_t extent = input.getType().dim(axis).evaluate(valueOf);
+      if (input.getBatchAxis() == axis) costs.rows = std::max<int64_t>(1, extent);
+    }
+  }
 }
 
 }  // namespace

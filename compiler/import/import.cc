@@ -38,15 +38,12 @@ void fixModes(mlir::ModuleOp module, mlir::Block& body) {
     choice.getEvaluationMutable().assign(choice.getTraining());
 }
 
-std::map<std::string, int64_t> exampleSizes(const pt2::Context& context, mlir::Block& body) {
-  std::map<std::string, int64_t> sizes;
+void noteExampleShapes(const pt2::Context& context, mlir::Block& body, Model& model) {
   for (InputOp input : body.getOps<InputOp>()) {
-    for (const std::string& symbol : input.getType().elements().symbols()) {
-      if (const std::optional<int64_t> hint = context.hint(Size::symbol(symbol)))
-        sizes[symbol] = *hint;
-    }
+    std::vector<int64_t>& shape = model.exampleShapes[input.getName().str()];
+    for (const Size& extent : input.getType().getShape())
+      shape.push_back(context.hint(extent).value_or(1));
   }
-  return sizes;
 }
 
 // Null after an error has been reported. With a `model`, the weights are read into it.
@@ -66,7 +63,7 @@ mlir::OwningOpRef<mlir::ModuleOp> importProgram(const pt2::ExportedProgram& prog
   const std::vector<pt2::Object> arguments = signature.begin();
   if (model != nullptr) {
     signature.readWeights(archive, *model);
-    model->exampleSizes = exampleSizes(context, body);
+    noteExampleShapes(context, body, *model);
   }
   pt2::requireGuards(context, program, arguments);
   const auto results = pt2::importGraph(context, program.graph, arguments);
