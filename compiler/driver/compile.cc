@@ -65,6 +65,10 @@ bool compileOrReport(const CompileOptions& options, mlir::MLIRContext& context) 
   resolvePlan(options.output);  // so that a refusal comes before the work
   std::optional<Model> model = loadModel(options.model, context);
   if (!model) return false;
+  expect(options.noWeights || !model->lacksWeights || runtime::LooksLikePlan(options.model),
+         options.model.string() +
+             " holds no weights, since the model was on the meta device; compile it with "
+             "--no-weights, and give the weights to `lockstep run --weights`");
   model->lacksWeights |= options.noWeights;
   Recipe recipe = makeRecipe(findProgram(*model->module), options);
   if (options.memoryLimit && !fitMemory(*model, recipe, *options.memoryLimit, options.forecast))

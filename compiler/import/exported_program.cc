@@ -338,7 +338,12 @@ std::map<std::string, Payload> readPayloads(const Archive& archive, const std::s
     payload.entry = folder + field["path_name"].text().str();
     payload.pickled = field["use_pickle"].truth();
     payload.parameter = field["is_param"].truth();
-    if (!payload.pickled) payload.meta = readMeta(field["tensor_meta"]);
+    if (payload.pickled) continue;
+    payload.meta = readMeta(field["tensor_meta"]);
+    const Json device = field["tensor_meta"]["device"];
+    payload.hollow = !device.isNull() && device["type"].text() == "meta";
+    // PyTorch finds shared memory by its address, and so puts all such tensors in one entry.
+    if (payload.hollow && !archive.contains(kAnnotationsEntry)) payload.entry += field.name();
   }
   return payloads;
 }
@@ -375,7 +380,7 @@ Annotations readAnnotations(const Json& json) {
     annotations.batchAxes[axis.name().str()] = axis.optionalInteger();
   const Json trainer = json["trainer"];
   if (trainer.isNull()) return annotations;
-  for (const Json& name : trainer["hollow"].items()) annotations.hollow.emplace(name.text());
+  annotations.ofTrainer = true;
   for (const Json& name : trainer["averaged"].items()) annotations.averaged.emplace(name.text());
   annotations.keepsOutputs = trainer["keeps_outputs"].truth();
   annotations.round = trainer["round"].optionalInteger();

@@ -80,6 +80,7 @@ struct Payload {
   std::string entry;  // in the archive
   bool pickled = false;
   bool parameter = false;
+  bool hollow = false;  // it is on the meta device, so the archive only describes it
   TensorMeta meta;
 };
 
@@ -115,7 +116,7 @@ struct Annotations {
   std::map<std::string, std::optional<int64_t>> batchAxes;  // by input, where it is not 0
 
   // The rest comes only from lockstep.compile.
-  std::set<std::string> hollow;    // stored tensors that have no data here
+  bool ofTrainer = false;          // which brings the values of hollow constants itself
   std::set<std::string> averaged;  // see ls.state
   bool keepsOutputs = false;
   std::optional<int64_t> round;  // see ls.program

@@ -191,6 +191,10 @@ void Signature::addState(const std::string& name, Kind kind) {
          "it is pickled, as tensor subclasses are, and Lockstep never unpickles; make it a plain "
          "tensor before exporting");
   supportOnly(payload.meta.strided, "with a sparse layout");
+  expect(!payload.hollow || kind != Kind::Constant ||
+             (program_.annotations && program_.annotations->ofTrainer),
+         "it is on the meta device, and no file of weights will give its value, since it is not in "
+         "the model's state_dict; build the module that holds it on the CPU");
   const bool complex = isComplex(payload.meta.dtype);
   if (complex && kind != Kind::Constant) {
     throw ProgramError(
@@ -202,7 +206,7 @@ void Signature::addState(const std::string& name, Kind kind) {
 
   const auto [tie, fresh] = stateByView_.emplace(view, states_.size());
   stateByName_[name] = tie->second;
-  if (fresh) states_.push_back({view, {}, kind, false});
+  if (fresh) states_.push_back({view, {}, kind, false, payload.hollow});
   State& state = states_[tie->second];
   state.names.push_back(name);
   state.trainable |= trainsAs({kind, name}) && isFloat(element);
@@ -212,10 +216,9 @@ bool Signature::trainsAs(const InputSpec& spec) const {
   return spec.kind == Kind::Parameter && payloadOf(spec.state, spec.kind).meta.requiresGrad;
 }
 
-bool Signature::isAmong(llvm::ArrayRef<std::string> names,
-                        std::set<std::string> Annotations::* set) const {
-  return program_.annotations && llvm::any_of(names, [&](const std::string& name) {
-           return ((*program_.annotations).*set).contains(name);
+bool Signature::isAveraged(const State& state) const {
+  return program_.annotations && llvm::any_of(state.names, [&](const std::string& name) {
+           return program_.annotations->averaged.contains(name);
          });
 }
 
@@ -225,7 +228,7 @@ void Signature::readWeights(const Archive& archive, Model& model) const {
   std::shared_ptr<const std::string> storage;
   for (const auto& [view, index] : stateByView_) {
     const std::vector<std::string>& names = states_[index].names;
-    if (isAmong(names, &Annotations::hollow)) {
+    if (states_[index].hollow) {
       model.lacksWeights = true;
       continue;
     }
@@ -255,6 +258,29 @@ void Signature::expectTiesAreParameters() const {
     expect(fresh, "'" + other->second + "' and '" + spec.state +
                       "' are two parameters on the same memory; to tie them, assign the one "
                       "parameter to both names, and not its .data");
+  }
+}
+
+// torch.export.save does not record which tensors on the meta device are tied. The graph reads a
+// tied one under one of its names only, so an unread tensor may be another name for one of its
+// type.
+void Signature::expectNoLostTies() const {
+  if (program_.annotations) return;
+  using Type = std::tuple<Kind, int64_t, std::vector<int64_t>>;
+  std::map<Type, std::string> read, unread;
+  for (auto [spec, argument] : llvm::zip(program_.inputs, program_.graph.inputs)) {
+    if (spec.kind == Kind::User) continue;
+    const State& state = states_[stateByName_.at(spec.state)];
+    if (!state.hollow) continue;
+    (isUsed(program_.graph, argument.text) ? read : unread)
+        .emplace(Type(state.kind, state.view.dtype, state.view.sizes), spec.state);
+  }
+  for (const auto& [type, name] : unread) {
+    if (!read.contains(type)) continue;
+    throw ProgramError("'" + name + "' is on the meta device and forward does not read it, so it " +
+                       "may be tied to another tensor, such as '" + read[type] +
+                       "', which torch.export.save does not record; write the archive with "
+                       "lockstep.export");
   }
 }
 
@@ -327,6 +353,7 @@ std::vector<Object> Signature::begin() {
       add(name, Kind::Constant);
   }
   expectTiesAreParameters();
+  expectNoLostTies();
 
   Builder& b = context_.builder();
   for (State& state : states_) {
@@ -340,7 +367,7 @@ std::vector<Object> Signature::begin() {
                          {{"names", b.getStrArrayAttr(names)},
                           {"kind", kind},
                           {"trainable", b.flag(state.trainable)},
-                          {"averaged", b.flag(isAmong(state.names, &Annotations::averaged))}},
+                          {"averaged", b.flag(isAveraged(state))}},
                          checkedType(context_.elementType(state.view.dtype), shape));
   }
 

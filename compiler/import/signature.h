@@ -37,6 +37,7 @@ class Signature {
     std::vector<std::string> names;
     InputSpec::Kind kind;
     bool trainable;
+    bool hollow;          // the archive lacks its value
     Tensor stored, seen;  // the ls.state, and what the graph sees
   };
 
@@ -47,9 +48,10 @@ class Signature {
   std::optional<int64_t> batchAxisOf(const std::string& input, size_t rank) const;
   const Payload& payloadOf(const std::string& name, InputSpec::Kind kind) const;
   void addState(const std::string& name, InputSpec::Kind kind);
-  bool isAmong(llvm::ArrayRef<std::string> names, std::set<std::string> Annotations::* set) const;
+  bool isAveraged(const State& state) const;
   bool trainsAs(const InputSpec& spec) const;
   void expectTiesAreParameters() const;
+  void expectNoLostTies() const;
   Object argumentFor(const InputSpec& spec, const Argument& argument);
   std::vector<std::string> addOutputs(llvm::ArrayRef<Object> results);
   void expectNoSharedWrites() const;

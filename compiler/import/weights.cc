@@ -77,7 +77,7 @@ bool overlap(const StoredView& a, const StoredView& b) {
 
 Bytes rowMajor(const StoredView& view, const std::shared_ptr<const std::string>& storage) {
   if (view.elements == 0) return {};
-  expect(!storage->empty(), "it has no data; was the model on the meta device?");
+  expect(!storage->empty(), "it has no data; was it a fake tensor?");
   expect(view.end * view.width <= std::ssize(*storage),
          "it reaches beyond the " + llvm::Twine(storage->size()) + " bytes of its storage");
   const int64_t bytes = view.elements * view.width;

@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from lockstep._aliases import bytes_of, memory_of
 from lockstep._errors import Error, ExportError
+from lockstep._meta import first_on_meta
 from lockstep._optim.serialize import tensor_meta
 from lockstep._trace import Trace
 
@@ -95,6 +96,35 @@ def _entry(trace: Trace, update: SerializedUpdate | None) -> dict[str, Any]:
     )
 
 
+def _entries(
+    program: torch.export.ExportedProgram, entry: Mapping[str, Any], hollow: Mapping[str, Tensor]
+) -> dict[str, bytes]:
+    """Those of an archive that describes the `hollow` tensors, and which of them share memory, without their values."""
+    file = io.BytesIO()
+    torch.export.save(_hollowed(program, hollow), file, extra_files={_ENTRY: json.dumps(entry)})
+    with zipfile.ZipFile(file) as archive:
+        entries = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+    memories: dict[int, str] = {}
+    for name in [name for name in entries if name.endswith("_config.json")]:
+        config = json.loads(entries[name])
+        for key, payload in config["config"].items():
+            if (x := hollow.get(key)) is not None:
+                entries.pop(f"{name.rpartition('/')[0]}/{payload['path_name']}", None)
+                memory = memory_of(x) or x.untyped_storage()._cdata
+                payload["path_name"] = memories.setdefault(memory, f"hollow_{len(memories)}")
+                payload["tensor_meta"] = tensor_meta(
+                    x.shape, x.stride(), x.dtype, int(x.storage_offset()), x.requires_grad
+                ) | {"device": {"type": "meta", "index": None}}
+        entries[name] = json.dumps(config).encode()
+    return entries
+
+
+def write_entries(entries: Mapping[str, bytes], path: Path) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, contents in entries.items():
+            archive.writestr(f"model/{name}", contents)
+
+
 def _save(trace: Trace, evaluation: Trace | str | None, update: SerializedUpdate | None, path: Path) -> None:
     program, entry = _program_of(trace), _entry(trace, update)
     if isinstance(evaluation, Trace):
@@ -102,8 +132,13 @@ def _save(trace: Trace, evaluation: Trace | str | None, update: SerializedUpdate
         entry["evaluation"] = {"program": _graph_alone(_program_of(evaluation)), **_annotations(evaluation)}
     elif evaluation is not None:
         entry["evaluation_refusal"] = evaluation
-    with io.FileIO(path, "w") as raw, io.BufferedWriter(raw) as file:
-        torch.export.save(program, file, extra_files={_ENTRY: json.dumps(entry)})
+    if first_on_meta(program.state_dict):
+        # A plan has all its first weights or none.
+        hollow = {name: x for name, x in program.state_dict.items() if x.is_meta or memory_of(x)}
+        write_entries(_entries(program, entry, hollow), path)
+    else:
+        with io.FileIO(path, "w") as raw, io.BufferedWriter(raw) as file:
+            torch.export.save(program, file, extra_files={_ENTRY: json.dumps(entry)})
     if update and update[1]:
         with zipfile.ZipFile(path, "a") as archive:
             root = archive.namelist()[0].partition("/")[0]
@@ -127,28 +162,13 @@ def hollow_archive(trace: Trace, update: SerializedUpdate | None, variant: Varia
         name: x for name, x in stored.items() if name not in trace.private and isinstance(x, Tensor) and memory_of(x)
     }
     hollow |= {name: x for name, x in program.state_dict.items() if memory_of(x)}
-    entry = _entry(trace, update) | {"trainer": variant._asdict() | {"hollow": sorted(hollow)}}
+    entry = _entry(trace, update) | {"trainer": variant._asdict()}
     if not trace.evaluating:
         entry["evaluation_refusal"] = "a trainer's plan has one graph; write an archive with lockstep.export"
-    file = io.BytesIO()
     try:
-        torch.export.save(_hollowed(program, hollow), file, extra_files={_ENTRY: json.dumps(entry)})
+        return _entries(program, entry, hollow)
     except Exception as error:
         raise ExportError(f"the traced model cannot be saved: {error}") from error
-    with zipfile.ZipFile(file) as archive:
-        entries = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
-    memories: dict[int, str] = {}
-    for name in [name for name in entries if name.endswith("_config.json")]:
-        config = json.loads(entries[name])
-        for key, payload in config["config"].items():
-            if (x := hollow.get(key)) is not None:
-                entries.pop(f"{name.rpartition('/')[0]}/{payload['path_name']}", None)
-                payload["path_name"] = memories.setdefault(memory_of(x), f"hollow_{len(memories)}")
-                payload["tensor_meta"] = tensor_meta(
-                    x.shape, x.stride(), x.dtype, int(x.storage_offset()), x.requires_grad
-                )
-        entries[name] = json.dumps(config).encode()
-    return entries
 
 
 def write(trace: Trace, evaluation: Trace | str | None, update: SerializedUpdate | None, path: Path) -> None:

@@ -53,9 +53,11 @@ def checked(trace: Trace, check: bool, backward: bool = True, remember: bool = F
     if check:
         with TRACING:
             guards = (_remembered if remember and not unsettled else self_check)(trace, backward)
-    if guards is None and unsettled:
+    # The trace of an evaluation includes the call of model.eval().
+    doubtful = [change for change in unsettled if not (trace.evaluating and change.key == "training")]
+    if guards is None and doubtful:
         raise ExportError(
-            f"forward changes '{unsettled[0].name}', which a plan would freeze, and without the self-check nothing "
+            f"forward changes '{doubtful[0].name}', which a plan would freeze, and without the self-check nothing "
             f"shows that to be harmless; if it is a cache, call the model once before; otherwise {REMEDY}"
         )
     if guards is None:

@@ -10,6 +10,7 @@ from lockstep import _plans
 from lockstep._archive import Variant, hollow_archive
 from lockstep._capture import checked
 from lockstep._errors import Error
+from lockstep._meta import first_on_meta
 from lockstep._optim.binding import BoundUpdate, OptimizerBinding
 from lockstep._optim.graph import Untraceable
 from lockstep._optim.serialize import serialize
@@ -39,6 +40,11 @@ class Compiler:
     _said: set[str] = dataclasses.field(default_factory=set)
 
     def check(self, traced: Trace) -> Trace:
+        if name := first_on_meta(traced.program.state_dict):
+            raise Error(
+                f"'{name}' is on the meta device, and a trainer needs the weights' values; load them first, or write "
+                "an archive with lockstep.export, and give the weights to `lockstep run --weights`"
+            )
         if self.optimizer:
             refuse_sparse_gradients(traced.model, self.optimizer.optimizer)
         trains = not traced.evaluating and self.recipe.keys.get("optimizer") != "none"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -14,11 +15,13 @@ from lockstep._batches import Batch, Forward, Loss
 from lockstep._capture import checked, expect_evaluable
 from lockstep._containers import Attributes
 from lockstep._errors import Error, ExportError
+from lockstep._meta import first_on_meta
 from lockstep._optim.binding import OptimizerBinding
 from lockstep._optim.graph import Untraceable
 from lockstep._optim.serialize import serialize
 from lockstep._refusals import refuse_sparse_gradients
 from lockstep._request import Request, current_autocast
+from lockstep._tensor_mode import registered_tensors
 from lockstep._trace import TRACING, Trace, trace
 
 
@@ -72,6 +75,8 @@ def export(
 ) -> None:
     """Writes the archive that `lockstep compile` takes: the model as it is, and as it is after `model.eval()`.
 
+    If any weight is on the `meta` device, the archive holds no weights, and compiles with `--no-weights`.
+
     Args:
         model: without `loss`, its forward takes a batch and returns the loss first.
         example: a batch. Its values only choose the sides of branches on values.
@@ -91,6 +96,13 @@ def export(
     forward, binding = Forward(model, loss), OptimizerBinding(optimizer) if optimizer else None
     if optimizer:
         refuse_sparse_gradients(model, optimizer)
+    if self_check and (name := first_on_meta(registered_tensors(model))):
+        warnings.warn(
+            f"the self-check cannot run, since '{name}' is on the meta device; to have the graph compared with the "
+            "model, export a smaller one that has values",
+            stacklevel=2,
+        )
+        self_check = False
     leaves = forward.leaves(example)
     rows, free = batch_axes(batch_axis or {}, leaves, "batch_axis"), listed_axes(dynamic or {}, leaves, "dynamic")
     request = Request(

@@ -18,6 +18,10 @@ _CAUSES = {
     r"\.numpy\(\)|Cannot access data pointer|data_ptr": (
         "this reads a tensor's memory, which a plan cannot follow; use PyTorch's ops, or lockstep.assign for matching"
     ),
+    r"different devices (meta, cpu|cpu, meta)|device (meta|cpu) is not on the expected device (meta|cpu)": (
+        "this uses a tensor on the meta device that is no parameter or buffer, so that no file of weights will give "
+        "its value; make it on the CPU"
+    ),
     r"TensorWrapper|BatchedTensorImpl": "a plan cannot follow the transforms of torch.func; use torch.autograd.grad",
     r"Sym\w+\.__format__": "a plan cannot format a number; return it beside the loss, and read trainer.metrics",
     _FIXES_SIZE: (

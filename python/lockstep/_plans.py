@@ -8,11 +8,10 @@ import hashlib
 import re
 import subprocess
 import tempfile
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from lockstep import _cache, _files
+from lockstep import _archive, _cache, _files
 from lockstep._errors import Error
 
 
@@ -49,9 +48,7 @@ def plan_for(entries: Mapping[str, bytes], recipe: str) -> tuple[Path, str]:
         else:
             if cached:
                 plan.unlink(missing_ok=True)  # It is damaged, and the command replaces only a plan.
-            with zipfile.ZipFile(scratch / "model.pt2", "w") as archive:
-                for entry, contents in entries.items():
-                    archive.writestr(f"model/{entry}", contents)
+            _archive.write_entries(entries, scratch / "model.pt2")
             (scratch / "recipe").write_text(recipe, encoding="utf-8")
             flags = "--config", "recipe", "--no-weights", "--anonymous-files"
             done = _lockstep("compile", "model.pt2", "-o", plan, *flags, cwd=scratch)

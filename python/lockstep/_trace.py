@@ -19,6 +19,7 @@ from lockstep._dry_run import values_read
 from lockstep._errors import ExportError, FixedSizeError
 from lockstep._interface import Interface, interface_of
 from lockstep._live import release_everything
+from lockstep._meta import settle_constants
 from lockstep._python_state import PythonState
 from lockstep._refusals import refuse_hooks
 from lockstep._request import Request, without_autocast
@@ -86,7 +87,8 @@ def _generalised(request: Request) -> tuple[Batch, Any]:
     copies, shapes = {}, torch.export.ShapesCollection()
     for place, given in tensors_of(request.forward.leaves(request.example)).items():
         with torch.inference_mode(False):
-            leaf = given.detach().clone(memory_format=torch.contiguous_format)
+            leaf = torch.zeros_like(given, device="cpu") if given.is_meta else given.detach()
+            leaf = leaf.clone(memory_format=torch.contiguous_format)
             free = sorted(axis for axis in {request.rows.get(place), *request.free.get(place, ())} if axis is not None)
             for axis in () if request.specialise else free:
                 if leaf.shape[axis] == 0:
@@ -180,6 +182,7 @@ def _traced(request: Request) -> Trace:
         for node in module.graph.nodes:
             node.meta.pop("from_node", None)
 
+    settle_constants(program)
     original = call.tensors.original
     call.state.replace_values(lambda thing: conversions.original(original(thing)))
     interface = interface_of(program, call.arguments, call.leaves, call.unbound)

@@ -22,6 +22,7 @@ from lockstep._failures import explained
 from lockstep._free_sizes import leaving_sizes_free
 from lockstep._functions import carrying_backwards
 from lockstep._interface import loss_place
+from lockstep._meta import tracing_meta_as_cpu
 from lockstep._packed import keeping_sequences_padded
 from lockstep._python_state import PythonState
 from lockstep._recomputation import marking_checkpoints
@@ -137,6 +138,7 @@ class TracedCall:
                 _quietly(),
                 _keeping_attributes(model),
                 _registered(model, self.outside),
+                tracing_meta_as_cpu(),
                 leaving_sizes_free(),
                 refusing_lost_calls(),
                 inference_mode_as_no_grad(),

@@ -11,6 +11,7 @@ pytest(
     name = "package_test",
     srcs = [
         "test_export.py",
+        "test_meta.py",
         "test_restoring.py",
         "test_sharing.py",
         "test_trainer.py",
