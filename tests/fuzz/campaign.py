@@ -1,4 +1,4 @@
-"""Trains random programs on 1 to 4 ranks with random splits, and compares with PyTorch.
+"""Trains random programs on random meshes with random splits, and compares with PyTorch.
 
 tools/python -m tests.fuzz.campaign FIRST_SEED COUNT
 """
@@ -14,6 +14,7 @@ import warnings
 import torch
 
 from tests import harness
+from tests.fuzz.layouts import choose_layout
 from tests.fuzz.programs import generate
 
 LR = 0.01
@@ -22,20 +23,27 @@ DECAY = 0.1  # which tells a gradient of zeros from none
 TOLERANCE = {torch.float32: 5e-4, torch.float64: 1e-9}
 
 
-def train_eagerly(program, batches):
+def choose_update(rng):
+    """Momentum gives ZeRO a state to divide, and clipping needs the norm of all the parts of all the gradients."""
+    return rng.choice([{}, {"momentum": 0.5}, {"momentum": 0.5, "clip_norm": 8}])
+
+
+def train_eagerly(program, batches, momentum=0, clip_norm=None):
     program = copy.deepcopy(program)
-    optimizer, losses = torch.optim.SGD(program.parameters(), LR, weight_decay=DECAY), []
+    optimizer, losses = torch.optim.SGD(program.parameters(), LR, momentum, weight_decay=DECAY), []
     for batch in batches:
         optimizer.zero_grad()
         loss = program(**batch)
         loss.backward()
+        if clip_norm:
+            torch.nn.utils.clip_grad_norm_(program.parameters(), clip_norm)
         optimizer.step()
         losses.append(loss.item())
     return losses, program.state_dict()
 
 
-def assert_same_numbers(results, program, batches):
-    losses, state = train_eagerly(program, batches)
+def assert_same_numbers(results, program, batches, update):
+    losses, state = train_eagerly(program, batches, **update)
     tolerance, rounding = TOLERANCE[program.seen.dtype], 8 * torch.finfo(program.seen.dtype).eps
     # A loss is a sum of terms of about 1, which may cancel.
     torch.testing.assert_close(results.losses, losses, rtol=tolerance, atol=tolerance)
@@ -46,24 +54,32 @@ def assert_same_numbers(results, program, batches):
         assert error <= limit, f"{name} is off by {error}, and moved {moved}"
 
 
+def compile_plan(model, recipe):
+    """Without micro-batches if the rows meet too often for them, which the compiler must say."""
+    try:
+        return model.compile(**recipe)
+    except AssertionError as error:
+        if "micro-batches cannot give the whole batch's result" not in str(error):
+            raise
+    return model.compile(**{key: value for key, value in recipe.items() if key != "micro_batch"})
+
+
 def check(seed, folder):
     """Returns "passed", or why the program could not be tried in full. Raises if Lockstep is wrong."""
     program, batches = generate(seed)
     rng = random.Random(seed)
-    split = [rng.randint(0, 3) for _ in range(rng.randint(1, 4))]
-    split[rng.randrange(len(split))] += 1
+    layout, update = choose_layout(rng, program), choose_update(rng)
+    layout.recipe |= {"lr": LR, "weight_decay": DECAY, "cpu": rng.choice(["host", "host", "portable"])} | update
     try:
-        model = harness.Exported(folder, copy.deepcopy(program), batches[0], {"x": (0, 1)})
+        model = harness.Exported(folder, copy.deepcopy(program), batches[0], {"x": (0, 1), "tokens": (0, 1)})
     except Exception as error:
         return f"torch.export refused it, with {type(error).__name__}"
-    dropped, context = 0, f"seed {seed}, split {split}:\n{program.source()}\n"
+    dropped, context = 0, f"seed {seed}:\n{layout}\n{program.source()}\n"
     try:
-        plan = model.compile(
-            lr=LR, weight_decay=DECAY, cpu=rng.choice(["host", "host", "portable"]), zero=rng.choice([0, 0, 0, 3])
-        )
+        plan = compile_plan(model, layout.recipe)
         while True:
             out = model.new_path("out")
-            options = harness.flags({"data": model.write(batches), "out": out, **harness.layout(split)})
+            options = harness.flags({"data": model.write(batches), "out": out, **layout.run})
             done = harness.lockstep("run", plan, *options, check=False)
             if done.returncode == 0:
                 break
@@ -72,7 +88,7 @@ def check(seed, folder):
             assert done.returncode == 1 and refused, done.stderr
             del batches[int(refused[1]) - 1]
             dropped += 1
-        assert_same_numbers(harness.Results(out), program, batches)
+        assert_same_numbers(harness.Results(out), program, batches, update)
     except AssertionError as error:
         # PyTorch leaves the result of such a write undefined, and checks for only some of them.
         if re.search("unfold|expand", context) and "elements share memory" in str(error):

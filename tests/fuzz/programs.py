@@ -1,4 +1,4 @@
-"""Seeded random PyTorch programs of ops, views, in-place writes, reductions, loops and branches.
+"""Seeded random PyTorch programs of layers, ops, views, in-place writes, reductions, loops and branches.
 
 A program grows a statement at a time. A candidate stays if eager PyTorch can run and differentiate it
 at several shapes, so the generator needs no shape rules of its own.
@@ -12,8 +12,8 @@ from torch._higher_order_ops.scan import scan
 
 import lockstep
 from lockstep._control import own_control_flow
+from tests.fuzz.layers import VOCABULARY, WIDTH, make_layers
 
-WIDTH = 4
 # Rows and lengths. The first is the export's example.
 SHAPES = [(5, 7), (3, 6), (1, 9), (2, 1)]
 
@@ -79,6 +79,23 @@ REDUCTIONS = [
     "F.conv1d($a.transpose(1, 2), self.filter, padding=1, stride=$k).transpose(1, 2)",
     "F.max_pool1d($a.transpose(1, 2), 3, $k, 1)",
 ]
+LAYERS = [
+    "self.mlp($a)",
+    "$a + self.mlp(self.norm($a))",
+    "self.mlp[0]($a)[..., $k : $k + 4]",
+    "$a + self.gated($a)",
+    "self.experts($a)",
+    "self.attend($a, causal=$keep, written_out=$k == 1)",
+    "$a + self.attend(self.norm($a), causal=$keep, written_out=$k == 1)",
+    "self.grouped($a, $a, repeated=$keep)",
+    "self.grouped($a, $b, repeated=$keep)",
+    "self.convolve($a, dilation=$k)",
+    "$a + self.convolve($a, dilation=$k)",
+    "$a + self.embed(tokens)",
+    "$a * self.embed(torch.arange($a.size(1)) % 7)",
+    "F.cross_entropy(F.linear($a, self.embed.weight).flatten(0, 1), tokens.flatten(), ignore_index=$k)",
+    "F.cross_entropy(self.mlp[0]($a).transpose(1, 2), tokens, reduction='none', label_smoothing=0.1 * $keep)",
+]
 WRITES = [
     "$a.mul_(0.5)",
     "$a.add_($b.clone())",
@@ -129,21 +146,23 @@ class Program(torch.nn.Module):
             self.register_parameter(name, torch.nn.Parameter(torch.randn(shape) * 0.5))
         self.filter = torch.nn.Parameter(torch.randn(WIDTH, WIDTH, 3) * 0.3)
         self.register_buffer("seen", torch.randn(WIDTH))
+        for name, layer in make_layers().items():
+            self.add_module(name, layer)
         self.statements = ["x * self.bias", "z @ self.weight"]
 
     def source(self):
         return "\n".join(f"v{i} = {statement}" for i, statement in enumerate(self.statements))
 
-    def values(self, x, z, ids, cond=torch.cond):
-        scope = {"torch": torch, "F": F, "self": self, "x": x, "z": z, "ids": ids}
+    def values(self, x, z, ids, tokens, cond=torch.cond):
+        scope = {"torch": torch, "F": F, "self": self, "x": x, "z": z, "ids": ids, "tokens": tokens}
         scope |= {"lockstep": lockstep, "scan": scan, "cond": cond, "like": like}
         with own_control_flow():
             exec(self.source(), scope)
         return [scope[f"v{i}"] for i in range(len(self.statements))]
 
-    def forward(self, x, z, ids):
+    def forward(self, x, z, ids, tokens):
         loss = 0
-        for value in self.values(x, z, ids):
+        for value in self.values(x, z, ids, tokens):
             # Each place has its own weight, so that a misplaced element shows.
             weights = torch.arange(value.numel(), dtype=value.dtype).view(value.shape).cos()
             loss = loss + (value.tanh() * weights).sum()
@@ -155,6 +174,7 @@ def make_batch(rows, length, dtype):
         "x": torch.randn(rows, length, WIDTH, dtype=dtype),
         "z": torch.randn(rows, WIDTH, dtype=dtype),
         "ids": torch.randint(5, (rows, 3)),
+        "tokens": torch.randint(VOCABULARY, (rows, length)),
     }
 
 
@@ -195,7 +215,7 @@ def with_bodies(rng, template, names, depth=0):
         return rng.choice([*own.values()] if rng.random() < 0.6 else names + GIVEN)
 
     def expression():
-        inner = rng.choice(rng.choices([POINTWISE, VIEWS, REDUCTIONS, CONTROL], [6, 1, 4, depth < 2])[0])
+        inner = rng.choice(rng.choices([POINTWISE, VIEWS, REDUCTIONS, LAYERS, CONTROL], [6, 1, 4, 2, depth < 2])[0])
         if inner in CONTROL:
             inner = with_bodies(rng, inner, [*names, *own.values()], depth + 1)
         inner = filled(rng, inner, {"$a": operand(), "$b": operand(), "$d": rng.randrange(2), "$e": rng.randrange(2)})
@@ -210,7 +230,7 @@ def propose(rng, ranks, dtype, kind):
     template = rng.choice(kind)
     if kind is CONTROL:
         template = with_bodies(rng, template, names)
-    if "conv1d" in template and dtype != torch.float32:
+    if "conv" in template and dtype != torch.float32:
         return None
     a = rng.choice(names[-4:] if rng.random() < 0.7 else names)
     rank = ranks[names.index(a)]
@@ -226,11 +246,13 @@ def generate(seed):
     torch.manual_seed(seed)
     program = Program().to(dtype)
     batches = [make_batch(rows, length, dtype) for rows, length in SHAPES]
-    ranks, wanted = [3, 2], rng.randint(5, 12)
+    ranks, wanted = [3, 2], rng.randint(6, 12)
+    layers = rng.sample(range(2, wanted), rng.randint(1, 3))
     control = rng.randrange(2, wanted + 2)  # the place of a loop or a branch, which most programs have
     while len(ranks) < wanted:
         kind = rng.choices([POINTWISE, VIEWS, REDUCTIONS, WRITES, CONTROL], [3, 4, 4, 2, 1])[0]
-        statement = propose(rng, ranks, dtype, CONTROL if len(ranks) == control else kind)
+        kind = LAYERS if len(ranks) in layers else CONTROL if len(ranks) == control else kind
+        statement = propose(rng, ranks, dtype, kind)
         if statement is None:
             continue
         program.statements.append(statement)
