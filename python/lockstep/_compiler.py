@@ -3,14 +3,16 @@
 import dataclasses
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 from lockstep import _plans
 from lockstep._archive import Variant, hollow_archive
+from lockstep._axes import listed_axes
 from lockstep._capture import checked
 from lockstep._errors import Error
 from lockstep._meta import first_on_meta
+from lockstep._native import Division
 from lockstep._optim.binding import BoundUpdate, OptimizerBinding
 from lockstep._optim.graph import Untraceable
 from lockstep._optim.serialize import serialize
@@ -21,7 +23,7 @@ from lockstep._trace import TRACING, Trace
 from lockstep._trees import Place
 
 # The keys that an evaluation plan has a use for.
-_EVALUATION_KEYS = {"target", "cpu", "precision", "tf32", "attention", "zero"}
+_EVALUATION_KEYS = {"target", "cpu", "precision", "tf32", "attention", "zero", "mesh"}
 # The keys that act after the optimiser, or within it.
 _NEED_TRACING = "ema", "schedule", "warmup_steps"
 
@@ -30,6 +32,10 @@ def _cause_of(error: Exception) -> str:
     """Why the compiler has refused an update."""
     unsupported = re.search(r"unsupported: (.*?)(, \d+ times| \(in module|$)", str(error), re.MULTILINE)
     return f"it calls {unsupported[1]}, which is not supported" if unsupported else " ".join(str(error).split())
+
+
+def _input_axes(traced: Trace, axes: Iterable[tuple[Place, int]]) -> list[str]:
+    return sorted(f"{traced.interface.inputs[place]}={axis}" for place, axis in axes)
 
 
 @dataclasses.dataclass
@@ -52,23 +58,31 @@ class Compiler:
             return checked(traced, self.self_check, backward=trains, remember=True)
         except Mismatch:
             # If the compiler refuses the graph too, it knows the cause.
-            self.plan_for(traced, self._update(traced), (), Variant())
+            self.plan_for(traced, self._update(traced), (), Variant(), {})
             raise
 
     def first_plan(
-        self, traced: Trace, ragged: Collection[tuple[Place, int]], variant: Variant
+        self,
+        traced: Trace,
+        ragged: Collection[tuple[Place, int]],
+        variant: Variant,
+        divisions: Callable[[BoundUpdate | None], Mapping[str, Division]],
     ) -> tuple[Path, BoundUpdate | None]:
         """With the optimiser's update, if there is one."""
+
+        def plan_with(update: BoundUpdate | None) -> Path:
+            return self.plan_for(traced, update, ragged, variant, divisions(update))
+
         update = self._update(traced)
         try:
-            path = self.plan_for(traced, update, ragged, variant)
+            path = plan_with(update)
         except (Error, Untraceable) as error:
             if self.optimizer is None or update is None or update.update.refusal:
                 raise
             # This raises if the fault was not the update's.
-            self.plan_for(traced, self.optimizer.storing_gradients(update, "?"), ragged, variant)
+            plan_with(self.optimizer.storing_gradients(update, "?"))
             update = self._update(traced, _cause_of(error))
-            path = self.plan_for(traced, update, ragged, variant)
+            path = plan_with(update)
         if update and update.update.refusal:
             assert self.optimizer is not None
             cause = f"{type(self.optimizer.optimizer).__name__} cannot be traced, since {update.update.refusal}"
@@ -78,15 +92,26 @@ class Compiler:
         return path, update
 
     def plan_for(
-        self, traced: Trace, update: BoundUpdate | None, ragged: Collection[tuple[Place, int]], variant: Variant
+        self,
+        traced: Trace,
+        update: BoundUpdate | None,
+        ragged: Collection[tuple[Place, int]],
+        variant: Variant,
+        divisions: Mapping[str, Division],
     ) -> Path:
+        """`divisions` has those of the states that the plan will share with others."""
         keys = self.recipe.keys
         if traced.evaluating:
             keys = {key: value for key, value in keys.items() if key in _EVALUATION_KEYS} | {"eval": True}
-        keys = keys | {"ragged": sorted(f"{traced.interface.inputs[place]}={axis}" for place, axis in ragged)}
-        path, said = _plans.plan_for(
-            hollow_archive(traced, serialize(update.update, {}) if update else None, variant), as_toml(keys)
-        )
+        context = listed_axes(self.recipe.context_axes, traced.forward.leaves(traced.example), None)
+        keys = keys | {
+            "ragged": _input_axes(traced, ragged),
+            "context_axis": _input_axes(traced, ((place, axis) for place in context for axis in context[place])),
+        }
+        if keys["mesh"]:
+            keys["layout"] = sorted(f"{name}={x.rows},{x.inner},{x.stage}" for name, x in divisions.items())
+        archive = hollow_archive(traced, serialize(update.update, {}) if update else None, variant)
+        path, said = _plans.plan_for(archive, as_toml(keys), self.recipe.flags)
         # The other side of a branch is expected to leave parameters out.
         if said and not traced.branches:
             self._warn(said)

@@ -7,6 +7,7 @@ module's mode or the side of a branch, has a graph for each of its values.
 
 import contextlib
 import dataclasses
+import functools
 import re
 import warnings
 from collections.abc import Collection
@@ -213,14 +214,18 @@ class Graphs:
         self._lost |= set() if purpose.evaluating else traced.assignments.lost()
         averaged = () if purpose.evaluating else self._loader.averaged()
         variant = Variant(bool(self._outputs), averaged, 0 if purpose.accumulating else None)
-        path, update = self._compiler.first_plan(traced, ragged, variant)
+        divisions_with = functools.partial(self._loader.divisions, traced, purpose)
+        path, update = self._compiler.first_plan(traced, ragged, variant, divisions_with)
+        # The rounds of a step get just what its first plan got, so that they divide their totals alike.
+        divisions = divisions_with(update)
         plans = self._loader.load(
             traced,
             purpose,
             update,
             path,
-            lambda round: self._compiler.plan_for(traced, update, ragged, variant._replace(round=round)),
+            lambda round: self._compiler.plan_for(traced, update, ragged, variant._replace(round=round), divisions),
         )
+        self._compiler.recipe.settle(plans[-1].recipe)
         self.variation = dataclasses.replace(variation, variables=traced.request.variables)
         graph = Graph(traced, purpose, ragged, plans, update, self._store.epoch)
         if optimizer and update:

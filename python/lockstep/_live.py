@@ -1,6 +1,6 @@
 """The store of a trainer that has an optimiser object. The user's tensors are the trained ones.
 
-The first device works on a tensor's own memory where it can: the tensor is *lent*. Otherwise, as for a sharded state or
+The first device works on a tensor's own memory where it can: the tensor is *lent*. Otherwise, as for a divided state or
 for a CPU's tensor on a GPU, the tensor is a mirror, which is filled when it is next used.
 
 Whenever a second copy exists, on another device or in a mirror, the tensor is *held* between steps (see _held.py). One
@@ -32,7 +32,7 @@ class _Binding:
     number: int  # the same in every process
     tensor: Tensor
     state: StateRef
-    sharded: bool
+    divided: bool
     lent: bool
     stale: bool = False  # a mirror that lacks the state's latest value
     put_aside: Tensor | None = None  # a stale mirror's memory
@@ -109,7 +109,7 @@ class LiveStore(StateStore):
 
     def _adopt(self, tensor: Tensor, state: State, blank: bool) -> None:
         binding = self._by_tensor[id(tensor)] = _Binding(
-            len(self._bindings), tensor, self.state_of(tensor), state.sharded, state.lent
+            len(self._bindings), tensor, self.state_of(tensor), state.divided, state.lent
         )
         self._bindings.append(binding)
         self._indexed = False
@@ -186,9 +186,9 @@ class LiveStore(StateStore):
         self._used.discard(binding)
 
     def _on_release(self, binding: _Binding) -> None:
-        if binding.stale and binding.sharded and self.client.job.processes > 1:
+        if binding.stale and binding.divided and self.client.job.processes > 1:
             raise Error(
-                f"'{binding.state[1]}' is sharded among the processes; call trainer.sync() in all of them before "
+                f"'{binding.state[1]}' is divided among the processes; call trainer.sync() in all of them before "
                 "using it"
             )
         self._fill(binding)

@@ -1,13 +1,13 @@
 """Loads one trainer's plans, so that they all share its states."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from lockstep._graph import Purpose
-from lockstep._native import Plan, StateRef
+from lockstep._native import Division, Plan, StateRef
 from lockstep._optim.binding import BoundUpdate, OptimizerBinding
 from lockstep._state_store import StateStore
 from lockstep._trace import Trace
@@ -16,6 +16,18 @@ from lockstep._trace import Trace
 AVERAGE, HAS_AVERAGE, ACCUMULATOR = "optimizer.average.", "optimizer.has_average.", "accumulator."
 # Sets the random numbers of two trainers apart: a generator's noise must not repeat its discriminator's.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+def _model_tensors(traced: Trace, purpose: Purpose) -> dict[str, Tensor]:
+    """Those that states of the plan stand for."""
+    unlisted = traced.private | {variable.name for variable in traced.variables}
+    averaged = {id(traced.tensors[name]) for name in purpose.averaged if name in traced.tensors}
+    weights = traced.program.state_dict.keys()
+    return {
+        name: x
+        for name, x in traced.tensors.items()
+        if (name in weights or name not in unlisted) and id(x) not in averaged
+    }
 
 
 class Loader:
@@ -31,24 +43,26 @@ class Loader:
         names = self.own.keys() | self.waiting.keys()
         return tuple(sorted(name.removeprefix(AVERAGE) for name in names if name.startswith(AVERAGE)))
 
+    def divisions(self, traced: Trace, purpose: Purpose, update: BoundUpdate | None) -> dict[str, Division]:
+        """Of the states that `load` would have a plan share with earlier ones, by their names in that plan."""
+        tensors = _model_tensors(traced, purpose)
+        if self._optimizer and update:
+            tensors |= self._optimizer.stored(update, self.store)
+        states = self._shared(traced, purpose, update) | {
+            name: self.store.state_of(x) for name, x in tensors.items() if self.store.has(x)
+        }
+        return {name: plan.named[own].division for name, (plan, own) in states.items()}
+
     def load(
         self, traced: Trace, purpose: Purpose, update: BoundUpdate | None, path: Path, for_round: Callable[[int], Path]
     ) -> list[Plan]:
         """The plans of one step, in the order in which they run."""
         variables = {variable.name for variable in traced.variables}
-        averaged = {id(traced.tensors[name]) for name in purpose.averaged if name in traced.tensors}
-        weights = traced.program.state_dict.keys()
-        tensors = {
-            name: x
-            for name, x in traced.tensors.items()
-            if (name in weights or name not in traced.private | variables) and id(x) not in averaged
-        }
-        self._start_afresh(name for name, x in traced.parameters.items() if not self.store.has(x))
+        tensors, shared = _model_tensors(traced, purpose), self._shared(traced, purpose, update)
+        for name in self._outdated(traced):
+            del self.own[name]
         states, blank = self._optimizer.tensors(update, self.store) if self._optimizer and update else ({}, set())
         known = self._of_evaluation if purpose.evaluating else self.own
-        shared = {name: x for name, x in known.items() if name not in states} | {
-            name: self.own[name] for name in variables if name in self.own
-        }
         plan = self.store.add(path, tensors | states, shared, blank)
         self.tensors[plan] = {name: x for name, x in tensors.items() if name in plan.named}
 
@@ -74,15 +88,20 @@ class Loader:
         }
         return [*(self.store.add(for_round(round), {}, everything) for round in rounds), plan]
 
-    def _start_afresh(self, parameters: Iterable[str]) -> None:
+    def _shared(self, traced: Trace, purpose: Purpose, update: BoundUpdate | None) -> dict[str, StateRef]:
+        """The trainer's own states that a plan for this trace goes on with."""
+        known = self._of_evaluation if purpose.evaluating else self.own
+        left_out = self._outdated(traced).union(update.tensors if update else ())
+        return {name: x for name, x in known.items() if name not in left_out} | {
+            x.name: self.own[x.name] for x in traced.variables if x.name in self.own
+        }
+
+    def _outdated(self, traced: Trace) -> set[str]:
         """A parameter that has replaced another of its name does not inherit that one's moments."""
-        names = set(parameters)
-        for name in [
-            name
-            for name in self.own
-            if name.startswith("optimizer.") and name.split(".", 2)[2:] and name.split(".", 2)[2] in names
-        ]:
-            del self.own[name]
+        new = {name for name, x in traced.parameters.items() if not self.store.has(x)}
+        return {
+            name for name in self.own if name.startswith("optimizer.") and not new.isdisjoint(name.split(".", 2)[2:])
+        }
 
     def follow_seed(self, seed: int) -> None:
         if seed != self._seed:

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -25,11 +25,20 @@ if TYPE_CHECKING:
     from lockstep import _runtime
 
 
+class Division(NamedTuple):
+    """How a mesh divides a state; see State in runtime/plan/plan.fbs."""
+
+    rows: int
+    inner: int
+    stage: int
+
+
 @dataclasses.dataclass(frozen=True)
 class State:
     names: list[str]
     kind: str
-    sharded: bool
+    divided: bool  # by ZeRO or by a mesh, so that no device need hold all of it
+    division: Division
     written: bool  # by the plan's steps
     lent: bool  # the first device works on the memory of the tensor that was offered
 
@@ -44,7 +53,7 @@ class Plan:
     path: Path
     states: list[State]
     outputs: list[str]
-    lr: float  # the recipe's
+    recipe: dict[str, Any]  # as the compiler has completed it
 
     @functools.cached_property
     def named(self) -> dict[str, State]:
@@ -100,7 +109,7 @@ class Client:
 
     @property
     def copies(self) -> int:
-        """How many devices or processes hold a state that is not sharded; at least."""
+        """How many devices or processes hold a state that is not divided; at least."""
         return max(self._native.ranks, self.job.processes)
 
     def share(self, what: str, own: Any) -> list[Any]:
@@ -113,8 +122,11 @@ class Client:
             info = native.add_plan(
                 call, path, {name: (plan.number, own) for name, (plan, own) in aliases.items()}, offered
             )
-        states = [State(x.names, x.kind.name, x.sharded, x.written, x.lent) for x in info.states]
-        return Plan(info.id, path, states, info.outputs, info.lr)
+        states = [
+            State(x.names, x.kind.name, x.divided, Division(x.rows, x.inner, x.stage), x.written, x.lent)
+            for x in info.states
+        ]
+        return Plan(info.id, path, states, info.outputs, json.loads(info.recipe))
 
     def move(self, state: StateRef, memory: object) -> bool:
         with self.calling() as (native, _):
@@ -139,7 +151,7 @@ class Client:
             return native.step(call, plan.number, batch, own_rows, within, announced, next_batch)
 
     def read(self, plan: Plan, names: Sequence[str]) -> list[Tensor]:
-        together = f"read the states of plan {plan.number}" if any(plan.named[name].sharded for name in names) else None
+        together = f"read the states of plan {plan.number}" if any(plan.named[name].divided for name in names) else None
         with self.calling(together) as (native, call):
             return native.read(call, plan.number, names)
 

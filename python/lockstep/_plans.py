@@ -8,7 +8,7 @@ import hashlib
 import re
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lockstep import _archive, _cache, _files
@@ -36,11 +36,11 @@ def _lockstep(*words: str | Path, cwd: Path) -> subprocess.CompletedProcess[str]
     )
 
 
-def plan_for(entries: Mapping[str, bytes], recipe: str) -> tuple[Path, str]:
+def plan_for(entries: Mapping[str, bytes], recipe: str, flags: Sequence[str] = ()) -> tuple[Path, str]:
     """From an archive's entries. Also gives the compiler's warnings."""
     with tempfile.TemporaryDirectory(prefix="lockstep-") as name:
         scratch = Path(name)
-        plan = _cache.folder() / f"{_key(entries, recipe)}.plan"
+        plan = _cache.folder() / f"{_key(entries, recipe + ' '.join(flags))}.plan"
         log = plan.with_suffix(".log")
         if (cached := log.exists()) and _lockstep("inspect", plan, cwd=scratch).returncode == 0:
             log.touch()
@@ -50,7 +50,7 @@ def plan_for(entries: Mapping[str, bytes], recipe: str) -> tuple[Path, str]:
                 plan.unlink(missing_ok=True)  # It is damaged, and the command replaces only a plan.
             _archive.write_entries(entries, scratch / "model.pt2")
             (scratch / "recipe").write_text(recipe, encoding="utf-8")
-            flags = "--config", "recipe", "--no-weights", "--anonymous-files"
+            flags = "--config", "recipe", "--no-weights", "--anonymous-files", *flags
             done = _lockstep("compile", "model.pt2", "-o", plan, *flags, cwd=scratch)
             said = done.stderr.strip()
             if done.returncode != 0:

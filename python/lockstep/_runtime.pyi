@@ -43,7 +43,10 @@ class StateKind(enum.Enum):
 class StateInfo:
     names: list[str]
     kind: StateKind
-    sharded: bool
+    divided: bool
+    rows: int
+    inner: int
+    stage: int
     written: bool
     lent: bool
 
@@ -51,7 +54,7 @@ class PlanInfo:
     id: int
     states: list[StateInfo]
     outputs: list[str]
-    lr: float
+    recipe: str
 
 class Checkpoint:
     names: list[str]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lockstep._axes import Dynamic
+from lockstep._axes import Dynamic, listed_axes
 from lockstep._batches import Batch, Forward, Loss
 from lockstep._checkpoints import Checkpoints
 from lockstep._compiler import Compiler
@@ -25,7 +25,7 @@ from lockstep._loader import AVERAGE, HAS_AVERAGE, Loader
 from lockstep._native import Client
 from lockstep._optim.binding import OptimizerBinding
 from lockstep._optim.update import needs_closure
-from lockstep._recipe import Recipe
+from lockstep._recipe import Mesh, Recipe
 from lockstep._recipe_states import RecipeStates
 from lockstep._request import current_autocast
 from lockstep._state_store import StateStore
@@ -65,6 +65,7 @@ class Trainer:
         self._loader = Loader(store, self._optimizer, torch.initial_seed() if seed is None else seed)
         variation = Variation(dynamic, self._recipe.batch_axes, self._recipe.ragged)
         variation.expect_named(forward.leaves(example))
+        listed_axes(self._recipe.context_axes, forward.leaves(example), "context_axis")
         self._graphs = Graphs(compiler, self._loader, variation, outputs)
         self._states = RecipeStates(self._loader, self._recipe.globs())
         self._stepper = Stepper(
@@ -128,7 +129,7 @@ class Trainer:
     def sync(self) -> None:
         """Brings the model's and the optimizer's tensors up to date. In a job, every process must call it.
 
-        Only tensors that are sharded among processes need this, or that go to a constructor such as nn.Parameter.
+        Only tensors that are divided among processes need this, or that go to a constructor such as nn.Parameter.
         """
         if not isinstance(self._store, LiveStore):
             raise Error(
@@ -142,7 +143,7 @@ class Trainer:
         """The learning rate before the recipe's schedule: the recipe's own, or that of the optimizer's first group."""
         if self._optimizer:
             return float(self._optimizer.rates()[0])
-        return self._states.set_by_hand.get("optimizer.lr", self._graph.plan.lr)
+        return self._states.set_by_hand.get("optimizer.lr", float(self._graph.plan.recipe["lr"]))
 
     @lr.setter
     def lr(self, value: float) -> None:
@@ -271,7 +272,7 @@ def open_store(
     memory_limit: int | str | None = None,
     timeout: float | None = None,
 ) -> StateStore:
-    """Checks `compile`'s options, and gives the recipe its target."""
+    """Checks `compile`'s options, and tells the recipe about the devices."""
     if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**63):
         raise Error(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
     if timeout is not None and not 0 < timeout < 1e9:
@@ -280,12 +281,18 @@ def open_store(
         target = keys.keys.get("target", "cuda" if "cuda" in _joined(devices) else "cpu")
         limit = "" if memory_limit is None else str(memory_limit)
         store = kind(target, Client(_joined(devices), _joined(split), limit, timeout))
+        if keys.leaves_mesh_open:
+            if split is not None:
+                raise Error("split has one share for each replica, so it needs a mesh with sizes, and not 'auto'")
+            ranks = sum(store.client.share("count the devices", _joined(devices).count(",") + 1))
+            keys.flags = ["--ranks", str(ranks), *(["--memory-limit", limit] if limit else [])]
     elif (devices, split, memory_limit) != (None, None, None):
         raise Error("with `share`, the devices, the split and the memory limit are those of the other trainer")
     elif not isinstance(share._store, kind):
         raise Error("with `share`, both trainers need a torch.optim.Optimizer, or neither")
     else:
         store = share._store
+        keys.share_mesh(share._recipe)
     keys.keys.setdefault("target", store.target)
     return store
 
@@ -300,6 +307,7 @@ def compile(
     dynamic: Dynamic | None = None,
     devices: str | Sequence[str | torch.device] | None = None,
     split: str | Sequence[int] | None = None,
+    mesh: Mesh | None = None,
     share: Trainer | None = None,
     seed: int | None = None,
     own_batches: bool = False,
@@ -317,20 +325,21 @@ def compile(
         loss: `loss(model, batch)`, for a model that does not compute its own.
         outputs: whether `trainer.outputs` has all that a step computed, or the names of the entries that it has.
         dynamic: a hint that saves compiling again: the axes that vary besides the batch's, such as {"tokens": 1}.
-        devices: such as "cuda:0,cuda:1" or ["cpu:0", "cpu:1"]. By default, one.
-        split: each device's share of a batch, such as [1, 3]. By default they are equal.
+        devices: such as "cuda:0,cuda:1" or ["cpu:0", "cpu:1"]. By default, one, or as many as the mesh takes.
+        split: each replica's share of a batch, such as [1, 3]. By default they are equal.
+        mesh: how many devices divide one replica of the model, such as {"tensor": 2, "pipeline": 2}; or "auto".
         share: a trainer whose devices this one uses, and with it the tensors that both models hold.
         seed: of dropout and the model's other random numbers. By default it follows `torch.manual_seed`.
         own_batches: in a job of several processes, each process brings its own rows, rather than the whole batch.
         memory_limit: for tensors on each device, in bytes or such as "40GB".
         timeout: the seconds that one process or GPU waits for another. By default, as for `lockstep run`.
         self_check: whether to run copies of the model and of its graph side by side, and refuse a difference.
-        **recipe: any keys of a recipe, such as clip_norm=1, ema=0.999, zero=2.
+        **recipe: any keys of a recipe, such as clip_norm=1, ema=0.999, zero=2, context_axis={"tokens": 1}.
     """
     live = isinstance(optimizer, Optimizer)
     if not (live or optimizer is None or isinstance(optimizer, str)):
         raise Error(f"optimizer must be a torch.optim.Optimizer or a name such as 'adamw', not {optimizer!r:.60}")
-    forward, keys = Forward(model, loss), Recipe(recipe | {"optimizer": "traced" if live else optimizer})
+    forward, keys = Forward(model, loss), Recipe(recipe | {"optimizer": "traced" if live else optimizer, "mesh": mesh})
     store = open_store(keys, LiveStore if live else CopyingStore, devices, split, share, seed, memory_limit, timeout)
     compiler = Compiler(keys, self_check, OptimizerBinding(optimizer) if isinstance(optimizer, Optimizer) else None)
     return Trainer(

@@ -32,6 +32,7 @@ _MOMENTUM = 1e-30
 # Recipe keys that bear only on the update.
 _UPDATE_KEYS = {"optimizer", "momentum", "nesterov", "beta1", "beta2", "eps", "weight_decay", "clip_norm", "group"}
 _UPDATE_KEYS |= {"schedule", "warmup_steps", "schedule_steps", "schedule_factor", "ema"}
+_MESH_KEYS = {"mesh", "context_axis", "shard"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,7 +191,8 @@ def verify(model: nn.Module, batches: Iterable[Batch], *, tolerance: float = 1e-
     keys = {
         key: value for key, value in options.items() if key not in {*_UPDATE_KEYS, "own_batches", "loss", "outputs"}
     }
-    forward, compiler = Forward(model, options.pop("loss", None)), Compiler(Recipe(keys), self_check)
+    on_one_device = Recipe({key: value for key, value in keys.items() if key not in _MESH_KEYS})
+    forward, compiler = Forward(model, options.pop("loss", None)), Compiler(on_one_device, self_check)
     feed = Feed(forward, [first], None)
     variation = Variation(dynamic, compiler.recipe.batch_axes, compiler.recipe.ragged).with_shapes(feed)
     variation.expect_named(feed.leaves[0])
@@ -209,9 +211,9 @@ def verify(model: nn.Module, batches: Iterable[Batch], *, tolerance: float = 1e-
             _eager(box, probed, first, backward=False)
         probed.add_taps()
         recompute = [f"model.{glob}" for glob in ([globs] if isinstance(globs, str) else globs)]
-        recipe = Recipe(
-            keys | {"recompute": recompute, "momentum": _MOMENTUM, "group": ["taps:lr=0"] * bool(probed.taps)}
-        )
+        shard = [f"model.{setting}" for setting in Recipe(keys).keys["shard"]]
+        taps = ["taps:lr=0"] * bool(probed.taps)
+        recipe = Recipe(keys | {"recompute": recompute, "shard": shard, "momentum": _MOMENTUM, "group": taps})
         store, compiler = open_store(recipe, _UnwatchedStore, **placing), _Unchecked(recipe, self_check=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*no gradient reaches")

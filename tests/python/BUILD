@@ -39,6 +39,7 @@ pytest(
     "inner_gradients",
     "live",
     "loops",
+    "mesh",
     "optimizers",
     "sequences",
 ]]

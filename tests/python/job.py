@@ -79,6 +79,21 @@ def live():
     script.assert_same_weights()
 
 
+def mesh():
+    """One replica spans both processes, which pass the whole batch and then rows of their own."""
+    rows = slice(3, None) if process else slice(3)
+    for options in {"mesh": {"tensor": 2}}, {"mesh": {"pipeline": 2}, "own_batches": True, "micro_batch": 2}:
+        script = Script(data[0], **options)
+        for x, y in data:
+            own = (x[rows], y[rows]) if "own_batches" in options else (x, y)
+            assert_close(script.trainer.step(own), script.eager_step((x, y)))
+        with pytest.raises(lockstep.Error, match=r"call trainer\.sync\(\)"):
+            script.model[0].weight.sum()
+        script.trainer.sync()
+        script.assert_same_weights()
+        script.assert_same_optimizers()
+
+
 def part_ways():
     fault, culprit = scenario.split()
     if process == int(culprit):
@@ -115,7 +130,7 @@ assert dist.is_initialized() == (group == ["before"])
 if group == ["after"]:
     dist.init_process_group("gloo")
 
-{"train": train, "live": live, "sample": sample, "forever": run_until_stopped, "restart": restart}.get(
+{"train": train, "live": live, "mesh": mesh, "sample": sample, "forever": run_until_stopped, "restart": restart}.get(
     scenario, part_ways
 )()
 (folder / f"done {process}").touch()

@@ -83,6 +83,10 @@ def test_a_live_model_in_two_processes(tmp_path):
     assert_done(tmp_path, *launch("torchrun", SCRIPT, tmp_path, "live"))
 
 
+def test_a_mesh_across_two_processes(tmp_path):
+    assert_done(tmp_path, *launch("torchrun", SCRIPT, tmp_path, "mesh"))
+
+
 def test_a_script_with_a_group_under_torchrun(tmp_path):
     assert_done(tmp_path, *launch("torchrun", SCRIPT, tmp_path, "sample", "before"))
 

@@ -180,6 +180,15 @@ class OptimizerBinding:
         self._filled = (self._filled | tensors.keys()) - blank
         return tensors, blank
 
+    def stored(self, bound: BoundUpdate, store: StateStore) -> dict[str, Tensor]:
+        """For each of the update's states that `tensors` would find in the store, the tensor that it stands for now."""
+        return {
+            name: tensor
+            for name, slot in bound.tensors.items()
+            for tensor in (self._bound.get((name, slot.type)), self.values.get(name))
+            if tensor is not None and store.has(tensor)
+        }
+
     def _blank(self, slot: Slot, bound: BoundUpdate) -> Tensor:
         with torch.inference_mode(False):
             return torch.empty(slot.type.shape, dtype=slot.type.dtype, device=bound.update.devices[slot.name])
