@@ -18,6 +18,12 @@ import lockstep
 from examples.beside import Batch, eager_step, largest_gap, report
 
 DYNAMIC = {"image": (2, 3), "mask": (1, 2), "boxes": (1,), "labels": (1,)}
+FOUR_DEVICES = "cpu:0,cpu:1,cpu:2,cpu:3"
+LAYOUTS: dict[str, dict[str, Any]] = {
+    "1 device": {},
+    "4 devices": {"devices": FOUR_DEVICES},
+    "2 replicas of tensor=2": {"devices": FOUR_DEVICES, "mesh": {"tensor": 2}},
+}
 
 
 def generalised_iou(a: Tensor, b: Tensor) -> Tensor:
@@ -119,16 +125,14 @@ def run(
         "group": ["*backbone*:lr=1e-6"],
     }
     gaps, curves = {}, {}
-    for devices in 1, 4:
-        trainer = lockstep.compile(
-            model, data[0], dynamic=DYNAMIC, devices=[f"cpu:{i}" for i in range(devices)], **recipe
-        )
-        for height, width in sizes if devices == 1 else ():
+    for layout, options in LAYOUTS.items():
+        trainer = lockstep.compile(model, data[0], dynamic=DYNAMIC, **options, **recipe)
+        for height, width in () if options else sizes:
             batch = {name: x for name, x in scenes(2, height, width).items() if name in ("image", "mask")}
             with torch.no_grad():
                 gaps[f"{height}x{width}"] = gap = largest_gap(trainer.evaluate(batch), model(**batch))
             print(f"{height} x {width}: logits and boxes are at most {gap:.1e} from PyTorch's", flush=True)
-        curves[f"on {devices}"] = [trainer.step(batch) for batch in data]
+        curves[f"on {layout}"] = [trainer.step(batch) for batch in data]
     theirs = eager_losses(copy.deepcopy(model), data, warmup_steps)
     gaps |= {name: report(f"{name}, against PyTorch", curve, theirs) for name, curve in curves.items()}
     report("PyTorch, against itself nudged", theirs, eager_losses(nudged(model), data, warmup_steps))

@@ -40,7 +40,7 @@ def small_detr():
 
 def test_detr(small_detr):
     gaps = detr.run(small_detr, [(40, 56), (33, 71)], steps=3, warmup_steps=2)
-    assert len(gaps) == 5 and max(gaps.values()) < 1e-4
+    assert len(gaps) == 6 and max(gaps.values()) < 1e-4
 
 
 def test_detr_has_the_loss_of_transformers(small_detr):
