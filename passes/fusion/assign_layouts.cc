@@ -16,6 +16,7 @@
 #include "ops/control_flow.h"
 #include "ops/core/addressing.h"
 #include "ops/patterns/crossed_rows.h"
+#include "ops/patterns/repeated_rows.h"
 #include "ops/reductions.h"
 #include "ops/views.h"
 #include "passes/fusion/storage.h"
@@ -140,10 +141,37 @@ llvm::DenseSet<mlir::Operation*> findSumsBesideRows(mlir::Block& body) {
   return found;
 }
 
+// A scan reads its stacks row-major. If a result that is wider than its operand followed that
+// operand's layout, the copy would only move to the larger of the two.
+bool widensForScan(mlir::Operation* op) {
+  const mlir::Value result = op->getResult(0);
+  const auto isStack = [](mlir::Operation* user) {
+    return llvm::isa<View>(user) && isDense(user->getResult(0)) &&
+           llvm::any_of(user->getUsers(), llvm::IsaPred<ScanOp>);
+  };
+  return llvm::any_of(result.getUsers(), isStack) &&
+         typeOf(result).elements().typical() > typeOf(op->getOperand(0)).elements().typical();
+}
+
+// This comes before the layouts, since what is left of such a product needs none.
+void dropRepeatedRows(Pass& pass) {
+  bool changed = false;
+  for (mlir::Operation* op : pass.ops()) {
+    pass.b.moveBefore(op);
+    const Tensor replacement = withoutRepeatedRows(pass.b, op);
+    if (!replacement) continue;
+    replace(op, replacement);
+    changed = true;
+  }
+  if (changed) simplify(pass);
+}
+
 }  // namespace
 
 void assignLayouts(Pass& pass) {
   const Target target = pass.recipe.describeTarget();
+  // Where a scatter is slow, the products are the better way.
+  if (!target.dividesLines) dropRepeatedRows(pass);
   llvm::DenseSet<mlir::Operation*> besideRows;
   if (target.rowsWithColumnSums > 0) besideRows = findSumsBesideRows(pass.body());
   for (mlir::Operation* op : pass.ops()) {
@@ -154,7 +182,7 @@ void assignLayouts(Pass& pass) {
       replacement = reduceInOrder(
           x, reduction, besideRows.erase(op) ? target.rowsWithColumnSums : target.columnBlock);
     } else if (auto rule = llvm::dyn_cast<LayoutRule>(op)) {
-      replacement = rule.followLayout(pass.b);
+      if (!widensForScan(op)) replacement = rule.followLayout(pass.b);
     } else if (llvm::isa<AxisWise>(op) && llvm::isa<Elemental>(op)) {
       const Axes order = preferredOrder(op);
       if (!llvm::is_sorted(order)) replacement = computeInOrder(pass.b, op, order);

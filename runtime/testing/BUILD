@@ -21,7 +21,11 @@ cc_binary(
 
 cc_library(
     name = "programs",
-    srcs = ["programs.cc"],
+    srcs = [
+        "builder.h",
+        "mesh_programs.cc",
+        "programs.cc",
+    ],
     hdrs = ["programs.h"],
     data = [":libkernels.so"],
     deps = [
@@ -38,4 +42,14 @@ cc_library(
     hdrs = ["jobs.h"],
     linkopts = ["-pthread"],
     deps = ["//runtime/distributed/job"],
+)
+
+cc_library(
+    name = "communicators",
+    srcs = ["communicators.cc"],
+    hdrs = ["communicators.h"],
+    deps = [
+        ":helpers",
+        "//runtime/distributed/collectives:communicator",
+    ],
 )

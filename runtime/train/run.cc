@@ -1,6 +1,7 @@
 #include "runtime/train/run.h"
 
 #include <csignal>
+#include <functional>
 #include <iostream>
 #include "absl/strings/str_format.h"
 #include "runtime/base/messages.h"
@@ -9,7 +10,9 @@
 #include "runtime/distributed/job/facts.h"
 #include "runtime/distributed/job/join.h"
 #include "runtime/io/weight_files.h"
+#include "runtime/plan/stages.h"
 #include "runtime/plan/version.h"
+#include "runtime/session/choose_mesh.h"
 #include "runtime/session/weights.h"
 #include "runtime/train/runner.h"
 
@@ -19,6 +22,7 @@ namespace {
 // The files that a run reads as it starts.
 struct Sources {
   Plan plan;
+  MeshShape replica;
   std::optional<Plan> evaluation;
   std::optional<WeightFiles> weights;
 };
@@ -27,6 +31,7 @@ absl::StatusOr<Sources> OpenSources(const RunOptions& options) {
   LOCKSTEP_ASSIGN_OR_RETURN(Plan plan, Plan::Load(options.plan));
   Sources sources{std::move(plan)};
   const plan::Program& program = sources.plan.program();
+  LOCKSTEP_ASSIGN_OR_RETURN(sources.replica, ChooseMesh(program, options.mesh));
   for (const plan::State* state : *program.states()) {
     if (!state->lacks_value()) continue;
     return Invalid(options.plan, " is a Python trainer's plan, and lacks the value of ",
@@ -44,6 +49,8 @@ absl::StatusOr<Sources> OpenSources(const RunOptions& options) {
       if (given)
         return Invalid("an evaluation plan reads the data once and in order; leave out ", flag);
     }
+    if (options.max_shard_bytes)
+      return Invalid("an evaluation plan writes no weights; leave out --max-shard-size");
   }
   if (!options.eval_plan.empty()) {
     LOCKSTEP_ASSIGN_OR_RETURN(sources.evaluation, Plan::Load(options.eval_plan));
@@ -59,6 +66,16 @@ absl::StatusOr<Sources> OpenSources(const RunOptions& options) {
     LOCKSTEP_ASSIGN_OR_RETURN(sources.weights, WeightFiles::Open(options.weights, used));
   }
   return sources;
+}
+
+// A process reads only its own share of a divided weight, so it only samples the rest.
+uint64_t ChecksumOfWeights(const Sources& sources) {
+  std::set<std::string_view> divided;
+  for (const plan::State* state : *sources.plan.program().states()) {
+    if (!IsDivided(*state)) continue;
+    for (const flatbuffers::String* name : *state->names()) divided.insert(TextOf(name));
+  }
+  return sources.weights->Checksum([&](const std::string& name) { return divided.contains(name); });
 }
 
 // Paths, devices and the limits may differ among processes. Nothing here may.
@@ -78,15 +95,17 @@ absl::Status RequireSameRun(Job& job, const RunOptions& options, const Sources& 
   return RequireSame(
       job, {{"the plan", checksum(sources.plan.checksum())},
             {"--eval-plan", sources.evaluation ? checksum(sources.evaluation->checksum()) : "none"},
-            {"--weights", sources.weights ? checksum(sources.weights->Checksum()) : "none"},
+            {"--weights", sources.weights ? checksum(ChecksumOfWeights(sources)) : "none"},
             {"--epochs", number(options.epochs)},
             {"--steps", number(options.steps)},
             {"--batch-size", IsOwnData(options.data) ? "its own" : number(data.batch_size)},
             {"--shuffle", data.shuffle ? "given" : "not given"},
             {"--seed", number(data.seed)},
+            {"--mesh", FormatReplica(sources.replica)},
             {"--split", options.split.empty() ? "none" : options.split},
             {"--checkpoint-every", number(options.checkpoint_every)},
             {"--checkpoint-seconds", number(options.checkpoint_seconds)},
+            {"--max-shard-size", number(options.max_shard_bytes)},
             {"--new-data", options.new_data ? "given" : "not given"},
             {"--resume", options.resume ? "given" : "not given"},
             {"--eval-every", number(options.eval_every)}});
@@ -112,7 +131,8 @@ absl::Status AddEvaluation(Session& session, const Plan& plan, int64_t seed) {
 
 absl::Status LoadGivenWeights(Session& session, const std::string& path, const WeightFiles& file,
                               bool warn) {
-  const auto unknown = LoadWeights(session, file.tensors());
+  const auto unknown =
+      LoadWeights(session, file.tensors(), std::bind_front(&WeightFiles::Evict, &file));
   LOCKSTEP_RETURN_IF_ERROR(file.CheckUnchanged());
   if (!unknown.ok()) return WithContext(path, unknown.status());
   if (warn && !unknown->empty())
@@ -131,16 +151,17 @@ absl::Status RunInJob(Job& job, const RunOptions& options, Aftermath& aftermath)
   LOCKSTEP_ASSIGN_OR_RETURN(Sources sources, OpenSources(options));
   const plan::Program& program = sources.plan.program();
   LOCKSTEP_RETURN_IF_ERROR(RequireSameRun(job, options, sources));
-  LOCKSTEP_ASSIGN_OR_RETURN(
-      auto assignment,
-      DeviceAssignment::Join(job, options.devices, options.split, program.target()->backend()));
+  LOCKSTEP_ASSIGN_OR_RETURN(auto assignment,
+                            DeviceAssignment::Join(job, options.devices, options.split,
+                                                   program.target()->backend(), sources.replica));
   LOCKSTEP_ASSIGN_OR_RETURN(const auto feed,
                             Feed::Open(job, program, options.data, options.data_options));
   LOCKSTEP_ASSIGN_OR_RETURN(const auto held_out, OpenHeldOut(job, options, sources));
   std::unique_ptr<ResultsFolder> folder;
   if (first) {
     LOCKSTEP_ASSIGN_OR_RETURN(folder,
-                              ResultsFolder::Claim(options.out, options.resume, options.profile));
+                              ResultsFolder::Claim(options.out, options.resume, options.profile,
+                                                   options.max_shard_bytes.has_value()));
   }
   LOCKSTEP_ASSIGN_OR_RETURN(
       const auto session,
