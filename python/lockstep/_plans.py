@@ -8,11 +8,10 @@ import hashlib
 import re
 import subprocess
 import tempfile
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from lockstep import _cache, _files
+from lockstep import _archive, _cache, _files
 from lockstep._errors import Error
 
 
@@ -37,11 +36,11 @@ def _lockstep(*words: str | Path, cwd: Path) -> subprocess.CompletedProcess[str]
     )
 
 
-def plan_for(entries: Mapping[str, bytes], recipe: str) -> tuple[Path, str]:
+def plan_for(entries: Mapping[str, bytes], recipe: str, flags: Sequence[str] = ()) -> tuple[Path, str]:
     """From an archive's entries. Also gives the compiler's warnings."""
     with tempfile.TemporaryDirectory(prefix="lockstep-") as name:
         scratch = Path(name)
-        plan = _cache.folder() / f"{_key(entries, recipe)}.plan"
+        plan = _cache.folder() / f"{_key(entries, recipe + ' '.join(flags))}.plan"
         log = plan.with_suffix(".log")
         if (cached := log.exists()) and _lockstep("inspect", plan, cwd=scratch).returncode == 0:
             log.touch()
@@ -49,11 +48,9 @@ def plan_for(entries: Mapping[str, bytes], recipe: str) -> tuple[Path, str]:
         else:
             if cached:
                 plan.unlink(missing_ok=True)  # It is damaged, and the command replaces only a plan.
-            with zipfile.ZipFile(scratch / "model.pt2", "w") as archive:
-                for entry, contents in entries.items():
-                    archive.writestr(f"model/{entry}", contents)
+            _archive.write_entries(entries, scratch / "model.pt2")
             (scratch / "recipe").write_text(recipe, encoding="utf-8")
-            flags = "--config", "recipe", "--no-weights", "--anonymous-files"
+            flags = "--config", "recipe", "--no-weights", "--anonymous-files", *flags
             done = _lockstep("compile", "model.pt2", "-o", plan, *flags, cwd=scratch)
             said = done.stderr.strip()
             if done.returncode != 0:
