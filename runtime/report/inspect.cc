@@ -178,11 +178,11 @@ std::string Inspect(const plan::Program& program, const Forecast& forecast,
       DescribeConditions(program), DescribeTensors(program, "Outputs", *program.outputs()),
       DescribeWeights(program, plan::StateKind::Parameter, "Parameters"),
       DescribeWeights(program, plan::StateKind::Buffer, "Buffers"), DescribeOtherStates(program),
-      DescribeKernels(program), DescribeLibraryCalls(program),
+      DescribeKernels(program), DescribeLibraryCalls(program, sizes),
       DescribeCollectives(program, sizes, roofline.traffic),
       HasMesh(program) ? DescribeTraffic(program, mesh, roofline.traffic) : "",
       DescribeStages(program, roofline), DescribeNotes(program),
-      DescribeRoofline(program, roofline), DescribeMemory(program, forecast));
+      DescribeRoofline(program, roofline, sizes), DescribeMemory(program, forecast));
 }
 
 }  // namespace lockstep::runtime

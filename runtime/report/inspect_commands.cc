@@ -51,14 +51,6 @@ std::string Spell(const plan::Program& program, int64_t size, Within within = Wi
   }
 }
 
-std::string SpellShape(const plan::Program& program, std::span<const uint32_t> sizes,
-                       std::initializer_list<uint32_t> more = {}) {
-  std::vector<std::string> extents;
-  for (const uint32_t size : sizes) extents.push_back(Spell(program, size));
-  for (const uint32_t size : more) extents.push_back(Spell(program, size));
-  return absl::StrCat("[", absl::StrJoin(extents, ", "), "]");
-}
-
 }  // namespace
 
 std::string Shortened(std::string text) {
@@ -77,25 +69,33 @@ std::string SpellProduct(const plan::Program& program, std::span<const uint32_t>
 int64_t WholeNumber(double amount) { return std::llround(std::clamp(amount, -0x1p62, 0x1p62)); }
 
 std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
-                                                 const plan::Command& command) {
+                                                 const plan::Command& command,
+                                                 const std::optional<Sizes>& sizes) {
+  const auto spell = [&](std::span<const uint32_t> first,
+                         std::initializer_list<uint32_t> more = {}) {
+    std::vector<uint32_t> shape(first.begin(), first.end());
+    shape.insert(shape.end(), more);
+    const auto extent = [&](std::string* text, uint32_t size) {
+      text->append(sizes && HasMesh(program) ? absl::StrCat((*sizes)[size]) : Spell(program, size));
+    };
+    return absl::StrCat("[", absl::StrJoin(shape, ", ", extent), "]");
+  };
   if (const plan::MatMul* matmul = command.action_as_MatMul()) {
     const auto batch = SpanOf(matmul->batch());
     constexpr std::array kEpilogues = {"", ", with GELU", ", with GELU's slope", ", with a's sums",
                                        ", with b's sums"};
-    return {"matmul", absl::StrCat(SpellShape(program, batch, {matmul->m(), matmul->k()}), " @ ",
-                                   SpellShape(program, batch, {matmul->k(), matmul->n()}),
+    return {"matmul", absl::StrCat(spell(batch, {matmul->m(), matmul->k()}), " @ ",
+                                   spell(batch, {matmul->k(), matmul->n()}),
                                    kEpilogues[static_cast<size_t>(matmul->epilogue())],
                                    matmul->addend() >= 0 ? ", added to a tensor" : "")};
   }
   if (const plan::Attention* attention = command.action_as_Attention()) {
     return {SpanOf(attention->gradients()).empty() ? "attention" : "attention gradient",
-            SpellShape(program, {},
-                       {attention->batch(), attention->heads(), attention->queries(),
-                        attention->keys(), attention->width()})};
+            spell({}, {attention->batch(), attention->heads(), attention->queries(),
+                       attention->keys(), attention->width()})};
   }
   if (const plan::Assign* assign = command.action_as_Assign()) {
-    return {"assignment",
-            SpellShape(program, {}, {assign->rows(), assign->targets(), assign->queries()})};
+    return {"assignment", spell({}, {assign->rows(), assign->targets(), assign->queries()})};
   }
   if (const plan::Routine* routine = command.action_as_Routine()) {
     constexpr std::array kNames = {"FFT",      "inverse FFT", "real FFT", "inverse real FFT",
@@ -103,14 +103,14 @@ std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
                                    "QR",       "eigh",        "SVD"};
     return {kNames.at(static_cast<size_t>(routine->kind())),
             routine->kind() <= plan::RoutineKind::InverseRealFft
-                ? SpellShape(program, {}, {routine->batch(), routine->rows()})
-                : SpellShape(program, {}, {routine->batch(), routine->rows(), routine->columns()})};
+                ? spell({}, {routine->batch(), routine->rows()})
+                : spell({}, {routine->batch(), routine->rows(), routine->columns()})};
   }
   const plan::Convolution* convolution = command.action_as_Convolution();
   if (convolution == nullptr) return {};
   constexpr std::array kKinds = {"convolution", "input gradient", "filter gradient"};
-  std::string shapes = absl::StrCat(SpellShape(program, SpanOf(convolution->input_shape())), " * ",
-                                    SpellShape(program, SpanOf(convolution->filter_shape())));
+  std::string shapes = absl::StrCat(spell(SpanOf(convolution->input_shape())), " * ",
+                                    spell(SpanOf(convolution->filter_shape())));
   if (const auto strides = SpanOf(convolution->strides()); std::ranges::max(strides) > 1) {
     absl::StrAppend(&shapes, ", stride ", absl::StrJoin(strides, "x"));
   }
@@ -119,10 +119,11 @@ std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
 }
 
 std::pair<std::string, std::string> DescribeWork(const plan::Program& program,
-                                                 const plan::Command& command) {
+                                                 const plan::Command& command,
+                                                 const std::optional<Sizes>& sizes) {
   if (command.action_as_Copy()) return {"copy", ""};
   const plan::Launch* launch = command.action_as_Launch();
-  if (launch == nullptr) return DescribeCall(program, command);
+  if (launch == nullptr) return DescribeCall(program, command, sizes);
   const plan::Kernel& kernel = *program.kernels()->Get(launch->kernel());
   return {kernel.name()->str(), std::string(TextOf(kernel.summary()))};
 }
@@ -187,15 +188,16 @@ std::string DescribeKernels(const plan::Program& program) {
                       FormatBytes(program.code()->size()), " of code\n", table.Format());
 }
 
-std::string DescribeLibraryCalls(const plan::Program& program) {
+std::string DescribeLibraryCalls(const plan::Program& program, const std::optional<Sizes>& sizes) {
   using Call = std::array<std::string, 3>;  // kind, source, shapes
   std::map<Call, int64_t> counts;
   std::vector<Call> order;
   int64_t total = 0;
   for (const plan::Command* command : *program.commands()) {
-    const auto [kind, shapes] = DescribeCall(program, *command);
+    const auto [kind, shapes] = DescribeCall(program, *command, sizes);
     if (kind.empty()) continue;
-    const Call call = {kind, ShortLine(command->source()), shapes};
+    const Call call = {kind, ShortLine(command->source()),
+                       HasMesh(program) ? Shortened(shapes) : shapes};
     if (counts[call]++ == 0) order.push_back(call);
     ++total;
   }

@@ -3,6 +3,7 @@
 #ifndef RUNTIME_REPORT_INSPECT_COMMANDS_H_
 #define RUNTIME_REPORT_INSPECT_COMMANDS_H_
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -18,13 +19,16 @@ std::string ShortLine(const plan::Source* source);
 // Such as "axis 0 of input 'x'".
 std::string MeaningOf(const plan::Program& program, const plan::Symbol& symbol);
 
-// Its kind and its shapes, or nothing if the command is not a library call.
+// Its kind and its shapes, or nothing if the command is not a library call. On a mesh, the
+// shapes are numbers if there are `sizes`, since a share's expression is too long to read.
 std::pair<std::string, std::string> DescribeCall(const plan::Program& program,
-                                                 const plan::Command& command);
+                                                 const plan::Command& command,
+                                                 const std::optional<Sizes>& sizes);
 
 // The same, or a kernel and its ops, or a copy.
 std::pair<std::string, std::string> DescribeWork(const plan::Program& program,
-                                                 const plan::Command& command);
+                                                 const plan::Command& command,
+                                                 const std::optional<Sizes>& sizes);
 
 // To fit a table's column.
 std::string Shortened(std::string text);
@@ -36,7 +40,7 @@ std::string SpellProduct(const plan::Program& program, std::span<const uint32_t>
 int64_t WholeNumber(double amount);
 
 std::string DescribeKernels(const plan::Program& program);
-std::string DescribeLibraryCalls(const plan::Program& program);
+std::string DescribeLibraryCalls(const plan::Program& program, const std::optional<Sizes>& sizes);
 
 }  // namespace lockstep::runtime
 

@@ -69,8 +69,21 @@ TEST(MeshReport, FindsThePipelinesIdleShare) {
   }
   const StageReport report = ReportStages(inspected.program(), inspected.roofline);
   EXPECT_DOUBLE_EQ(report.Idle(), (kStages - 1.0) / (kTrips + kStages - 1));
-  EXPECT_THAT(report.stages[0].modules, ElementsAre("head"));
+  EXPECT_THAT(report.stages[0].modules, ElementsAre("w", "tied"));
   EXPECT_EQ(report.stages[0].weight_bytes, 12);
+}
+
+TEST(MeshReport, NamesEachStagesOutermostModules) {
+  TestProgram test = DividedStates(true);
+  auto& states = test.program.states;
+  states[1]->names = {"net.layers.2.b.weight", "net.head.weight"};
+  states[2]->names = {"net.layers.0.a.weight", "net.layers.0.b.weight", "net.layers.1.a.weight",
+                      "net.layers.2.a.weight"};
+  states[2]->stage = 0;
+  const Inspected inspected(test, {});
+  const StageReport report = ReportStages(inspected.program(), inspected.roofline);
+  EXPECT_THAT(report.stages[0].modules, ElementsAre("net.layers.0-1", "net.layers.2.a"));
+  EXPECT_THAT(report.stages[1].modules, ElementsAre("net.layers.2.b", "net.head"));
 }
 
 TEST(MeshReport, PredictsAVeryLongPipeline) {

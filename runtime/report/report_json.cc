@@ -75,11 +75,12 @@ Json States(const plan::Program& program) {
   });
 }
 
-Json Calls(const plan::Program& program, const Roofline& roofline) {
+Json Calls(const plan::Program& program, const Roofline& roofline,
+           const std::optional<Sizes>& sizes) {
   Json all = Json::array();
   for (uint32_t at = 0; at < program.commands()->size(); ++at) {
     const plan::Command& command = *program.commands()->Get(at);
-    const auto [name, detail] = DescribeWork(program, command);
+    const auto [name, detail] = DescribeWork(program, command, sizes);
     if (name.empty()) continue;
     Json call = {{"name", name}, {"detail", detail}};
     if (!roofline.commands.empty()) {
@@ -208,7 +209,7 @@ std::string ReportJson(const ReportSources& s) {
                      })},
       {"conditions", Conditions(program)},
       {"states", States(program)},
-      {"calls", Calls(program, s.roofline)},
+      {"calls", Calls(program, s.roofline, s.sizes)},
       {"roofline", Estimate(s.roofline)},
       {"collectives", CollectiveRows(s)},
       {"traffic", AxisTotals(s)},

@@ -167,7 +167,8 @@ absl::StatusOr<Roofline> EstimateRoofline(const plan::Program& program, const Fo
   return roofline;
 }
 
-std::string DescribeRoofline(const plan::Program& program, const Roofline& roofline) {
+std::string DescribeRoofline(const plan::Program& program, const Roofline& roofline,
+                             const std::optional<Sizes>& sizes) {
   if (roofline.commands.empty()) return "";
   using Work = std::array<std::string, 3>;  // name, source, detail
   std::map<Work, CommandCost> totals;
@@ -176,7 +177,7 @@ std::string DescribeRoofline(const plan::Program& program, const Roofline& roofl
     const CommandCost& cost = roofline.commands[at];
     const plan::Command& command = *program.commands()->Get(at);
     if (cost.calls == 0 || command.action_as_Repeat()) continue;
-    const auto [name, detail] = DescribeWork(program, command);
+    const auto [name, detail] = DescribeWork(program, command, sizes);
     const Work work = {name, ShortLine(command.source()), Shortened(detail)};
     CommandCost& total = totals[work];
     if (total.calls == 0) order.push_back(work);

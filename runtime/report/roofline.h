@@ -45,7 +45,8 @@ absl::StatusOr<Roofline> EstimateRoofline(const plan::Program& program, const Fo
                                           std::string_view gpu);
 
 // The section of `lockstep inspect`.
-std::string DescribeRoofline(const plan::Program& program, const Roofline& roofline);
+std::string DescribeRoofline(const plan::Program& program, const Roofline& roofline,
+                             const std::optional<Sizes>& sizes);
 
 }  // namespace lockstep::runtime
 

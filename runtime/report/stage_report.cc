@@ -10,7 +10,6 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "runtime/base/text.h"
-#include "runtime/executor/library_command.h"
 #include "runtime/executor/pipeline.h"
 #include "runtime/plan/stages.h"
 #include "runtime/report/table.h"
@@ -21,20 +20,21 @@ namespace {
 // A loop with more trips is played as this many longer ones.
 constexpr int64_t kMostTrips = 4096;
 
-// passes/training puts the update in a module of this name.
-constexpr std::string_view kOptimizerModule = "optimizer";
-
-// The modules that a stage's commands come from, in the order in which each first appears.
+// Weights tell a stage's modules better than commands do, since any stage may repeat cheap work
+// such as a mask, which then bears the name of the first module that needed it.
 std::vector<std::string> ModulesIn(const plan::Program& program, int stage) {
-  std::vector<std::string> modules;
-  std::set<std::string> seen = {"", std::string(kOptimizerModule)};
+  std::set<std::string> running;
   const CommandRange range = CommandsOfStage(program, stage);
-  for (uint32_t at = range.first; at < range.end; ++at) {
-    const plan::Command& command = *program.commands()->Get(at);
-    if (command.action_as_Commit()) break;
-    const bool computes = command.action_as_Launch() || LibraryCommand::Covers(command);
-    if (computes && seen.insert(ModuleOf(command.source())).second)
-      modules.push_back(ModuleOf(command.source()));
+  for (uint32_t at = range.first; at < range.end; ++at)
+    running.insert(ModuleOf(program.commands()->Get(at)->source()));
+  std::vector<std::string> modules;
+  for (const plan::State* state : *program.states()) {
+    if (!IsWeight(*state)) continue;
+    for (const std::string& name : TextsOf(state->names())) {
+      const std::string module = name.substr(0, name.rfind('.'));
+      if (state->stage() < 0 ? running.contains(module) : state->stage() == stage)
+        modules.push_back(module);
+    }
   }
   return modules;
 }

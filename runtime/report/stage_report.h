@@ -15,8 +15,8 @@ namespace lockstep::runtime {
 
 struct StageReport {
   struct Stage {
-    // The outermost that no other stage has a part of, and the innermost that one has. Numbered
-    // siblings are joined, as in "layers.0-7".
+    // Those whose weights it holds and uses, each named by the outermost module that no other stage
+    // has a part of. Numbered siblings are joined, as in "layers.0-7".
     std::vector<std::string> modules;
     int64_t weight_bytes = 0;  // before any other axis divides them
     double operations = 0;     // of its first device

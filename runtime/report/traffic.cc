@@ -36,12 +36,18 @@ double ForeignRows(const plan::Halo& halo, const Sizes& sizes, int ranks) {
   return most;
 }
 
+// Stages have devices of their own, so what they send does not add up.
+void AddStage(StepTraffic& total, const StepTraffic& stage) {
+  total = {total.times + stage.times, total.bytes + stage.bytes, std::max(total.sent, stage.sent)};
+}
+
 AxisTraffic SumAlong(const plan::Program& program, MeshAxis axis,
                      std::span<const StepTraffic> traffic) {
   AxisTraffic along{.axis = axis};
   std::map<std::pair<std::string, std::string>, size_t> places;  // by line and kind
   for (int stage = 0; stage < CompiledMesh(program).pipeline; ++stage) {
     StepTraffic own;
+    std::map<size_t, StepTraffic> by_cause;
     const CommandRange range = CommandsOfStage(program, stage);
     for (uint32_t at = range.first; at < range.end; ++at) {
       if (traffic[at].times == 0) continue;
@@ -52,10 +58,10 @@ AxisTraffic SumAlong(const plan::Program& program, MeshAxis axis,
       const auto [place, fresh] =
           places.emplace(std::pair(FormatLine(source), collective.kind), places.size());
       if (fresh) along.causes.push_back({collective.kind, source});
-      along.causes[place->second].traffic += traffic[at];
+      by_cause[place->second] += traffic[at];
     }
-    const double most = std::max(along.total.sent, own.sent);
-    (along.total += own).sent = most;
+    AddStage(along.total, own);
+    for (const auto& [place, part] : by_cause) AddStage(along.causes[place].traffic, part);
   }
   std::ranges::stable_sort(along.causes, std::greater(),
                            [](const AxisTraffic::Cause& cause) { return cause.traffic.sent; });

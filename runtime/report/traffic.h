@@ -43,6 +43,7 @@ struct StepTraffic {
 StepTraffic TrafficOf(const plan::Program& program, const CollectiveCommand& collective,
                       const Sizes& sizes, const MeshShape& mesh, int64_t times);
 
+// Over all the stages, except that `sent` is that of the stage which sends most.
 struct AxisTraffic {
   struct Cause {
     std::string kind;
@@ -51,8 +52,8 @@ struct AxisTraffic {
   };
 
   plan::MeshAxis axis;
-  StepTraffic total;  // over all the stages, but `sent` is that of the stage that sends most
-  std::vector<Cause> causes;  // by line and kind, over all the stages; the largest first
+  StepTraffic total;
+  std::vector<Cause> causes;  // by line and kind, the largest first
 };
 
 // `traffic` is by command. Axes with one rank are left out.

@@ -102,6 +102,15 @@ def test_every_view(small, browser, tmp_path):
     ) == [plan.name, 0, 0]
 
 
+def test_the_page_shows_the_mesh(small, browser, tmp_path):
+    plan = small[0].compile(mesh="tensor=2,pipeline=2", micro_batch=1)
+    lockstep("inspect", plan, "--batch-size", 4, "--html", tmp_path / "report.html")
+    browser.open(tmp_path / "report.html")
+    view(browser, "Mesh")
+    assert {"send", "stage 1"} <= set(browser.texts("td"))
+    assert any(title.startswith("Stages, idle for an estimated") for title in browser.texts("h2"))
+
+
 def test_the_memory_axes_measure_the_chart(small, browser, tmp_path):
     memory = json.loads(lockstep("inspect", "--json", small[1], *SIZES).stdout)["memory"]
     lockstep("inspect", small[1], *SIZES, "--html", tmp_path / "report.html")
