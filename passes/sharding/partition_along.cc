@@ -4,7 +4,7 @@
 // axis.
 //
 // What the forward pass has gathered is gathered again for the backward pass, so that only a rank's
-// share of it is kept in between.
+// share of it is kept in between. That starts one library call ahead of its use, which hides it.
 
 #include <set>
 
@@ -57,12 +57,15 @@ llvm::DenseSet<Operation*> gatherAgain(Pass& pass) {
     return again.lookup(value);
   };
   bool backward = false;
+  Operation* ahead = nullptr;
   for (Operation* op : ownOps(pass.body())) {
     backward |= llvm::isa<OutputOp>(op);
     if (!backward && llvm::isa<ReshardOp>(op) && placementOf(op->getOperand(0)).isSplit())
       gathered.insert(op->getResult(0));
     if (!backward || llvm::isa<View, OutputOp, UpdateOp>(op)) continue;
-    pass.b.setInsertionPoint(op);
+    pass.b.setInsertionPoint(ahead ? ahead : op);
+    if (llvm::isa<LibraryCall>(op)) ahead = op;
+    if (llvm::isa<DefinesSize>(op)) ahead = nullptr;
     for (Operation* user : withInnerOps(op)) {
       for (mlir::OpOperand& operand : user->getOpOperands()) {
         if (operand.get().getParentBlock() == &pass.body() &&

@@ -179,7 +179,7 @@ std::string Inspect(const plan::Program& program, const Forecast& forecast,
       DescribeWeights(program, plan::StateKind::Parameter, "Parameters"),
       DescribeWeights(program, plan::StateKind::Buffer, "Buffers"), DescribeOtherStates(program),
       DescribeKernels(program), DescribeLibraryCalls(program),
-      DescribeCollectives(program, sizes, roofline.traffic),
+      DescribeCollectives(program, mesh, sizes, roofline.traffic),
       HasMesh(program) ? DescribeTraffic(program, mesh, roofline.traffic) : "",
       DescribeStages(program, roofline), DescribeNotes(program),
       DescribeRoofline(program, roofline), DescribeMemory(program, forecast));

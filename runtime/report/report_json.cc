@@ -107,16 +107,18 @@ Json WithTraffic(Json fields, const StepTraffic& traffic) {
 }
 
 Json CollectiveRows(const ReportSources& s) {
-  return Each(CollectivesOf(s.program), [&](const CollectiveCommand& collective) {
-    const Json row = {{"kind", collective.kind},
-                      {"axis", NameOf(collective.axis)},
-                      {"tensors", collective.tensors.size()},
-                      {"size", SpellBytes(s.program, collective, s.sizes)},
-                      {"bytes", s.sizes ? Json(WholeNumber(collective.Bytes(*s.sizes))) : Json()}};
-    const std::vector<StepTraffic>& traffic = s.roofline.traffic;
-    return At(s.program.commands()->Get(collective.command)->source(),
-              traffic.empty() ? row : WithTraffic(row, traffic[collective.command]));
-  });
+  return Each(CollectivesOf(s.program, s.forecast.assignment.mesh()),
+              [&](const CollectiveCommand& collective) {
+                const Json row = {
+                    {"kind", collective.kind},
+                    {"axis", NameOf(collective.axis)},
+                    {"tensors", collective.tensors.size()},
+                    {"size", SpellBytes(s.program, collective, s.sizes)},
+                    {"bytes", s.sizes ? Json(WholeNumber(collective.Bytes(*s.sizes))) : Json()}};
+                const std::vector<StepTraffic>& traffic = s.roofline.traffic;
+                return At(s.program.commands()->Get(collective.command)->source(),
+                          traffic.empty() ? row : WithTraffic(row, traffic[collective.command]));
+              });
 }
 
 Json AxisTotals(const ReportSources& s) {

@@ -101,10 +101,11 @@ std::optional<CollectiveCommand> CollectiveAt(const plan::Program& program, uint
   return collective;
 }
 
-std::vector<CollectiveCommand> CollectivesOf(const plan::Program& program) {
+std::vector<CollectiveCommand> CollectivesOf(const plan::Program& program, const MeshShape& mesh) {
   std::vector<CollectiveCommand> collectives;
   for (uint32_t at = 0; at < program.commands()->size(); ++at) {
-    if (std::optional<CollectiveCommand> collective = CollectiveAt(program, at))
+    std::optional<CollectiveCommand> collective = CollectiveAt(program, at);
+    if (collective && (!HasMesh(program) || mesh.Extent(collective->axis) > 1))
       collectives.push_back(*std::move(collective));
   }
   return collectives;
@@ -157,9 +158,10 @@ std::vector<AxisTraffic> TrafficByAxis(const plan::Program& program, const MeshS
   return axes;
 }
 
-std::string DescribeCollectives(const plan::Program& program, const std::optional<Sizes>& sizes,
+std::string DescribeCollectives(const plan::Program& program, const MeshShape& mesh,
+                                const std::optional<Sizes>& sizes,
                                 std::span<const StepTraffic> traffic) {
-  const std::vector<CollectiveCommand> collectives = CollectivesOf(program);
+  const std::vector<CollectiveCommand> collectives = CollectivesOf(program, mesh);
   const auto times = [&](const CollectiveCommand& collective) {
     return traffic.empty() ? 1 : traffic[collective.command].times;
   };

@@ -25,7 +25,8 @@ struct CollectiveCommand {
 };
 
 std::optional<CollectiveCommand> CollectiveAt(const plan::Program& program, uint32_t command);
-std::vector<CollectiveCommand> CollectivesOf(const plan::Program& program);
+// For a plan with a mesh, those along an axis of one rank are left out.
+std::vector<CollectiveCommand> CollectivesOf(const plan::Program& program, const MeshShape& mesh);
 
 // As a number with `sizes`, and otherwise as an expression.
 std::string SpellBytes(const plan::Program& program, const CollectiveCommand& collective,
@@ -60,7 +61,8 @@ std::vector<AxisTraffic> TrafficByAxis(const plan::Program& program, const MeshS
                                        std::span<const StepTraffic> traffic);
 
 // The sections of `lockstep inspect`. `traffic` is empty if there are no sizes.
-std::string DescribeCollectives(const plan::Program& program, const std::optional<Sizes>& sizes,
+std::string DescribeCollectives(const plan::Program& program, const MeshShape& mesh,
+                                const std::optional<Sizes>& sizes,
                                 std::span<const StepTraffic> traffic);
 std::string DescribeTraffic(const plan::Program& program, const MeshShape& mesh,
                             std::span<const StepTraffic> traffic);

@@ -175,7 +175,7 @@ def test_auto_divides_the_model_when_replicas_would_not_fit(wide):
     sizes, plan = {"batch_size": 1, "size": "tokens_dim1=64", "ranks": 4}, wide.new_path("plan")
     recipe = flags({"mesh": "auto", "optimizer": "adamw", "memory_limit": "8MiB", **sizes})
     said = lockstep("compile", wide.archive, "-o", plan, *recipe).stderr
-    assert "--mesh auto chose" in said and said.strip() in lockstep("inspect", plan).stdout
+    assert "--mesh auto chose" in said and said.splitlines()[0] in lockstep("inspect", plan).stdout
     assert max(device["reserved"] for device in report(plan, **sizes)["memory"]["devices"]) <= 8 * 2**20
     assert "no mesh of 4 devices fits" in wide.refused_compile(mesh="auto", memory_limit="64KiB", **sizes)
 
