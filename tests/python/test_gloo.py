@@ -13,16 +13,23 @@ from lockstep._gloo import _INLINE_BYTES, Workers
 
 class Queues:
     def __init__(self):
-        self.transfers, self.letters, self.events = queue.Queue(), queue.Queue(), queue.Queue()
+        self.sends, self.letters, self.arrived = queue.Queue(), queue.Queue(), queue.Queue()
 
-    def take_transfers(self, peer):
-        return self.transfers.get()
+    def take_send(self, peer):
+        return self.sends.get()
+
+    def begin_arrival(self, peer, channel, length):
+        self.arriving = channel, memoryview(bytearray(length))
+        return self.arriving[1]
+
+    def finish_arrival(self, peer):
+        self.arrived.put(self.arriving)
 
     def take_letter(self, peer):
         return self.letters.get()
 
     def __getattr__(self, name):
-        return lambda *_: self.events.put(name)
+        return lambda *_: None
 
 
 @pytest.fixture
@@ -34,23 +41,16 @@ def sides(monkeypatch):
         workers = [Workers(group, side) for group, side in zip(groups, sides, strict=True)]
     yield sides
     for side, worker in zip(sides, workers, strict=True):
-        side.transfers.put(None)
+        side.sends.put(None)
         side.letters.put(None)
         worker.stop(60)
 
 
-def test_transfers_of_any_length_arrive_in_order(sides):
+def test_transfers_of_any_length_arrive_in_order_with_their_channels(sides):
     lengths = 0, 1, _INLINE_BYTES - 1, _INLINE_BYTES, _INLINE_BYTES + 1, 5_000_000, 3
-    sent = [[memoryview(bytearray(random.randbytes(length))) for length in lengths] for _ in sides]
-    rooms = [[memoryview(bytearray(length)) for length in lengths] for _ in sides]
-    for side, *transfers in zip(sides, sent, rooms, strict=True):
-        side.transfers.put(transfers)
-    assert [side.events.get(timeout=60) for side in sides] == ["finish_transfers"] * 2
-    assert rooms == sent[::-1]
-
-
-@pytest.mark.parametrize("length", [7, 9, 3 * _INLINE_BYTES])
-def test_a_transfer_of_another_length_fails(sides, length):
-    sides[0].transfers.put(([memoryview(bytearray(length))], []))
-    sides[1].transfers.put(([], [memoryview(bytearray(8))]))
-    assert sides[1].events.get(timeout=60) == "fail_on_size"
+    draw = random.Random(0).randbytes
+    sent = [[(length % 5, memoryview(bytearray(draw(length)))) for length in lengths] for _ in sides]
+    for side, transfers in zip(sides, sent, strict=True):
+        for transfer in transfers:
+            side.sends.put(transfer)
+    assert [[side.arrived.get(timeout=60) for _ in lengths] for side in sides] == sent[::-1]
