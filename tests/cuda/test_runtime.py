@@ -7,7 +7,7 @@ import pytest
 from tests.end_to_end.reports import bits, inspect, memory_used, table
 from tests.end_to_end.stack import text
 from tests.end_to_end.wrappers import labelled
-from tests.harness import LOCKSTEP_OPT, Results, assert_trained_alike, flags, layout, lockstep, train
+from tests.harness import LOCKSTEP_OPT, Results, assert_trained_alike, flags, layout, lockstep, refusal, train
 from tests.mpi import jobs
 
 ON_CPU = LOCKSTEP_OPT.with_name("lockstep")
@@ -94,6 +94,17 @@ def test_processes_and_threads(convnet, convnet_plan, pictures):
     for changes in (None, {0: {"devices": "cuda:2"}, 1: {"devices": "cuda:0,cuda:1"}}):
         results = jobs.run(convnet, 2, convnet_plan, data, changes=changes)
         assert_trained_alike(results, expected, convnet.model.state_dict())
+
+
+def test_a_mesh_spans_processes_and_its_watchdog_ends_a_stall(monkeypatch, stack):
+    plan, batches = stack.compile(mesh="tensor=2,pipeline=2", micro_batch=2, **RECIPE), text()
+    data, changes = stack.write(batches), {0: {"devices": "cuda:0,cuda:1,cuda:2"}, 1: {"devices": "cuda:3"}}
+    results = jobs.run(stack, 2, plan, data, changes=changes)
+    assert_trained_alike(results, train(stack.model, batches, **RECIPE), stack.model.state_dict())
+
+    monkeypatch.setenv("LOCKSTEP_DOUBLES_FAULT", "stall:2:9")
+    options = {"data": data, "out": stack.new_path("out"), "devices": "cuda:0,cuda:1,cuda:2,cuda:3", "timeout": 1}
+    assert "has waited 1 s for the others" in refusal("run", plan, *flags(options))
 
 
 def test_checkpoints_cross_back_ends(convnet, pictures, tmp_path):
