@@ -69,7 +69,7 @@ TEST(MeshReport, FindsThePipelinesIdleShare) {
   }
   const StageReport report = ReportStages(inspected.program(), inspected.roofline);
   EXPECT_DOUBLE_EQ(report.Idle(), (kStages - 1.0) / (kTrips + kStages - 1));
-  EXPECT_THAT(report.stages[0].modules, ElementsAre("w", "tied"));
+  EXPECT_THAT(report.stages[0].modules, ElementsAre("tied", "w"));
   EXPECT_EQ(report.stages[0].weight_bytes, 12);
 }
 
@@ -83,7 +83,7 @@ TEST(MeshReport, NamesEachStagesOutermostModules) {
   const Inspected inspected(test, {});
   const StageReport report = ReportStages(inspected.program(), inspected.roofline);
   EXPECT_THAT(report.stages[0].modules, ElementsAre("net.layers.0-1", "net.layers.2.a"));
-  EXPECT_THAT(report.stages[1].modules, ElementsAre("net.layers.2.b", "net.head"));
+  EXPECT_THAT(report.stages[1].modules, ElementsAre("net.head", "net.layers.2.b"));
 }
 
 TEST(MeshReport, PredictsAVeryLongPipeline) {

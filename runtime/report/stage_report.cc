@@ -48,12 +48,20 @@ std::vector<std::string> Lineage(const std::string& module) {
   return lineage;
 }
 
-std::vector<std::string> JoinNumbered(const std::vector<std::string>& modules) {
+// Such as {"layers.", 7}. A module whose name is no number is all of the first part.
+std::pair<std::string, std::optional<int32_t>> SplitNumber(const std::string& module) {
+  const size_t start = module.rfind('.') + 1;
+  int32_t number = 0;
+  if (!absl::SimpleAtoi(module.substr(start), &number)) return {module, std::nullopt};
+  return {module.substr(0, start), number};
+}
+
+std::vector<std::string> JoinNumbered(std::vector<std::string> modules) {
+  std::ranges::sort(modules, {}, SplitNumber);
   std::vector<std::string> joined;
   for (size_t first = 0, end = 1; first < modules.size(); first = end++) {
-    const std::string parent = modules[first].substr(0, modules[first].rfind('.') + 1);
-    int32_t number = 0;
-    const bool numbered = absl::SimpleAtoi(modules[first].substr(parent.size()), &number);
+    const auto [parent, numbered] = SplitNumber(modules[first]);
+    const int64_t number = numbered.value_or(0);
     int64_t last = number;
     for (; numbered && end < modules.size() && modules[end] == absl::StrCat(parent, last + 1);
          ++end)
@@ -84,7 +92,7 @@ void NameModules(const plan::Program& program, std::vector<StageReport::Stage>& 
       });
       if (own != lineage.end() && std::ranges::count(named, *own) == 0) named.push_back(*own);
     }
-    stages[stage].modules = JoinNumbered(named);
+    stages[stage].modules = JoinNumbered(std::move(named));
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <ranges>
 
 #include "absl/strings/match.h"
 #include "nlohmann/json.hpp"
@@ -63,22 +65,25 @@ bool IsWeightsFile(std::string_view contents, const Manifest& manifest) {
   std::erase_if(weights, [](const SavedState& state) {
     return state.kind != plan::StateKind::Parameter && state.kind != plan::StateKind::Buffer;
   });
-  // Other writers order tensors by name.
   std::ranges::stable_sort(weights, std::greater(),
                            [](const SavedState& state) { return ByteWidth(state.dtype); });
   const nlohmann::json::json_pointer start("/data_offsets/0");
-  nlohmann::json earlier = 0;
-  size_t names = 0;
+  std::vector<nlohmann::json> in_order;
+  std::map<plan::DType, std::map<std::string, nlohmann::json>> by_name;
   for (const SavedState& weight : weights) {
     for (const std::string& name : weight.names) {
       const auto entry = header.find(name);
-      if (entry == header.end() || !entry->contains(start) || entry->at(start) < earlier)
-        return false;
-      earlier = entry->at(start);
-      ++names;
+      if (entry == header.end() || !entry->contains(start)) return false;
+      by_name[weight.dtype][name] = in_order.emplace_back(entry->at(start));
     }
   }
-  return header.size() == names + 1;
+  // Other writers order each type's tensors by name. A run has the order of its plan, which may
+  // have had another mesh or ZeRO stage than the checkpoint's.
+  const bool alphabetical = std::ranges::all_of(
+      std::views::values(by_name),
+      [](const auto& starts) { return std::ranges::is_sorted(std::views::values(starts)); });
+  return header.size() == in_order.size() + 1 &&
+         (std::ranges::is_sorted(in_order) || !alphabetical);
 }
 
 bool IsProfile(std::string_view contents) {
