@@ -1,6 +1,7 @@
 #include "python/native/client.h"
 
 #include <algorithm>
+#include <sstream>
 
 #include "absl/strings/str_cat.h"
 #include "runtime/base/hash.h"
@@ -41,12 +42,14 @@ std::byte* MemoryFor(const plan::State& state, const runtime::TensorView& tensor
 }
 
 PlanInfo Describe(PlanId id, const plan::Program& program, const runtime::LentMemory& lent) {
-  PlanInfo info{.id = id, .lr = toml::parse(runtime::TextOf(program.recipe()))["lr"].value_or(0.0)};
+  std::ostringstream recipe;
+  recipe << toml::json_formatter(toml::parse(runtime::TextOf(program.recipe())));
+  PlanInfo info{.id = id, .recipe = recipe.str()};
   const std::set<uint32_t> written = runtime::WrittenBuffers(program);
   for (const plan::State* state : *program.states()) {
-    info.states.push_back({runtime::TextsOf(state->names()), state->kind(),
-                           runtime::IsDivided(*state), written.contains(state->buffer()),
-                           lent.contains(state)});
+    info.states.push_back(
+        {runtime::TextsOf(state->names()), state->kind(), runtime::IsDivided(*state), state->rows(),
+         state->inner(), state->stage(), written.contains(state->buffer()), lent.contains(state)});
   }
   for (const plan::Output* output : *program.outputs())
     info.outputs.push_back(output->name()->str());

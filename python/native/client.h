@@ -31,16 +31,17 @@ namespace lockstep::python {
 struct StateInfo {
   std::vector<std::string> names;
   plan::StateKind kind;
-  bool sharded;  // or divided in any other way
-  bool written;  // by the plan's steps
-  bool lent;     // the first rank uses the memory that was offered
+  bool divided;                // in any way, so that no rank need hold all of it
+  int64_t rows, inner, stage;  // as in plan::State
+  bool written;                // by the plan's steps
+  bool lent;                   // the first rank uses the memory that was offered
 };
 
 struct PlanInfo {
   runtime::PlanId id;
   std::vector<StateInfo> states;
   std::vector<std::string> outputs;
-  double lr;  // the recipe's
+  std::string recipe;  // as JSON
 };
 
 // A plan, and the name of one of its states.

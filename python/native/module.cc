@@ -72,14 +72,17 @@ void BindPlans(nb::module_& module) {
   nb::class_<StateInfo>(module, "StateInfo")
       .def_ro("names", &StateInfo::names)
       .def_ro("kind", &StateInfo::kind)
-      .def_ro("sharded", &StateInfo::sharded)
+      .def_ro("divided", &StateInfo::divided)
+      .def_ro("rows", &StateInfo::rows)
+      .def_ro("inner", &StateInfo::inner)
+      .def_ro("stage", &StateInfo::stage)
       .def_ro("written", &StateInfo::written)
       .def_ro("lent", &StateInfo::lent);
   nb::class_<PlanInfo>(module, "PlanInfo")
       .def_ro("id", &PlanInfo::id)
       .def_ro("states", &PlanInfo::states)
       .def_ro("outputs", &PlanInfo::outputs)
-      .def_ro("lr", &PlanInfo::lr);
+      .def_ro("recipe", &PlanInfo::recipe);
 }
 
 nb::object Step(Client& client, const Call& call, PlanId id, const Arrays& arrays, bool own_rows,
