@@ -48,6 +48,7 @@ class TensorPlacer {
     obeyShards();
     while (divideWeights()) {
     }
+    addPartialsFirst();
     divideActivations();
     for (Operation* op : pass_.ops()) {
       const Choice* choice = finder_.claimOn(op);
@@ -65,7 +66,10 @@ class TensorPlacer {
   // Traffic for each unit of work or memory that the fullest rank is spared.
   double weightCost(const SplitRegion& region) const {
     const auto isKeptWhole = [&](const auto& entry) { return whole_.contains(entry.first); };
-    if (!region.dividesWeight || llvm::any_of(region.ops, isKeptWhole)) return kNever;
+    // One odd product is no reason to split a whole residual stream its way.
+    if (!region.dividesWeight || region.crossing > 2 * region.productBytes ||
+        llvm::any_of(region.ops, isKeptWhole))
+      return kNever;
     const int64_t rows = region.split.rows.offset();
     const int64_t ranks = std::max<int64_t>(2, pass_.recipe.mesh.tensor);
     const double spared =
@@ -180,6 +184,51 @@ class TensorPlacer {
 
   // --------------------------------------------------------------------------------- activations
 
+  bool isPartial(Value value) const {
+    Operation* op = value.getDefiningOp();
+    if (!op || !value.hasOneUse()) return false;
+    if (const Choice* choice = finder_.claimOn(op))
+      return choice->results[llvm::cast<mlir::OpResult>(value).getResultNumber()].isPartial();
+    auto view = llvm::dyn_cast<View>(op);
+    return ((view && !view.repeatsElements()) || op->hasTrait<Conversion>()) &&
+           isPartial(op->getOperand(0));
+  }
+
+  // Reorders each chain of sums so that its partial terms meet before any other, and are reduced
+  // once. The gradient of what feeds both a residual sum and attention has three of them.
+  void addPartialsFirst() {
+    const auto isFreeSum = [&](Operation* op) {
+      return op && op->hasTrait<Addition>() && !finder_.claimOn(op);
+    };
+    llvm::DenseSet<Operation*> seen;
+    for (const std::vector<Operation*> ops = pass_.ops(); Operation* last : llvm::reverse(ops)) {
+      if (!isFreeSum(last) || seen.contains(last)) continue;
+      llvm::SmallVector<Operation*> sums = {last};
+      llvm::SmallVector<Value> terms;
+      for (size_t next = 0; next < sums.size(); ++next) {
+        for (const Value term : sums[next]->getOperands()) {
+          Operation* op = term.getDefiningOp();
+          isFreeSum(op) && term.hasOneUse() && op->getBlock() == last->getBlock()
+              ? sums.push_back(op)
+              : terms.push_back(term);
+        }
+      }
+      seen.insert_range(sums);
+      const auto others =
+          std::ranges::stable_partition(terms, [&](Value x) { return isPartial(x); });
+      // A weight's gradients are left alone, since they need not all be kept until the last.
+      if (others.empty() || terms.size() - others.size() < 2 ||
+          typeOf(terms[0]).elements().isFixed())
+        continue;
+      Value total = terms[0];
+      for (auto [sum, term] : llvm::zip(llvm::reverse(sums), llvm::drop_begin(terms))) {
+        if (sum != last) sum->moveBefore(last);
+        sum->setOperands({total, term});
+        total = sum->getResult(0);
+      }
+    }
+  }
+
   // Where the data axis will split each tensor, as far as following the inputs tells.
   void findRows() {
     for (Operation* op : pass_.ops()) {
@@ -246,7 +295,7 @@ class TensorPlacer {
     std::vector<Value> edges;
     for (Operation* op : pass_.ops()) {
       const Choice* choice = finder_.claimOn(op);
-      if (!choice) continue;
+      if (!choice || llvm::isa<Reduces>(op)) continue;
       for (auto [operand, placement] : llvm::zip(op->getOperands(), choice->operands)) {
         if (!placement.isSplit() && llvm::isa<LibraryCall>(op)) edges.push_back(operand);
       }

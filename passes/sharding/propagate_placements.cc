@@ -392,9 +392,11 @@ class Propagator {
       return shard.getOperand();
     const std::pair<Value, mlir::Type> key = {value, typeOf(value).with(Placement())};
     if (const Value known = resharded_.lookup(key)) return known;
-    // A tensor and its transpose, as in a product and its gradient, share one gather.
+    // A tensor and its transpose, as in a product and its gradient, share one gather. What a
+    // broadcast repeats is sent once.
     if (auto view = value.getDefiningOp<View>();
-        view && view.permutesAxes() && placementOf(value).isSplit()) {
+        view && placementOf(value).isSplit() &&
+        (view.permutesAxes() || (view.addsAxes() && over_ != MeshAxis::Data))) {
       const Value whole = viewOn(b_, view, replicated(view->getOperand(0)));
       return resharded_[key] = whole;
     }

@@ -129,9 +129,14 @@ class RegionFinder::Growth {
     }
     for (auto [result, placement] : llvm::zip(op->getResults(), choice.results))
       placement.isSplit() ? reach(result, placement) : pay(region_.traffic, sumOf(result));
-    region_.dividesWeight |=
-        takesWeight && op->getNumOperands() > 1 &&
-        (llvm::isa<LibraryCall>(op) || llvm::any_of(choice.results, std::not_fn(isSplit)));
+    const bool looksUp = takesWeight && op->getNumOperands() > 1 &&
+                         llvm::any_of(choice.results, std::not_fn(isSplit));
+    if (!looksUp && !llvm::isa<LibraryCall>(op)) return;
+    region_.dividesWeight |= takesWeight;
+    double largest = costOf(op->getResult(0));
+    for (const Value operand : op->getOperands()) largest = std::max(largest, costOf(operand));
+    // A lookup's gradient is no call to a library, so the lookup stands for both.
+    region_.productBytes += largest * (llvm::isa<LibraryCall>(op) ? 1 : 2);
   }
 
   void findCoarser(const Placement& split, Option option) {

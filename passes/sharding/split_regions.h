@@ -25,6 +25,7 @@ struct SplitRegion {
   double crossing = 0;  // bytes that regions claimed earlier have in other placements
   double work = 0;      // multiply-adds that it divides
   double stateBytes = 0;
+  double productBytes = 0;  // of the largest tensor of each product or lookup
   // Whether it divides a product with a weight or a lookup in one, not just sums with one.
   bool dividesWeight = false;
   // Splits of the seed with fewer rows, which would pass the first op that this one does not.
