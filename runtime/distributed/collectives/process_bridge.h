@@ -3,7 +3,7 @@
 //
 // An allreduce lays its buffers end to end and takes them a window at a time. Each process is sent
 // one slice of the window from every rank, combines those in rank order, and sends the result to
-// all. So a rank sends less than twice its bytes, however many processes there are. Nothing is
+// all. So a rank sends about twice its bytes, however many processes there are. Nothing is
 // combined before it is sent, so the bits are those of the same ranks as threads of one process.
 
 #ifndef RUNTIME_DISTRIBUTED_COLLECTIVES_PROCESS_BRIDGE_H_
