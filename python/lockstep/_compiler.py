@@ -3,8 +3,9 @@
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from lockstep import _plans
 from lockstep._archive import Variant, hollow_archive
@@ -12,7 +13,7 @@ from lockstep._axes import listed_axes
 from lockstep._capture import checked
 from lockstep._errors import Error
 from lockstep._meta import first_on_meta
-from lockstep._native import Division
+from lockstep._native import Division, Plan
 from lockstep._optim.binding import BoundUpdate, OptimizerBinding
 from lockstep._optim.graph import Untraceable
 from lockstep._optim.serialize import serialize
@@ -44,6 +45,9 @@ class Compiler:
     self_check: bool
     optimizer: OptimizerBinding | None = None
     _said: set[str] = dataclasses.field(default_factory=set)
+    # On a mesh: a key for each plan that leaves out the divisions which it was given, and the loaded plans by that.
+    _keys: dict[Path, str] = dataclasses.field(default_factory=dict)
+    _loaded: dict[str, Plan] = dataclasses.field(default_factory=dict)
 
     def check(self, traced: Trace) -> Trace:
         if name := first_on_meta(traced.program.state_dict):
@@ -108,14 +112,30 @@ class Compiler:
             "ragged": _input_axes(traced, ragged),
             "context_axis": _input_axes(traced, ((place, axis) for place in context for axis in context[place])),
         }
-        if keys["mesh"]:
-            keys["layout"] = sorted(f"{name}={x.rows},{x.inner},{x.stage}" for name, x in divisions.items())
         archive = hollow_archive(traced, serialize(update.update, {}) if update else None, variant)
-        path, said = _plans.plan_for(archive, as_toml(keys), self.recipe.flags)
+        path, said = (
+            self._plan_on_mesh(archive, keys, divisions) if keys["mesh"] else _plans.plan_for(archive, as_toml(keys))
+        )
         # The other side of a branch is expected to leave parameters out.
         if said and not traced.branches:
             self._warn(said)
         return path
+
+    def note_loaded(self, plans: Sequence[Plan]) -> None:
+        self.recipe.settle(plans[-1].recipe)
+        self._loaded |= {self._keys[plan.path]: plan for plan in plans if plan.path in self._keys}
+
+    def _plan_on_mesh(
+        self, archive: Mapping[str, bytes], keys: Mapping[str, Any], divisions: Mapping[str, Division]
+    ) -> tuple[Path, str]:
+        """A new trace often gives an earlier graph again. Its plan still serves, though more states exist by now."""
+        key = _plans.key_of(archive, as_toml(keys))
+        if (earlier := self._loaded.get(key)) and earlier.divides_as(divisions) and earlier.path.exists():
+            return earlier.path, ""
+        layout = sorted(f"{name}={x.rows},{x.inner},{x.stage}" for name, x in divisions.items())
+        path, said = _plans.plan_for(archive, as_toml({**keys, "layout": layout}), self.recipe.flags)
+        self._keys[path] = key
+        return path, said
 
     def _update(self, traced: Trace, refusal: str = "") -> BoundUpdate | None:
         if self.optimizer is None or traced.evaluating:

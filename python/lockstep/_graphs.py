@@ -225,7 +225,7 @@ class Graphs:
             path,
             lambda round: self._compiler.plan_for(traced, update, ragged, variant._replace(round=round), divisions),
         )
-        self._compiler.recipe.settle(plans[-1].recipe)
+        self._compiler.note_loaded(plans)
         self.variation = dataclasses.replace(variation, variables=traced.request.variables)
         graph = Graph(traced, purpose, ragged, plans, update, self._store.epoch)
         if optimizer and update:

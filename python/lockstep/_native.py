@@ -59,6 +59,9 @@ class Plan:
     def named(self) -> dict[str, State]:
         return {name: state for state in self.states for name in state.names}
 
+    def divides_as(self, divisions: Mapping[str, Division]) -> bool:
+        return all(self.named[name].division == x for name, x in divisions.items() if name in self.named)
+
     def of_kind(self, *kinds: str) -> list[State]:
         return [state for state in self.states if state.kind in kinds]
 

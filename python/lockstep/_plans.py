@@ -22,7 +22,7 @@ def _compiler_identity(command: Path) -> bytes:
     return hashlib.sha256(command.read_bytes()).digest() + (features[0] if features else b"")
 
 
-def _key(entries: Mapping[str, bytes], recipe: str) -> str:
+def key_of(entries: Mapping[str, bytes], recipe: str) -> str:
     digest = hashlib.sha256(_compiler_identity(_files.command()) + recipe.encode())
     for name in sorted(entries):
         if name.startswith(("models/", "data/constants/", "extra/")) or name.endswith("_weights_config.json"):
@@ -40,7 +40,7 @@ def plan_for(entries: Mapping[str, bytes], recipe: str, flags: Sequence[str] = (
     """From an archive's entries. Also gives the compiler's warnings."""
     with tempfile.TemporaryDirectory(prefix="lockstep-") as name:
         scratch = Path(name)
-        plan = _cache.folder() / f"{_key(entries, recipe + ' '.join(flags))}.plan"
+        plan = _cache.folder() / f"{key_of(entries, recipe + ' '.join(flags))}.plan"
         log = plan.with_suffix(".log")
         if (cached := log.exists()) and _lockstep("inspect", plan, cwd=scratch).returncode == 0:
             log.touch()

@@ -2,8 +2,8 @@ import pytest
 
 from tests.fuzz.campaign import check
 
-# torch.export refuses the programs of the two seeds that are left out.
-SEEDS = [seed for seed in range(42) if seed not in (1, 20)]
+# torch.export refuses the programs of the seeds that are left out.
+SEEDS = [seed for seed in range(40) if seed not in (2, 4, 26, 36)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -57,6 +57,14 @@ def test_a_live_model_through_many_plans(options, tmp_path):
     assert_close(other.trainer.step(data[0]), script.eager_step(data[0]))
 
 
+def test_a_graph_that_is_traced_again_keeps_its_plan():
+    data = batches()
+    script = Script(data[0], mesh={"tensor": 2})
+    for optimizer in script.optimizers:
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)  # It adds a setting that the update does not read.
+    assert len(script.train(data).plans) == 1
+
+
 def test_shard_and_averages_and_a_second_trainer():
     model, data = Net(), batches()
     eager, average = Eager(model, lr=0.1), copy.deepcopy(model)
