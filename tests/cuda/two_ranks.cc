@@ -16,7 +16,8 @@
 namespace lockstep::runtime {
 namespace {
 
-// To the other of two processes. Transfers go through a stream, and letters through datagrams.
+// To the other of two processes. Transfers go through a stream, and letters through datagrams. The
+// hosts of two GPUs use their channels in turn and in the same order, so one stream serves all.
 class Sockets final : public Transport {
  public:
   Sockets(int process, int stream, int letters)
@@ -25,19 +26,13 @@ class Sockets final : public Transport {
   [[nodiscard]] int process() const override { return process_; }
   [[nodiscard]] int processes() const override { return 2; }
 
-  absl::Status Send(int, std::span<const std::byte> bytes) override {
+  std::unique_ptr<Request> Send(int, int, std::span<const std::byte> bytes) override {
     if (!bytes.empty()) outgoing_.push_back(bytes);
-    return absl::OkStatus();
+    return std::make_unique<AllTransfers>(*this);
   }
-  absl::Status Receive(int, std::span<std::byte> bytes) override {
+  std::unique_ptr<Request> Receive(int, int, std::span<std::byte> bytes) override {
     if (!bytes.empty()) incoming_.push_back(bytes);
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<std::vector<int>> Progress() override {
-    Advance(outgoing_, send);
-    Advance(incoming_, recv);
-    return std::vector<int>(outgoing_.empty() && incoming_.empty() ? 0 : 1, 1 - process_);
+    return std::make_unique<AllTransfers>(*this);
   }
 
   void Post(int, std::string letter) override { send(letters_, letter.data(), letter.size(), 0); }
@@ -51,6 +46,18 @@ class Sockets final : public Transport {
   absl::Status Close() override { return absl::OkStatus(); }
 
  private:
+  struct AllTransfers final : Request {
+    explicit AllTransfers(Sockets& sockets) : sockets(sockets) {}
+
+    absl::StatusOr<bool> Test() override {
+      sockets.Advance(sockets.outgoing_, send);
+      sockets.Advance(sockets.incoming_, recv);
+      return sockets.outgoing_.empty() && sockets.incoming_.empty();
+    }
+
+    Sockets& sockets;
+  };
+
   template <typename Bytes, typename Move>
   void Advance(std::deque<Bytes>& queue, const Move& move) {
     while (!queue.empty()) {
