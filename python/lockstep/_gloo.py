@@ -4,7 +4,7 @@ Gloo's sends and receives cannot be polled, and a wait that times out closes all
 wait for them without a limit, four for each peer, while the job keeps its own time.
 
 Gloo does not tell how long a message was, and aborts the process if one overflows its buffer. So each transfer and
-letter begins with a frame, which holds its length, its channel and its first bytes. Any more follow in a second message.
+letter begins with a frame, which holds its length, its channel and its first bytes. The rest is a second message.
 """
 
 import contextlib
