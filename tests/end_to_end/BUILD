@@ -80,6 +80,14 @@ pytest(
 )
 
 pytest(
+    name = "gpu_mesh_test",
+    srcs = ["test_mesh.py"] + SUPPORT,
+    assemble = True,
+    env = {"PYTEST_ADDOPTS": "-k 'all_axes or mixed_precision or bad_label'"},
+    on_doubles = True,
+)
+
+pytest(
     name = "checkpoints_test",
     srcs = [
         "kills.py",

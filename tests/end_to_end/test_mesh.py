@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.end_to_end.reports import line_of
+from tests.end_to_end.reports import bits, line_of
 from tests.end_to_end.stack import Stack, assert_as_near_as_autocast, autocast, text
 from tests.end_to_end.wrappers import SEQUENCE_AXES, sentences
-from tests.harness import Exported, assert_trained_alike, flags, lockstep, train
+from tests.harness import Exported, Results, assert_trained_alike, flags, lockstep, train
 
 ADAMW = {"optimizer": "adamw", "lr": 0.003, "eps": 1e-4, "clip_norm": 0.5}
 
@@ -76,6 +76,36 @@ def test_a_checkpoint_resumes_on_another_mesh(stack):
     second = stack.compile(mesh="pipeline=2", **ADAMW)
     results = stack.run(second, data, out, resume=True, **on("pipeline=2"))
     assert_trained_alike(results, train(stack.model, batches, **ADAMW), stack.model.state_dict())
+
+
+def test_an_evaluation_plan_shares_the_divided_weights(stack):
+    batches, mesh = text(), "tensor=2,pipeline=2"
+    data, plan = stack.write(batches), stack.compile(mesh=mesh, micro_batch=2, lr=0.05)
+    evaluation = {"eval_plan": stack.compile(eval=True, like=plan), "eval_data": data}
+    alone = {"eval_plan": stack.compile(eval=True), "eval_data": data}
+    got, want = stack.run(plan, data, **on(mesh), **evaluation), stack.run(stack.compile(lr=0.05), data, **alone)
+    got, want = (json.loads((run.folder / "eval.jsonl").read_text())["loss"] for run in (got, want))
+    assert got == pytest.approx(want, rel=1e-4)
+    assert "--like" in stack.refused_run(plan, data, **on(mesh), **alone)
+
+
+def test_a_bad_label_fails_every_stage_at_its_line(stack):
+    good, bad = text()[:2]
+    bad["labels"][2, 0] = 23
+    out, mesh = stack.new_path("out"), "tensor=2,pipeline=2"
+    said = stack.refused_run(stack.compile(mesh=mesh, micro_batch=1, lr=0.05), [good, bad], out, **on(mesh))
+    assert line_of(Stack.forward, "F.cross_entropy") in said and "23" in said
+    assert Results(out).losses == pytest.approx(train(stack.model, [good], lr=0.05)[0], rel=1e-4)
+
+
+def test_a_dump_of_several_stages_compiles_again(stack):
+    dumps, mesh, again = stack.new_path("dumps"), "tensor=2,pipeline=2", stack.new_path("plan")
+    plan = stack.compile(mesh=mesh, micro_batch=2, dump_ir=dumps)
+    data = stack.write(text()[:1])
+    for stage in "place-tensor", "cut-stages":
+        lockstep("compile", next(dumps.glob(f"*-{stage}.mlir")), "-o", again)
+        assert bits(stack.run(again, data, **on(mesh))) == bits(stack.run(plan, data, **on(mesh)))
+    assert "receive" in lockstep("inspect", plan, "--html").stdout
 
 
 class Grouped(nn.Module):
@@ -163,6 +193,9 @@ def test_each_axis_divides_the_memory(wide):
     assert fullest(wide.compile(mesh="context=4", context_axis="tokens=1"), "activations", **SIZES) < 0.33 * activations
     staged = wide.compile(mesh="pipeline=4", micro_batch=1)
     assert fullest(staged, "weights", **SIZES) < 0.3 * weights
+    # Each of the three cuts passes one activation on and one gradient back.
+    sent = sum(row["bytes"] * row["times"] for row in report(staged, **SIZES)["collectives"])
+    assert 6 <= sent / (8 * 256 * 128 * 4) < 6.1
     assert fullest(staged, "activations", **SIZES | {"batch_size": 64}) < 1.1 * fullest(staged, "activations", **SIZES)
 
 
