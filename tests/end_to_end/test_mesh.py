@@ -5,13 +5,14 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
 
 from tests.end_to_end.reports import bits, line_of
 from tests.end_to_end.stack import Stack, assert_as_near_as_autocast, autocast, text
 from tests.end_to_end.wrappers import SEQUENCE_AXES, sentences
-from tests.harness import Exported, Results, assert_trained_alike, flags, lockstep, train
+from tests.harness import Exported, assert_same_updates, assert_trained_alike, flags, lockstep, train
 
 ADAMW = {"optimizer": "adamw", "lr": 0.003, "eps": 1e-4, "clip_norm": 0.5}
 
@@ -89,13 +90,14 @@ def test_an_evaluation_plan_shares_the_divided_weights(stack):
     assert "--like" in stack.refused_run(plan, data, **on(mesh), **alone)
 
 
-def test_a_bad_label_fails_every_stage_at_its_line(stack):
+def test_a_bad_label_fails_every_stage_at_its_line_and_changes_nothing(stack):
     good, bad = text()[:2]
     bad["labels"][2, 0] = 23
     out, mesh = stack.new_path("out"), "tensor=2,pipeline=2"
     said = stack.refused_run(stack.compile(mesh=mesh, micro_batch=1, lr=0.05), [good, bad], out, **on(mesh))
     assert line_of(Stack.forward, "F.cross_entropy") in said and "23" in said
-    assert Results(out).losses == pytest.approx(train(stack.model, [good], lr=0.05)[0], rel=1e-4)
+    expected = train(stack.model, [good], lr=0.05)[1]
+    assert_same_updates(load_file(out / "stopped.safetensors"), expected, stack.model.state_dict())
 
 
 def test_a_dump_of_several_stages_compiles_again(stack):
