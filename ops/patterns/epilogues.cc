@@ -136,6 +136,8 @@ bool absorbSums(Builder& b, MatMulOp op, Value wide) {
     const Value matrix = op->getOperand(side);
     const Size columns = typeOf(matrix).dim(side);
     const std::optional<Strided> strided = stridesOf(matrix);
+    // A product with no result is skipped, as it is on a rank whose share is empty.
+    if (!op.getType().dim(1 - side).isConstant()) continue;
     if (!strided || strided->offset != 0 || strided->strides[side] != 1 ||
         strided->strides[1 - side] != columns ||
         typeOf(matrix).elements() != typeOf(baseOf(matrix)).elements())
@@ -195,8 +197,8 @@ void shareUpperHalf(Builder& b, MatMulOp op) {
 
 void MatMulOp::absorb(Builder& b, const RewriteOptions& options) {
   if (!options.target.productEpilogues || !isHalf(getType().getElement()) ||
-      getType().rank() != 2 || getRelu() ||
-      getType().dim(1).constant().value_or(1) % kAlignment != 0)
+      getType().rank() != 2 || getRelu() || !getType().dim(1).isFixed() ||
+      !exactDiv(getType().dim(1), kAlignment))
     return;
   shareUpperHalf(b, *this);
   if (absorbGelu(b, *this) || absorbGeluGradient(b, *this) || absorbAddend(b, *this)) return;
