@@ -268,7 +268,8 @@ ShardingRule ConvolutionOp::shardingRule() {
   factors[kFilter][0] = factors[kOutput].back() = out;
   if (!grouped) factors[kFilter][getChannelsLast() ? rank - 1 : 1] = in;
   ShardingRule rule{.linearIn = {{0}, {1}}, .limits = {{in}, {out}}};
-  if (grouped) rule.limits = {{in, Kind::Grouped, getGroups()}};
+  const Size groups = floorDiv(typeOf(tensors()[kInput]).dim(in), filterShape()[1]);
+  if (grouped) rule.limits = {{in, Kind::Grouped, groups}};
   for (auto [role, own] : llvm::enumerate(factors))
     role == madeRole(*this) ? rule.results.push_back(own) : rule.operands.push_back(own);
   for (int64_t axis = 1; axis < in; ++axis) {

@@ -86,8 +86,9 @@ ShardingRule MeshReduceScatterOp::shardingRule() {
 }
 
 void MeshAllReduceOp::inferShapes(ShapeInference& s) { inferChanged(s, {}); }
-// A gradient is first added up over the micro-batches, and cut into ZeRO's shards.
-ShardingRule MeshAllReduceOp::shardingRule() { return besideAxes(*this, {}, false); }
+ShardingRule MeshAllReduceOp::shardingRule() {
+  return besideAxes(*this, {}, getKind() == nameOf(Reduction::Sum));
+}
 
 void AllToAllOp::inferShapes(ShapeInference& s) { inferChanged(s, {0, 1}); }
 ShardingRule AllToAllOp::shardingRule() { return besideAxes(*this, {0, 1}, true); }

@@ -28,6 +28,8 @@ void divideLike(const fs::path& path, Recipe& recipe) {
   other.readToml(runtime::TextOf(plan->program().recipe()), path.string());
   expect(recipe.mesh == Recipe::Mesh() || recipe.mesh == other.mesh,
          "--like takes the other plan's mesh, so leave out --mesh");
+  expect(recipe.zero == 0 || recipe.zero == other.zero,
+         "--like takes the other plan's ZeRO stage, so leave out --zero");
   recipe.mesh = other.mesh;
   recipe.zero = other.zero;
   if (recipe.contextAxes.empty()) recipe.contextAxes = other.contextAxes;

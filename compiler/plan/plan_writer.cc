@@ -340,7 +340,11 @@ class PlanWriter {
                           .ahead = static_cast<uint32_t>(ahead)});
   }
 
-  void write(TurnOp) { command(plan::TurnT{}); }
+  void write(TurnOp op) {
+    expect(op.getAhead() == recipe_.mesh.pipeline - 1 - program_.getPipelineStage().value_or(0),
+           "a stage must be `ahead` by as many trips as there are stages after it");
+    command(plan::TurnT{});
+  }
 
   void write(WhileOp op) {
     open(op, placeCarries(op));

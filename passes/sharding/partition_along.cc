@@ -106,9 +106,11 @@ class Partitioner {
   }
 
  private:
-  static void divide(StateOp state) {
+  void divide(StateOp state) {
     const TensorType type = state.getType();
     const Placement p = type.getPlacement();
+    if (p.over != MeshAxis::Tensor || p.folded)
+      pass_.fail(state, "a state can only be split along the tensor axis, and not folded");
     const Size inner = p.run * product(type.getShape().drop_front(p.axis + 1));
     state.setDivision(Shape(state.wholeType().getShape()), p.rows.offset(), inner.offset());
   }

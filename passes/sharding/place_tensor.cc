@@ -234,7 +234,6 @@ class TensorPlacer {
     for (Operation* op : pass_.ops()) {
       if (auto input = llvm::dyn_cast<InputOp>(op); input && input.getBatchAxis()) {
         const int64_t axis = input.getBatchAxis().value_or(0);
-        batch_ = input.getType().dim(axis);
         rows_[input] = Placement::split(axis, batch_);
       }
       const std::optional<ShardingRule> rule = shardingRuleOf(op, MeshAxis::Data);
@@ -260,11 +259,14 @@ class TensorPlacer {
     const Placement rows = rows_.lookup(value);
     for (int64_t axis = 0; axis < typeOf(value).rank(); ++axis) {
       const Size extent = typeOf(value).dim(axis);
-      const bool ofRows = rows.isSplit() && rows.axis == axis;
-      // In the backward pass the rows are not known, and mostly come first.
-      const Size run = ofRows ? rows.run : exactDiv(extent, batch_).value_or(extent);
-      offer(axis, ofRows || !batch_.isConstant() ? run : extent, 1);
-      if (ofRows) offer(axis, floorDiv(extent, rows.rows * run), rows.rows * run);
+      if (rows.isSplit() && rows.axis == axis) {
+        offer(axis, rows.run, 1);
+        offer(axis, floorDiv(extent, rows.rows * rows.run), rows.rows * rows.run);
+      } else {
+        // In the backward pass the rows are not known.
+        const bool ofRows = !rows.isSplit() && mayHoldRows(typeOf(value), axis, batch_);
+        offer(axis, ofRows ? floorDiv(extent, batch_) : extent, 1);
+      }
     }
     return splits;
   }
@@ -311,7 +313,7 @@ class TensorPlacer {
   const KnownSizes known_;
   llvm::DenseSet<Operation*> whole_;  // states, as the recipe asks
   llvm::DenseMap<Operation*, Placement> asked_;
-  Size batch_ = 1;
+  const Size batch_ = batchOf(pass_.body());
   llvm::DenseMap<Value, Placement> rows_;
 };
 

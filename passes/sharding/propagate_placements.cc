@@ -17,6 +17,7 @@
 #include "ops/core/addressing.h"
 #include "ops/core/location.h"
 #include "ops/generators.h"
+#include "ops/mesh.h"
 #include "ops/pointwise.h"
 #include "passes/passes.h"
 #include "passes/sharding/propagation.h"
@@ -29,7 +30,7 @@ using mlir::Operation;
 using mlir::Value;
 
 // The types of an op's operands and results, as they are to be placed.
-constexpr llvm::StringLiteral kPrescribed = "ls.prescribed";
+constexpr llvm::StringLiteral kPrescribed = "prescribed";
 
 std::optional<Choice> takePrescribed(Operation* op) {
   const auto types = llvm::cast_if_present<mlir::ArrayAttr>(op->removeAttr(kPrescribed));
@@ -55,19 +56,23 @@ bool savesReductions(Operation* op) {
         sourceOf(operand.getLoc()).stage != sourceOf(op->getOperand(0).getLoc()).stage;
     return placementOf(operand).isPartial() && operand.hasOneUse() && !sent;
   };
-  return !(view && view.repeatsElements()) && llvm::all_of(op->getOperands(), isTerm);
+  // A gradient is added up over the micro-batches, and cut into ZeRO's shards, before another axis
+  // reduces it.
+  return !(view && view.repeatsElements()) && !llvm::isa<MeshAllReduceOp>(op) &&
+         llvm::all_of(op->getOperands(), isTerm);
 }
 
 // For an op that cannot keep its first operand's split: one along another axis, the longest that
 // will do. An all-to-all then takes the place of a gather, and the work stays divided.
-std::optional<Choice> alongAnotherAxis(Operation* op, const ShardingRule& rule) {
+std::optional<Choice> alongAnotherAxis(Operation* op, const ShardingRule& rule, const Size& batch) {
   const TensorType type = typeOf(op->getOperand(0));
   const Placement given = type.getPlacement();
   std::optional<Choice> best;
   // A few rows would leave most ranks idle.
   int64_t most = llvm::isa<LibraryCall>(op) ? 1 : 63;
   for (int64_t axis = 0; given.isSplit() && !rule.regroups && axis < type.rank(); ++axis) {
-    if (axis == given.axis || !type.dim(axis).isConstant()) continue;
+    if (axis == given.axis || !type.dim(axis).isConstant() || mayHoldRows(type, axis, batch))
+      continue;
     const Placement whole = Placement::divided(given.over, axis, type.dim(axis));
     llvm::SmallVector<Placement> splits = coarserThan(whole);
     splits.insert(splits.begin(), whole);
@@ -106,7 +111,8 @@ Placement wantedSplit(Value value) {
 
 class Propagator {
  public:
-  Propagator(Pass& pass, MeshAxis over) : b_(pass.b), over_(over), ragged_(pass, over) {}
+  Propagator(Pass& pass, MeshAxis over)
+      : b_(pass.b), over_(over), wholeBatch_(batchOf(pass.body())), ragged_(pass, over) {}
 
   void run(mlir::Block& block) {
     for (Operation* op : llvm::to_vector(llvm::make_pointer_range(block))) {
@@ -361,7 +367,7 @@ class Propagator {
       if (choice && bytesGathered(op, *choice) < bytesGathered(op, best)) best = *choice;
     }
     if (over_ == MeshAxis::Context && op->getNumOperands() > 0 && best == unsplit(op))
-      return alongAnotherAxis(op, rule).value_or(best);
+      return alongAnotherAxis(op, rule, wholeBatch_).value_or(best);
     return best;
   }
 
@@ -447,8 +453,9 @@ class Propagator {
 
   Builder& b_;
   const MeshAxis over_;
+  const Size wholeBatch_;
   Raggedness ragged_;
-  Size batch_;
+  Size batch_;  // along the data axis only
   llvm::DenseMap<std::pair<Value, mlir::Type>, Value> resharded_;
   llvm::DenseSet<Operation*> repeated_;  // ops that a split copy has replaced
   // Kept until the end, so that no new value takes the address of one that the tables above know.

@@ -54,6 +54,18 @@ bool isContiguous(Value value) {
   return p.isSplit() && p.rows * p.run == typeOf(value).dim(p.axis);
 }
 
+Size batchOf(mlir::Block& body) {
+  for (InputOp input : body.getOps<InputOp>()) {
+    if (const std::optional<int64_t> axis = input.getBatchAxis()) return input.getType().dim(*axis);
+  }
+  return 1;
+}
+
+bool mayHoldRows(TensorType type, int64_t axis, const Size& batch) {
+  if (batch == 1 || !exactDiv(type.dim(axis), batch)) return false;
+  return !batch.isConstant() || axis == 0 || (axis == 1 && type.dim(axis) == batch);
+}
+
 Operation* findMeetingOfRows(Operation* op) {
   for (const auto ops = withInnerOps(op); Operation* inner : llvm::drop_begin(ops)) {
     const bool meets =

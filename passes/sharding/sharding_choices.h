@@ -14,6 +14,12 @@ inline Placement placementOf(mlir::Value value) { return typeOf(value).getPlacem
 // Whether the value is split so that the ranks' parts follow each other along the axis.
 bool isContiguous(mlir::Value value);
 
+// How many rows the program's inputs have, or 1 if they have none.
+Size batchOf(mlir::Block& body);
+// A guess, before the data axis is placed, at whether it will split this axis. A batch of fixed
+// size has no symbol to go by, but its rows mostly come first, or second after a length.
+bool mayHoldRows(TensorType type, int64_t axis, const Size& batch);
+
 struct Choice {
   llvm::SmallVector<Placement, 3> operands;
   llvm::SmallVector<Placement, 1> results;

@@ -9,9 +9,17 @@ namespace lockstep {
 using mlir::Operation;
 using mlir::Value;
 
-Home Homes::of(Value value) const {
-  return carries_.lookup_or(value, of(producerOf(value)));
+Homes::Homes(Pass& pass) {
+  for (Operation* op : pass.ops()) {
+    auto state = llvm::dyn_cast<StateOp>(op);
+    const int64_t stage = (state ? state.getStage() : sourceOf(op->getLoc()).stage).value_or(0);
+    if (stage < 0 || stage >= pass.recipe.mesh.pipeline)
+      pass.fail(op, "the mesh has no stage " + llvm::Twine(stage));
+  }
+  visit(pass.body());
 }
+
+Home Homes::of(Value value) const { return carries_.lookup_or(value, of(producerOf(value))); }
 
 // The carries of one loop belong to different stages, each to that of the op which adds to it.
 void Homes::visit(mlir::Block& block) {
@@ -59,8 +67,6 @@ void applyLayouts(Pass& pass) {
       const auto found = pass.recipe.layouts.find(name.str());
       if (found == pass.recipe.layouts.end()) continue;
       const std::optional<int64_t> stage = found->second.stage;
-      if (stage >= pass.recipe.mesh.pipeline)
-        pass.fail(state, "the layout of '" + name + "' names a stage that the mesh lacks");
       state.removeStageAttr();
       if (stage) state.setStageAttr(pass.b.getI64IntegerAttr(*stage));
     }

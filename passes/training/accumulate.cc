@@ -13,7 +13,9 @@
 #include "ops/control_flow.h"
 #include "ops/core/location.h"
 #include "ops/generators.h"
+#include "ops/padding.h"
 #include "ops/pointwise.h"
+#include "ops/views.h"
 #include "passes/passes.h"
 #include "passes/sharding/sharding_choices.h"
 
@@ -67,7 +69,7 @@ class Accumulator {
       const Tensor state =
           stateFor(value, "accumulator." + llvm::Twine(own) + "." + llvm::Twine(number));
       if (own < now) {
-        value.replaceAllUsesWith(state.value());
+        value.replaceAllUsesWith(totalIn(state, value).value());
       } else {
         add(state, value, placementOf(total->getOperand(0)).reduction, first);
       }
@@ -144,32 +146,46 @@ class Accumulator {
     return round == kAfterAllRounds || (depths_.at(op) == 0 && !llvm::isa<UpdateOp, OutputOp>(op));
   }
 
+  // Only the rounds read such a state, so only its size matters. Where a rank has a share of the
+  // total, the state is divided as a weight is, or else has room for all of it.
   Tensor stateFor(Value value, const llvm::Twine& name) {
-    const Tensor state = addState(b_, name.str(), "optimizer", typeOf(value), 0);
-    auto op = state.value().getDefiningOp<StateOp>();
-    // Only its size matters, since nothing but the rounds reads it.
-    const Size elements = state.elements();
+    const Size elements = typeOf(value).elements();
     const Shape shape = {elements.typical()};
-    if (!elements.isConstant()) {
-      const int64_t rows = elements.terms().front().atoms.front()->lhs.typical();
-      if (elements != share(rows, ranksAlong(MeshAxis::Tensor)) * (shape[0].offset() / rows))
-        refuse(value.getDefiningOp());
-      op.setDivision(shape, rows, shape[0].offset() / rows);
-    }
+    int64_t rows = 0;
+    elements.forEachAtom([&](const AtomRef& atom) {
+      const int64_t count = atom->kind == Atom::Kind::Share ? atom->lhs.typical() : 0;
+      if (count > 0 &&
+          elements == share(count, ranksAlong(MeshAxis::Tensor)) * (shape[0].offset() / count))
+        rows = count;
+    });
+    const bool fits = elements.isConstant() || rows > 0;
+    const Tensor state =
+        addState(b_, name.str(), "optimizer", fits ? typeOf(value) : typeOf(value).with(shape), 0);
+    auto op = state.value().getDefiningOp<StateOp>();
+    if (rows > 0) op.setDivision(shape, rows, shape[0].offset() / rows);
     if (placementOf(value).even) op.setWholeAttr(ShapeAttr::get(b_.getContext(), shape));
     if (const std::optional<int64_t> stage = sourceOf(value.getLoc()).stage; stage && elements != 1)
       op.setStageAttr(b_.getI64IntegerAttr(*stage));
     return state;
   }
 
+  static Tensor totalIn(const Tensor& state, Value value) {
+    const TensorType type = typeOf(value);
+    return state.type() == type ? state
+                                : reshape(slice(state, 0, 0, type.elements()), type.getShape());
+  }
+
   void add(const Tensor& state, Value value, Reduction reduction, const Tensor& first) {
-    const Tensor next = select(notEqual(first, 0), b_(value), combine(state, b_(value), reduction));
+    const Tensor next =
+        select(notEqual(first, 0), b_(value), combine(totalIn(state, value), b_(value), reduction));
     for (Operation* op = next.value().getDefiningOp(); op != value.getDefiningOp();
          op = op->getPrevNode()) {
       const TensorType type = typeOf(op->getResult(0));
       if (type.rank() > 0) op->getResult(0).setType(type.with(placementOf(value)));
     }
-    update(state, next);
+    update(state, state.type() == typeOf(value)
+                      ? next
+                      : pad(reshape(next, next.elements()), 0, 0, state.dim(0)));
   }
 
   Pass& pass_;

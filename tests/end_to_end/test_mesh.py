@@ -167,6 +167,14 @@ def test_where_rows_must_meet_a_pipeline_takes_the_whole_batch(export):
     assert "each row depends on all the others" in lockstep("inspect", plan).stdout
 
 
+def test_a_batch_of_fixed_size_is_left_to_the_data_axis(export):
+    batch = sentences(4, 7, 23)
+    exported = export(Grouped(), batch, {"tokens": (1,), "labels": (1,)})
+    plan = exported.compile(mesh="tensor=2,context=2", context_axis="tokens=1", micro_batch=1)
+    moved = report(plan, ranks=8, size="tokens_dim1=7")["collectives"]
+    assert {row["kind"].split()[0] for row in moved if row["axis"] == "data"} == {"allreduce"}
+
+
 def test_work_that_cannot_be_divided_is_named(export):
     class Narrow(nn.Linear):
         def forward(self, x):

@@ -121,3 +121,23 @@ def test_later_plans_keep_the_mesh_that_was_chosen():
 def test_refusals(options, message):
     with pytest.raises(lockstep.Error, match=message):
         lockstep.compile(Net(), batches()[0], **options)
+
+
+class Positions(nn.Module):
+    """The gradient of its table is a total over the rows while it is still divided along the length."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(5, 4))
+
+    def forward(self, x):
+        return (x + self.table.tanh()).sin().mean()
+
+
+def test_batches_accumulate_a_total_that_the_context_axis_divides():
+    model, parts = Positions(), [torch.randn(rows, 5, 4) for rows in (3, 2)]
+    eager = copy.deepcopy(model)
+    trainer = lockstep.compile(model, parts[0], mesh={"context": 3}, context_axis={"x": 1}, lr=0.5)
+    trainer.step(*parts)
+    eager(torch.cat(parts)).backward()
+    assert_close(trainer.state_dict()["table"], eager.table - 0.5 * eager.table.grad)
