@@ -1,13 +1,13 @@
-// Makes a program for each stage of a pipeline, with the ops that are at home there (see homes.h) and the
-// portable ones that those need. A value that another stage needs goes straight there, so skip
-// connections, tied weights and the gradients' norm are all the same case.
+// Makes a program for each stage of a pipeline, with the ops that are at home there (see homes.h)
+// and the portable ones that those need. A value that another stage needs goes straight there, so
+// skip connections, tied weights and the gradients' norm are all the same case.
 //
 // Both ends of a transfer stand where the value was made. So all stages follow the order of the one
 // program, and since a send never waits, none can wait for another in a circle.
 //
-// A loop over micro-batches gets an ls.turn after the last of its early transfers. Those go to later
-// stages, and need nothing from later ones, so stage s can safely be `stages - 1 - s` trips ahead with
-// them. That is one forward and one backward pass in turn.
+// A loop over micro-batches gets an ls.turn after the last of its early transfers. Those go to
+// later stages, and need nothing from later ones, so stage s can safely be `stages - 1 - s` trips
+// ahead with them. That is one forward and one backward pass in turn.
 
 #include "mlir/IR/IRMapping.h"
 #include "ops/control_flow.h"
@@ -42,9 +42,11 @@ class Demand {
   Home homeOf(Value value) const { return homes_.of(value); }
   bool runs(Operation* op, int64_t stage) const { return (runs_.lookup(op) & only(stage)) != 0; }
   bool needs(Value value, int64_t stage) const { return (needs_.lookup(value) & only(stage)) != 0; }
-  // For an op in a loop: whether that stage can have its results without waiting for a later stage, or
-  // for an earlier trip.
-  bool isEarly(Operation* op, int64_t stage) const { return stage >= earlyFrom_.lookup_or(op, kMostStages); }
+  // For an op in a loop: whether that stage can have its results without waiting for a later stage,
+  // or for an earlier trip.
+  bool isEarly(Operation* op, int64_t stage) const {
+    return stage >= earlyFrom_.lookup_or(op, kMostStages);
+  }
 
  private:
   // The ops that define the sizes which this one mentions.
@@ -54,7 +56,8 @@ class Demand {
     const auto visit = [&](const Size& size) {
       for (const std::string& symbol : size.symbols()) {
         // A count of picked rows also defines each rank's own, under a longer name.
-        for (const llvm::StringRef name : {llvm::StringRef(symbol), llvm::StringRef(symbol).rsplit('.').first}) {
+        for (const llvm::StringRef name :
+             {llvm::StringRef(symbol), llvm::StringRef(symbol).rsplit('.').first}) {
           if (Operation* definition = definitions_.lookup(name); definition && definition != op)
             found.insert(definition);
         }
@@ -82,7 +85,8 @@ class Demand {
       if (auto loop = llvm::dyn_cast<LoopOp>(op)) {
         for (auto [initial, next] :
              llvm::zip(loop.getInitial(), loop.getBody()->back().getOperands())) {
-          for (const Value end : {initial, next}) needs_[end] |= only(homeOf(next).stage.value_or(0));
+          for (const Value end : {initial, next})
+            needs_[end] |= only(homeOf(next).stage.value_or(0));
         }
         spreadBack(*loop.getBody());
         continue;
@@ -94,7 +98,9 @@ class Demand {
   }
 
   void findEarly(mlir::Block& body) {
-    const auto from = [&](Operation* op) { return op->getBlock() == &body ? earlyFrom_.at(op) : 0; };
+    const auto from = [&](Operation* op) {
+      return op->getBlock() == &body ? earlyFrom_.at(op) : 0;
+    };
     for (Operation& op : body.without_terminator()) {
       int64_t first = 0;
       for (const Value input : inputsOf(&op))
@@ -144,9 +150,12 @@ class StageWriter {
       if (to == home.stage || !demand_.needs(value, to)) continue;
       const bool early = demand_.isEarly(value.getDefiningOp(), to);
       if (stage_ == home.stage) {
-        note(b_.make<SendOp>(mapping_.lookup(value), {{"stage", to}, {"early", b_.flag(early)}}, {}), early);
+        note(
+            b_.make<SendOp>(mapping_.lookup(value), {{"stage", to}, {"early", b_.flag(early)}}, {}),
+            early);
       } else if (stage_ == to) {
-        auto received = b_.make<ReceiveOp>({}, {{"stage", home.stage.value_or(0)}, {"early", b_.flag(early)}}, value.getType());
+        auto received = b_.make<ReceiveOp>(
+            {}, {{"stage", home.stage.value_or(0)}, {"early", b_.flag(early)}}, value.getType());
         mapping_.map(value, received.getResult());
         note(received, early);
       }
