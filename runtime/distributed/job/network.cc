@@ -158,7 +158,7 @@ absl::Status Network::WhyGiveUp(Waiter& waiter) {
     }
   }
   if (elapsed < kMoment || !interruptible_ || !interruption_) return absl::OkStatus();
-  const absl::Status status = interruption_();
+  absl::Status status = interruption_();
   if (status.ok()) return status;
   return {status.code(), absl::StrCat(status.message(), " while waiting for ",
                                       NameProcesses(waiter.Awaited(process_)))};
