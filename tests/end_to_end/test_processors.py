@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.end_to_end.reports import inspect
+from tests.end_to_end.wrappers import program
 from tests.harness import Exported
 
 NEEDS = {"portable": "sse2", "avx2": "avx2", "avx512": "avx512vl"}
@@ -45,3 +46,10 @@ def test_kernels_agree_with_pytorch(mixture, cpu):
     batches = [batch(5, 7, 9), batch(1, 3, 33), batch(17, 5, 1), batch(33, 9, 13)]
     plan = mixture.check_training(batches, splits=((1,), (1, 2)), cpu=cpu, momentum=0.9, clip_norm=1)
     assert f"for cpu ({cpu})" in inspect(plan)
+
+
+def test_tanh_and_erf_reach_one_without_fused_multiply_add(export):
+    batch = {"x": torch.tensor([9.5, -20, 1e4, -torch.inf])}
+    exported = export(program(lambda _, x: torch.stack([x.tanh(), x.erf()], 1)), batch)
+    (result,) = exported.run(exported.compile(eval=True, cpu="portable"), [batch]).outputs.values()
+    assert torch.equal(result, batch["x"].sign()[:, None].expand(4, 2))

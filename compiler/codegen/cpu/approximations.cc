@@ -41,6 +41,12 @@ class Lanes : public mlir::ImplicitLocOpBuilder {
     const Value replaced = test(beyond, x, bound);
     return select(replaced, number(bound), x);
   }
+  // `y`, or the sign of `x` once that is beyond the bound. Without fused multiply-add, a polynomial
+  // may stop just short of 1, and then the function's slope never becomes 0.
+  Value saturate(Value y, Value x, float bound) {
+    const Value beyond = test(Test::OGT, create<math::AbsFOp>(x), bound);
+    return select(beyond, create<math::CopySignOp>(number(1), x), y);
+  }
   // The highest power comes first.
   Value polynomial(llvm::ArrayRef<float> terms, Value x) {
     Value sum = number(terms.front());
@@ -77,7 +83,16 @@ void expandErf(math::ErfOp op) {
   const Value x = clamp(op.getOperand(), kLargest);
   const Value square = b.times(x, x);
   const Value numerator = b.times(x, b.polynomial(kP, square));
-  op.replaceAllUsesWith(clamp(b.create<arith::DivFOp>(numerator, b.polynomial(kQ, square)), 1));
+  const Value y = clamp(b.create<arith::DivFOp>(numerator, b.polynomial(kQ, square)), 1);
+  op.replaceAllUsesWith(b.saturate(y, op.getOperand(), kLargest));
+  op.erase();
+}
+
+void saturateTanh(math::TanhOp op) {
+  constexpr float kLargest = 8;  // MLIR's polynomial goes no further
+  Lanes b(op);
+  const Value x = op.getOperand();
+  op.replaceAllUsesWith(b.saturate(b.create<math::TanhOp>(x), x, kLargest));
   op.erase();
 }
 
@@ -132,6 +147,7 @@ void scaleSubnormals(math::LogOp op) {
 void approximateFunctions(mlir::Operation* kernel) {
   kernel->walk(expandErf);
   kernel->walk(expandExp);
+  kernel->walk(saturateTanh);
   kernel->walk(scaleSubnormals);
 }
 

@@ -8,8 +8,8 @@
 
 namespace lockstep::cpu {
 
-// Replaces each erf and exp in `kernel` by arithmetic, and prepares each log for MLIR's polynomial.
-// All must be of float32 scalars or vectors.
+// Replaces each erf and exp in `kernel` by arithmetic, and prepares each log and tanh for MLIR's
+// polynomial. All must be of float32 scalars or vectors.
 void approximateFunctions(mlir::Operation* kernel);
 
 }  // namespace lockstep::cpu
