@@ -3,6 +3,7 @@
 package_group(
     name = "users",
     packages = [
+        "//benchmarks/dense",
         "//compiler/driver",
         "//python/...",
         "//runtime/...",

@@ -87,7 +87,10 @@ cc_library(
     name = "parallel",
     srcs = ["parallel.cc"],
     hdrs = ["parallel.h"],
-    visibility = ["//runtime/backends/cpu/dense:__pkg__"],
+    visibility = [
+        "//benchmarks/dense:__pkg__",
+        "//runtime/backends/cpu/dense:__pkg__",
+    ],
     deps = [
         "//third_party:abseil",
         "//third_party:onednn",

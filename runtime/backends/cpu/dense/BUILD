@@ -1,4 +1,7 @@
-package(default_visibility = ["//runtime/backends/cpu:__pkg__"])
+package(default_visibility = [
+    "//benchmarks/dense:__pkg__",
+    "//runtime/backends/cpu:__pkg__",
+])
 
 # No vector crosses from one file to another, so their calling convention does not matter.
 COPTS = [
