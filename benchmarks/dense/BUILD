@@ -35,6 +35,8 @@ cc_binary(
     srcs = [
         "cases.cc",
         "cases.h",
+        "cores.cc",
+        "cores.h",
         "main.cc",
         "table.cc",
         "table.h",

@@ -2,11 +2,13 @@
 //
 //     tools/bazel run //benchmarks/dense -- --blas "$(tools/environment blas)"
 
+#include <chrono>
 #include <cstdio>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "benchmarks/dense/cases.h"
+#include "benchmarks/dense/cores.h"
 #include "benchmarks/dense/table.h"
 #include "runtime/backends/cpu/parallel.h"
 
@@ -69,6 +71,19 @@ std::vector<Case> Chosen(const Options& options) {
   return cases;
 }
 
+// A row is marked if other programs took much of the cores' time while it was measured.
+void MeasureRow(const Case& row, Bench& bench, Table& table) {
+  constexpr double kMostWaiting = 0.1;
+  bench.arena.Clear();
+  const Comparison comparison = row.set_up(bench);
+  const double before = SecondsWaited(bench.team.threads);
+  const auto start = std::chrono::steady_clock::now();
+  const Timings timings = Measure(comparison, bench.arena);
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  const bool disturbed = SecondsWaited(bench.team.threads) - before > kMostWaiting * taken.count();
+  table.PrintRow(row.routine, row.layer + (disturbed ? " (disturbed)" : ""), comparison, timings);
+}
+
 void Run(const Options& options) {
   namespace dense = runtime::dense;
   const std::vector<Case> cases = Chosen(options);
@@ -81,15 +96,12 @@ void Run(const Options& options) {
     bench.libraries.push_back(OpenMkl(options.blas, options.avx2, options.threads));
     bench.libraries.push_back(OpenXsmm(options.blas, options.avx2));
   }
+  PinThreads(options.threads);  // after the libraries have counted the cores
   absl::PrintF("Lockstep's %s routines on %d threads", bench.team.routines.name, options.threads);
   for (const auto& library : bench.libraries) absl::PrintF(", %s", library->version());
   absl::PrintF(".\nA ratio is a library's time over Lockstep's, so Lockstep wins above 1.\n");
   Table table;
-  for (const Case& row : cases) {
-    bench.arena.Clear();
-    const Comparison comparison = row.set_up(bench);
-    table.PrintRow(row.routine, row.layer, comparison, Measure(comparison, bench.arena));
-  }
+  for (const Case& row : cases) MeasureRow(row, bench, table);
   table.PrintSummary();
 }
 
