@@ -21,6 +21,18 @@ struct Recipe {
   Way way;
 };
 
+// Takes the place of oneDNN's, which without AVX-512 has only a slow reference version.
+__attribute__((target_clones("avx2", "default"))) void SoftmaxGradient(const float* weights,
+                                                                       float* slopes, int64_t rows,
+                                                                       int64_t keys) {
+#pragma clang fp reassociate(on)
+  for (int64_t i = 0; i < rows; ++i, weights += keys, slopes += keys) {
+    float mean = 0;
+    for (int64_t j = 0; j < keys; ++j) mean += weights[j] * slopes[j];
+    for (int64_t j = 0; j < keys; ++j) slopes[j] = weights[j] * (slopes[j] - mean);
+  }
+}
+
 // One thread's primitives and memory.
 class Worker {
  public:
@@ -60,6 +72,7 @@ class Worker {
                           Engine(), dnnl::algorithm::softmax_accurate, scores, scores, scores, 1,
                           softmax, Attributes()),
                       {DNNL_ARG_DST, DNNL_ARG_DIFF_DST, DNNL_ARG_DIFF_SRC}, arena);
+        if (block.softmax_gradient->name().starts_with("ref")) block.softmax_gradient.reset();
       }
       blocks_.push_back(std::move(block));
     }
@@ -90,7 +103,11 @@ class Worker {
           continue;
         }
         block.score(t[kGradient] + at, values, slopes_);
-        (*block.softmax_gradient)({weights_, slopes_, slopes_});
+        if (block.softmax_gradient) {
+          (*block.softmax_gradient)({weights_, slopes_, slopes_});
+        } else {
+          SoftmaxGradient(weights_, slopes_, block.rows, block.keys);
+        }
         block.mix(slopes_, along, t[kOfQuery] + at);
         block.add_up(slopes_, t[kQuery] + at, t[kOfKey] + of_keys);
         block.add_up(weights_, t[kGradient] + at, t[kOfValue] + of_keys);

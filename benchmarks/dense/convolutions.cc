@@ -73,6 +73,7 @@ void EnterOneDnn(const ConvolutionShape& s, Tag activations, Arena& arena, Compa
   const Primitive primitive = ChoosePrimitive(s, chosen, arena);
   const bool blocked = chosen[0] != given[0] || chosen[2] != given[2];
   if (activations == Tag::any && !blocked) return;
+  // Alone, the primitive takes the plain filter's memory for its own layout, which must fit.
   if (!blocked && chosen[1].get_size() == given[1].get_size()) {
     comparison.contenders.push_back({kOneDnnAlone, primitive.name(),
                                      [primitive](Addresses t) { primitive({t[0], t[1], t[2]}); }});
