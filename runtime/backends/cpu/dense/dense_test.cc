@@ -198,21 +198,28 @@ TEST_P(Dense, MultipliesWithManyZeros) {
   }
 }
 
+// In runs, as padding leaves them, or scattered, as ignored labels do.
 TEST_P(Dense, MultipliesWithEmptyRows) {
-  for (int round = 0; round < 32; ++round) {
-    const auto extent = [&](int axis) { return 100 + Upto(round % 2 == axis ? 500 : 40); };
-    ASSERT_TRUE(MultipliesRight(
-        {.batch = {1}, .m = extent(0), .n = extent(2), .k = extent(1)},
-        [&](Values& a, Values& b) {
-          for (int64_t gap = Upto(5); gap > 0; --gap) {
-            const int64_t begin = gap == 2 ? 0 : Upto(std::ssize(a)) - 1;
-            std::fill_n(a.begin() + begin, std::min(Upto(std::ssize(a) / 2), std::ssize(a) - begin),
-                        0.0F);
-          }
-          if (round % 7 == 0) std::ranges::fill(a, -0.0F);
-          if (round % 3 == 0) b[Upto(std::ssize(b)) - 1] = INFINITY;
-        }))
-        << "round " << round;
+  for (int round = 0; round < 96; ++round) {
+    const auto extent = [&](int axis) { return 100 + Upto(round % 3 == axis ? 500 : 40); };
+    MatMulShape s{
+        .batch = {1}, .m = extent(0), .n = extent(1), .k = extent(2), .bias = Upto(2) == 1};
+    s.relu = s.bias && Upto(2) == 1;
+    const auto change = [&](Values& a, Values& b) {
+      Values& sparse = Upto(3) == 1 ? b : a;
+      const int64_t longest = std::ssize(sparse) / (round % 2 == 0 ? 2 : 30);
+      for (int64_t gap = Upto(round % 2 == 0 ? 5 : 90); gap > 0; --gap) {
+        const int64_t begin = gap == 2 ? 0 : Upto(std::ssize(sparse)) - 1;
+        std::fill_n(sparse.begin() + begin, std::min(Upto(longest), std::ssize(sparse) - begin),
+                    0.0F);
+      }
+      if (round % 19 == 0) std::ranges::fill(sparse, -0.0F);
+      for (Values* operand : {&a, &b}) {
+        if (Upto(3) == 1) std::ranges::replace_if(*operand, [](float x) { return x < 0; }, 0);
+        if (Upto(5) == 1) (*operand)[Upto(std::ssize(*operand)) - 1] = INFINITY;
+      }
+    };
+    ASSERT_TRUE(MultipliesRight(s, change)) << "round " << round;
   }
 }
 

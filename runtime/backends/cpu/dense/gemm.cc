@@ -14,8 +14,8 @@ constexpr int64_t kThin = 64, kShortRow = 256;  // for MultiplyUnpacked
 constexpr int64_t kCachedFloats = 64 * 1024;
 
 Upcoming PartOf(const Matrix& x, int64_t rows, int64_t columns) {
-  return x.column == 1 ? Upcoming{x.data, rows, x.row, columns}
-                       : Upcoming{x.data, columns, x.column, rows};
+  return x.column == 1 ? Upcoming{x.At(0, 0), rows, x.row, columns}
+                       : Upcoming{x.At(0, 0), columns, x.column, rows};
 }
 
 }  // namespace
@@ -29,7 +29,7 @@ Scratch& Scratch::OfThisThread() {
 Packed Gemm::Pack(const Matrix& b, int64_t k, int64_t n, float* to) const {
   const int64_t panel = routines_.panel;
   if (b.column == 1 || n == 1) {
-    routines_.pack_panels(b.data, b.row, k, n, to);
+    routines_.pack_panels(b.Rows(), k, n, to);
     return {to, k};
   }
   for (int64_t j = 0; j < n; j += panel) {
@@ -73,7 +73,8 @@ void Gemm::MultiplyBlock(const Matrix& a, const Packed& b, const Extents& size, 
   // lie.
   const bool spread = a.column % (2 * kLine) == kLine && size.n <= kFewPanels * routines_.panel &&
                       size.k * a.column <= kCachedFloats;
-  if (a.column == 1 || a.row != 1 || size.n <= routines_.panel || spread) {
+  if (a.columns == nullptr &&
+      (a.column == 1 || a.row != 1 || size.n <= routines_.panel || spread)) {
     routines_.multiply({a.data, a.row, a.column, kSliver * a.row, b.data, panel, routines_.panel, c,
                         size.m, size.n, size.k, During(size, then)});
     return;
@@ -81,7 +82,7 @@ void Gemm::MultiplyBlock(const Matrix& a, const Packed& b, const Extents& size, 
   alignas(64) std::array<float, kRowsPackedAtOnce*(kMostDepth + 1)> slivers;
   for (int64_t i = 0; i < size.m; i += kRowsPackedAtOnce, c.data += kRowsPackedAtOnce * c.row) {
     const int64_t rows = std::min(kRowsPackedAtOnce, size.m - i);
-    routines_.pack_slivers(a.data + i, a.column, size.k, rows, slivers.data());
+    routines_.pack_slivers(a.From(i, 0).Transposed().Rows(), size.k, rows, slivers.data());
     const int64_t left = size.m - i - rows;
     const Upcoming next =
         left > 0 ? PartOf(a.From(i + rows, 0), std::min(rows, left), size.k) : then;
@@ -115,8 +116,8 @@ void Gemm::MultiplyUnpacked(const Matrix& a, const Matrix& b, const Extents& siz
 }
 
 void Gemm::Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const {
-  if (a.row == 1 && b.column == 1 && size.n % routines_.lanes == 0 && size.k > kMostDepth &&
-      std::min(size.m, size.n) <= kThin && std::min(a.column, b.row) > 0 &&
+  if (a.row == 1 && b.column == 1 && b.rows == nullptr && size.n % routines_.lanes == 0 &&
+      size.k > kMostDepth && std::min(size.m, size.n) <= kThin && std::min(a.column, b.row) > 0 &&
       std::max(a.column, b.row) <= kShortRow)
     return MultiplyUnpacked(a, b, size, c);
   float* scratch = Scratch::OfThisThread().packed.data();

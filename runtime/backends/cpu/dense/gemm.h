@@ -21,15 +21,25 @@ inline int64_t Piece(int64_t total, int64_t most, int64_t unit) {
   return RoundUp(CeilDiv(total, CeilDiv(total, most)), unit);
 }
 
-// One of the two strides is 1, unless its axis has a single element.
+// One of the two strides is 1, unless its axis has a single element. The other axis may have picks,
+// as Lines do.
 struct Matrix {
   [[nodiscard]] Matrix From(int64_t i, int64_t j) const {
-    return {data + i * row + j * column, row, column};
+    Matrix rest = *this;
+    rows != nullptr ? void(rest.rows += i) : void(rest.data += i * row);
+    columns != nullptr ? void(rest.columns += j) : void(rest.data += j * column);
+    return rest;
   }
-  [[nodiscard]] Matrix Transposed() const { return {data, column, row}; }
+  [[nodiscard]] Matrix Transposed() const { return {data, column, row, columns, rows}; }
+  [[nodiscard]] const float* At(int64_t i, int64_t j) const {
+    return data + (rows != nullptr ? rows[i] : i) * row +
+           (columns != nullptr ? columns[j] : j) * column;
+  }
+  [[nodiscard]] Lines Rows() const { return {data, row, rows}; }
 
   const float* data;
   int64_t row, column;
+  const int32_t *rows = nullptr, *columns = nullptr;
 };
 
 struct Extents {
@@ -49,6 +59,7 @@ struct alignas(64) Scratch {
 
   std::array<float, 128 * 1024> packed;
   std::array<float, 256 * 144> result;
+  std::array<float, 256 * 128> gathered;
 };
 
 class Gemm {
@@ -62,6 +73,7 @@ class Gemm {
   // May use just the first rows and columns of `b`.
   void Multiply(const Matrix& a, const Packed& b, const Extents& size, const Result& c) const;
 
+  // Picks may be of the rows of `a` and `c`, or of the columns of `a` and the rows of `b`.
   void Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
 
  private:

@@ -16,13 +16,32 @@ inline constexpr int64_t kSliver = 6;
 // Every set's vectors divide this many floats.
 inline constexpr int64_t kLine = 16;
 
+// Rows in memory, `step` apart. With `picks`, only those with these numbers count. A list of picks
+// ascends, and may be read kPicksAhead past its end.
+inline constexpr int64_t kPicksAhead = 16;
+
+struct Lines {
+  [[gnu::always_inline]] const float* operator[](int64_t i) const {
+    return data + (picks != nullptr ? picks[i] : i) * step;
+  }
+
+  const float* data;
+  int64_t step;
+  const int32_t* picks = nullptr;
+};
+
 struct Result {
   [[nodiscard]] Result From(int64_t i, int64_t j) const {
-    return {data + i * row + j, row, accumulate, bias != nullptr ? bias + j : nullptr, relu};
+    return {
+        data + (picks != nullptr ? 0 : i * row) + j, row,  accumulate,
+        bias != nullptr ? bias + j : nullptr,        relu, picks != nullptr ? picks + i : nullptr};
   }
   // For the first or the last piece of the depth, or one between.
   [[nodiscard]] Result Part(bool first, bool last) const {
-    return {data, row, accumulate || !first, last ? bias : nullptr, last && relu};
+    return {data, row, accumulate || !first, last ? bias : nullptr, last && relu, picks};
+  }
+  [[nodiscard, gnu::always_inline]] int64_t RowNumber(int64_t i) const {
+    return picks != nullptr ? picks[i] : i;
   }
 
   float* data;
@@ -30,6 +49,7 @@ struct Result {
   bool accumulate = false;
   const float* bias = nullptr;  // is added to each row
   bool relu = false;
+  const int32_t* picks = nullptr;  // of its rows, and so of the left operand's
 };
 
 // Rows that will be read next. A product asks for them as it goes, since asking for many lines at
@@ -125,16 +145,16 @@ struct Routines {
   int64_t word;  // the depth of a Strip
 
   void (*multiply)(const Block& block);
-  // From [k, n], with rows `step` apart, to Block::b.
-  void (*pack_panels)(const float* from, int64_t step, int64_t k, int64_t n, float* to);
-  // From [k, m], likewise, to [slivers, k + 1, kSliver].
-  void (*pack_slivers)(const float* from, int64_t step, int64_t k, int64_t m, float* to);
+  // From [k, n] to Block::b.
+  void (*pack_panels)(Lines from, int64_t k, int64_t n, float* to);
+  // From [k, m] to [slivers, k + 1, kSliver].
+  void (*pack_slivers)(Lines from, int64_t k, int64_t m, float* to);
   void (*transpose)(const float* from, int64_t from_row, int64_t rows, int64_t columns, float* to,
                     int64_t to_row);
 
   void (*multiply_strip)(const Strip& strip);
   // Marks what is not zero in [m, k]. The marks are [words, m].
-  void (*mark)(const float* from, int64_t row, int64_t m, int64_t k, uint64_t* marks);
+  void (*mark)(Lines from, int64_t m, int64_t k, uint64_t* marks);
   // Whether `factor` times each element of [m, n] is zero.
   bool (*vanishes)(const float* from, int64_t row, int64_t m, int64_t n, float factor);
 

@@ -1,6 +1,5 @@
 #include "runtime/backends/cpu/dense/sparse_gemm.h"
 #include <array>
-#include <utility>
 
 namespace lockstep::runtime::dense {
 namespace {
@@ -14,15 +13,35 @@ constexpr int64_t kTurnedRows = 256, kTurnedColumns = 128, kTurnedDepth = 128;
 // With half, a product takes about three quarters of the time.
 constexpr double kLeastZeros = 0.4;
 
-bool IsPlain(const Result& c) { return !c.accumulate && c.bias == nullptr && !c.relu; }
+bool IsPlain(const Result& c) {
+  return !c.accumulate && c.bias == nullptr && !c.relu && c.picks == nullptr;
+}
+
+// Calls `visit` with the first and the count of each run of rows that are not picked.
+template <typename Visit>
+void ForEachGap(const Picks& picks, int64_t rows, const Visit& visit) {
+  for (int64_t i = 0; i < picks.count; ++i) {
+    const int64_t first = picks.numbers[i] + 1;
+    const int64_t end = i + 1 < picks.count ? picks.numbers[i + 1] : rows;
+    if (first < end) visit(first, end - first);
+  }
+}
+
+// Copies [count, length] to rows that are `step` apart.
+void CopyRows(const Routines& routines, const Lines& from, int64_t count, int64_t length, float* to,
+              int64_t step) {
+  if (from.picks == nullptr)
+    return routines.copy_pieces(from.data, from.step, count, length, to, step);
+  for (int64_t i = 0; i < count; ++i) routines.copy_pieces(from[i], 0, 1, length, to + i * step, 0);
+}
 
 Extents Transposed(const Extents& size) { return {size.n, size.m, size.k}; }
 
 }  // namespace
 
 std::optional<Rows> RowsWorthSkipping(const Matrix& a, const Extents& size) {
-  constexpr int64_t kLeastWork = 8192;
-  if (a.column != 1 && a.row != 1) return std::nullopt;
+  constexpr int64_t kLeastWork = 8192, kLeastUses = 32;
+  if ((a.column != 1 && a.row != 1) || size.n < kLeastUses) return std::nullopt;
   const Rows rows =
       a.column == 1 ? Rows{a.data, size.m, a.row, size.k} : Rows{a.data, size.k, a.column, size.m};
   return rows.length * size.n >= kLeastWork ? std::optional(rows) : std::nullopt;
@@ -43,7 +62,7 @@ void SparseGemm::MultiplyBlock(const Matrix& a, const Matrix& b, const Extents& 
   for (int64_t j = 0; j < size.n; j += width_) {
     float* to = scratch + tile(j, 0) * word_ * width_;
     if (b.column == 1) {
-      routines_.copy_pieces(b.From(0, j).data, b.row, size.k, width_, to, width_);
+      CopyRows(routines_, b.From(0, j).Rows(), size.k, width_, to, width_);
     } else {
       routines_.transpose(b.From(0, j).data, b.column, width_, size.k, to, width_);
     }
@@ -61,11 +80,17 @@ void SparseGemm::MultiplyBlock(const Matrix& a, const Matrix& b, const Extents& 
   for (int64_t i = 0; i < size.m; i += each) {
     const int64_t rows = std::min(each, size.m - i);
     Matrix left = a.From(i, 0);
+    if (a.columns != nullptr) {
+      static_assert(kRows * kDepth <= std::tuple_size_v<decltype(Scratch::gathered)>);
+      float* gathered = Scratch::OfThisThread().gathered.data();
+      CopyRows(routines_, left.Transposed().Rows(), size.k, rows, gathered, kRows);
+      left = {gathered, 1, kRows};
+    }
     if (a.column != 1) {
-      routines_.transpose(left.data, a.column, size.k, rows, turned, OddLines(size.k));
+      routines_.transpose(left.data, left.column, size.k, rows, turned, OddLines(size.k));
       left = {turned, OddLines(size.k), 1};
     }
-    routines_.mark(left.data, left.row, rows, size.k, marks.data());
+    routines_.mark(left.Rows(), rows, size.k, marks.data());
     for (int64_t j = 0; j < size.n; j += width_) {
       for (int64_t word = 0; word < words; ++word) {
         routines_.multiply_strip({left.data + word * word_, left.row, &marks[word * rows],
@@ -120,46 +145,47 @@ void SparseGemm::SkipElements(const Matrix& a, const Matrix& b, const Extents& s
   gemm_.Multiply(a, b, size, c);
 }
 
-bool SparseGemm::SkipRows(std::span<const Span> gaps, const Matrix& a, const Matrix& b,
-                          const Extents& size, const Result& c) const {
-  if (!IsFinite(routines_, b, size.k, size.n)) return false;
-  int64_t i = 0;
-  for (const auto [begin, end] : gaps) {
-    if (i < begin) SkipElements(a.From(i, 0), b, {begin - i, size.n, size.k}, c.From(i, 0));
-    routines_.copy_pieces(nullptr, 0, end - begin, size.n, c.From(begin, 0).data, c.row);
-    i = end;
-  }
+// All the empty rows have one result, even where they meet a bias or an infinity.
+bool SparseGemm::SkipRows(const Matrix& a, const Matrix& b, const Extents& size,
+                          const Result& c) const {
+  const std::optional<Rows> rows = RowsWorthSkipping(a, size);
+  if (!rows || a.column != 1 || c.accumulate) return false;
+  const std::optional<Picks> picks = PickRows(routines_, *rows);
+  if (!picks) return false;
+  Result picked = c;
+  picked.picks = picks->numbers.data();
+  SkipElements({a.data, a.row, 1, picked.picks}, b, {picks->count, size.n, size.k}, picked);
+  ForEachGap(*picks, size.m, [&](int64_t first, int64_t count) {
+    routines_.copy_pieces(c.From(picks->empty, 0).data, 0, count, size.n, c.From(first, 0).data,
+                          c.row);
+  });
   return true;
 }
 
-bool SparseGemm::SkipDepth(std::span<const Span> gaps, const Matrix& a, const Matrix& b,
-                           const Extents& size, const Result& c) const {
-  const auto is_safe = [&](const Span& gap) {
-    return IsFinite(routines_, b.From(gap.begin, 0), gap.end - gap.begin, size.n);
+// As in the gradient of a weight, where either operand may be the one with empty rows.
+bool SparseGemm::SkipDepth(const Matrix& a, const Matrix& b, const Extents& size,
+                           const Result& c) const {
+  if (a.row != 1 || a.column == 1 || b.column != 1 || b.row == 1) return false;
+  const auto skip = [&](const Matrix& sparse, const Matrix& other, const Extents& extents) {
+    const std::optional<Rows> rows = RowsWorthSkipping(sparse, extents);
+    const std::optional<Picks> picks = rows ? PickRows(routines_, *rows) : std::nullopt;
+    if (!picks) return false;
+    bool safe = true;
+    ForEachGap(*picks, size.k, [&](int64_t first, int64_t count) {
+      safe = safe && IsFinite(routines_, other.From(first, 0), count, extents.n);
+    });
+    const int32_t* numbers = picks->numbers.data();
+    if (safe)
+      SkipElements({a.data, 1, a.column, nullptr, numbers}, {b.data, b.row, 1, numbers},
+                   {size.m, size.n, picks->count}, c);
+    return safe;
   };
-  if (!std::ranges::all_of(gaps, is_safe)) return false;
-  int64_t i = 0;
-  bool first = true;
-  for (const auto [begin, end] : gaps) {
-    if (i < begin)
-      SkipElements(a.From(0, i), b.From(i, 0), {size.m, size.n, begin - i},
-                   c.Part(std::exchange(first, false), true));
-    i = end;
-  }
-  if (first) routines_.copy_pieces(nullptr, 0, size.m, size.n, c.data, c.row);
-  return true;
+  return skip(a, b, size) || skip(b.Transposed(), a.Transposed(), Transposed(size));
 }
 
 void SparseGemm::Multiply(const Matrix& a, const Matrix& b, const Extents& size,
                           const Result& c) const {
-  if (const std::optional<Rows> rows = RowsWorthSkipping(a, size); rows && IsPlain(c)) {
-    auto gaps = Gaps(routines_, *rows);
-    gaps.push_back({rows->count, rows->count});
-    if (gaps.size() > 1 &&
-        (a.column == 1 ? SkipRows(gaps, a, b, size, c) : SkipDepth(gaps, a, b, size, c)))
-      return;
-  }
-  SkipElements(a, b, size, c);
+  if (!SkipRows(a, b, size, c) && !SkipDepth(a, b, size, c)) SkipElements(a, b, size, c);
 }
 
 }  // namespace lockstep::runtime::dense

@@ -5,7 +5,6 @@
 #define RUNTIME_BACKENDS_CPU_DENSE_SPARSE_GEMM_H_
 
 #include <optional>
-#include <span>
 #include "runtime/backends/cpu/dense/gemm.h"
 #include "runtime/backends/cpu/dense/zeros.h"
 
@@ -29,12 +28,9 @@ class SparseGemm {
  private:
   [[nodiscard]] bool Repays(const Extents& size) const;
 
-  // The last gap is an empty one at the end. Each is false, and does nothing, if the gaps meet a
-  // part of B that is not finite.
-  bool SkipRows(std::span<const Span> gaps, const Matrix& a, const Matrix& b, const Extents& size,
-                const Result& c) const;
-  bool SkipDepth(std::span<const Span> gaps, const Matrix& a, const Matrix& b, const Extents& size,
-                 const Result& c) const;
+  // Each is false, and does nothing, if it finds little to leave out.
+  bool SkipRows(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
+  bool SkipDepth(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
   void SkipElements(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
   void SkipLeft(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;
   void SkipRight(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const;

@@ -32,27 +32,31 @@ struct VectorProducts : Vectors<Set> {
     }
   }
 
+  // Where the rows of a sliver begin, in the left operand and in the result.
+  struct Sliver {
+    const float* a[kSliver];
+    float* c[kSliver];
+  };
+
   template <int kRows, int kVectors>
-  [[gnu::always_inline]] static void Sum(const Block& block, const float* a, const float* b,
+  [[gnu::always_inline]] static void Sum(const Block& block, const Sliver& sliver, const float* b,
                                          Upcoming& next, V* sums) {
-    constexpr int kHalf = kSliver / 2;
-    const int64_t a_row = block.a_row;
     const int64_t a_step = block.a_step;
     const int64_t b_step = block.b_step;
-    const float* lower = kRows > kHalf ? a + kHalf * a_row : a;
+    const float* a[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) a[i] = sliver.a[i];
+    int64_t at = 0;
     const auto step = [&]() __attribute__((always_inline)) {
-      // Keeps the compiler from chaining each row's address to the one before, and from loading
-      // so far ahead that a sum loses its register.
-      asm volatile("" : "+r"(a), "+r"(lower) : : "memory");
+      // Keeps the compiler from moving each row's address on its own, and from loading so far
+      // ahead that a sum loses its register.
+      asm volatile("" : "+r"(at), "+r"(b) : : "memory");
       V row[kVectors];
 #pragma unroll
       for (int j = 0; j < kVectors; ++j) row[j] = Load(b + j * kLanes);
 #pragma unroll
-      for (int i = 0; i < kRows * kVectors; ++i)
-        sums[i] +=
-            (i / kVectors < kHalf ? a : lower)[i / kVectors % kHalf * a_row] * row[i % kVectors];
-      a += a_step;
-      lower += a_step;
+      for (int i = 0; i < kRows * kVectors; ++i) sums[i] += a[i / kVectors][at] * row[i % kVectors];
+      at += a_step;
       b += b_step;
     };
     int64_t left = block.k;
@@ -67,64 +71,71 @@ struct VectorProducts : Vectors<Set> {
 
   // Unless it is whole, the tile's last vector ends with the block.
   template <int kRows, int kVectors, bool kWhole>
-  [[gnu::always_inline]] static void Tile(const Block& block, const float* a, const float* b,
-                                          float* out, int64_t column, Upcoming& next) {
-    const int64_t row = block.c.row;
-    const float* wanted = block.k <= kShallow ? out + kSliver * row : out;
+  [[gnu::always_inline]] static void Tile(const Block& block, const Sliver& sliver, const float* b,
+                                          int64_t column, Upcoming& next) {
+    const int64_t wanted = column + (block.k <= kShallow ? kSliver * block.c.row : 0);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       for (int j = 0; j < kVectors * kLanes; j += kLine)
-        __builtin_prefetch(wanted + i * row + j, 1);
+        __builtin_prefetch(sliver.c[i] + wanted + j, 1);
     }
     V sums[kRows * kVectors] = {};
-    Sum<kRows, kVectors>(block, a, b, next, sums);
+    Sum<kRows, kVectors>(block, sliver, b, next, sums);
+    float* out[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) out[i] = sliver.c[i] + column;
     const int64_t last = kWhole ? kLanes : block.n - column - (kVectors - 1) * kLanes;
     const auto each = [&](const auto& body) __attribute__((always_inline)) {
 #pragma unroll
       for (int i = 0; i < kRows * kVectors; ++i)
-        body(sums[i], i / kVectors * row, i % kVectors * kLanes,
+        body(sums[i], i / kVectors, i % kVectors * kLanes,
              i % kVectors + 1 < kVectors ? kLanes : last);
     };
     if (block.c.accumulate)
-      each([&](V& sum, int64_t i, int64_t j, int64_t lanes) {
-        sum += LoadSome(out + i + j, lanes);
-      });
+      each(
+          [&](V& sum, int64_t i, int64_t j, int64_t lanes) { sum += LoadSome(out[i] + j, lanes); });
     if (const float* bias = block.c.bias)
       each([&](V& sum, int64_t, int64_t j, int64_t lanes) {
         sum += LoadSome(bias + column + j, lanes);
       });
     if (block.c.relu) each([](V& sum, int64_t, int64_t, int64_t) { sum = sum < 0 ? V(0) : sum; });
-    each([&](V& sum, int64_t i, int64_t j, int64_t lanes) { StoreSome(out + i + j, sum, lanes); });
+    each([&](V& sum, int64_t i, int64_t j, int64_t lanes) { StoreSome(out[i] + j, sum, lanes); });
   }
 
   template <int kRows, int kVectors = Set::kVectors>
-  [[gnu::noinline]] static void LastTile(const Block& block, const float* a, const float* b,
-                                         float* out, int64_t column, Upcoming& next) {
+  [[gnu::noinline]] static void LastTile(const Block& block, const Sliver& sliver, const float* b,
+                                         int64_t column, Upcoming& next) {
     if constexpr (kVectors > 1) {
       if (block.n - column <= (kVectors - 1) * kLanes)
-        return LastTile<kRows, kVectors - 1>(block, a, b, out, column, next);
+        return LastTile<kRows, kVectors - 1>(block, sliver, b, column, next);
     }
-    Tile<kRows, kVectors, false>(block, a, b, out, column, next);
+    Tile<kRows, kVectors, false>(block, sliver, b, column, next);
   }
 
   // The rows from `first` to `end`, in slivers of kRows.
   template <int kRows>
   static void Slivers(const Block& block, int64_t first, int64_t end) {
     const int64_t lines = (kSliver * kPanel + block.n - 1) / block.n;
+    const int64_t between = block.a_sliver - kSliver * block.a_row;
     Upcoming next = block.upcoming;
-    const float* a = block.a + first / kSliver * block.a_sliver + first % kSliver * block.a_row;
-    for (int64_t i = first; i < end; i += kSliver, a += block.a_sliver) {
+    const float* a = block.a + first / kSliver * between;
+    for (int64_t i = first; i < end; i += kSliver, a += between) {
+      Sliver sliver;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        sliver.a[r] = a + block.c.RowNumber(i + r) * block.a_row;
+        sliver.c[r] = block.c.data + block.c.RowNumber(i + r) * block.c.row;
+      }
       // The next sliver's rows are too short for the processor to foresee.
       if (block.upcoming.rows == 0 && block.a_step == 1)
-        next = {a + block.a_sliver, Least(kSliver, block.m - i - kSliver), block.a_row, block.k,
-                lines};
+        next = {a + between + block.c.RowNumber(i + kSliver) * block.a_row,
+                Least(kSliver, block.m - i - kSliver), block.a_row, block.k, lines};
       const float* b = block.b;
-      float* out = block.c.data + i * block.c.row;
       for (int64_t j = 0; j < block.n; j += kPanel, b += block.b_panel) {
         if (j + kPanel <= block.n) {
-          Tile<kRows, Set::kVectors, true>(block, a, b, out + j, j, next);
+          Tile<kRows, Set::kVectors, true>(block, sliver, b, j, next);
         } else {
-          LastTile<kRows>(block, a, b, out + j, j, next);
+          LastTile<kRows>(block, sliver, b, j, next);
         }
       }
     }
@@ -146,25 +157,26 @@ struct VectorProducts : Vectors<Set> {
     if (done < block.m) kShort[block.m - done - 1](block, done, block.m);
   }
 
-  static void PackPanels(const float* from, int64_t step, int64_t k, int64_t n, float* to) {
+  static void PackPanels(Lines rows, int64_t k, int64_t n, float* to) {
     constexpr int64_t kRowsAtOnce = 8;
     for (int64_t first = 0; first < k; first += kRowsAtOnce) {
       for (int64_t j = 0; j < n; j += kPanel) {
         for (int64_t i = first; i < Least(k, first + kRowsAtOnce); ++i) {
-          for (int64_t l = 0; l < kPanel; l += kLine)
-            __builtin_prefetch(from + (i + kRowsAtOnce) * step + j + l, 0, 2);
+          const float* from = rows[i] + j;
+          const float* ahead = rows[i + kRowsAtOnce] + j;
+          for (int64_t l = 0; l < kPanel; l += kLine) __builtin_prefetch(ahead + l, 0, 2);
           for (int64_t l = 0; l < kPanel && j + l < n; l += kLanes)
-            Store(to + j * k + i * kPanel + l, LoadSome(from + i * step + j + l, n - j - l));
+            Store(to + j * k + i * kPanel + l, LoadSome(from + l, n - j - l));
         }
       }
     }
   }
 
-  static void PackSlivers(const float* from, int64_t step, int64_t k, int64_t m, float* to) {
+  static void PackSlivers(Lines rows, int64_t k, int64_t m, float* to) {
     constexpr int64_t kAhead = 12;
-    for (int64_t i = 0; i < k; ++i, from += step, to += kSliver) {
-      for (int64_t j = 0; j < m + kLine - 1; j += kLine)
-        __builtin_prefetch(from + kAhead * step + j);
+    for (int64_t i = 0; i < k; ++i, to += kSliver) {
+      const float* from = rows[i];
+      for (int64_t j = 0; j < m + kLine - 1; j += kLine) __builtin_prefetch(rows[i + kAhead] + j);
       // Eight floats are one move. The next row overwrites the last two.
       int64_t j = 0;
       for (; j + 8 <= m; j += kSliver)

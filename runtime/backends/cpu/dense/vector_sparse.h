@@ -36,9 +36,9 @@ struct VectorSparse : Vectors<Set> {
   static void MultiplyStrip(const Strip& strip) {
     constexpr int64_t kRowsAhead = 4;
     const auto [first, a_row, marks, always, b, c, m] = strip;
-    const float* a = first;
-    float* out = c.data;
-    for (int64_t i = 0; i < m; ++i, a += a_row, out += c.row) {
+    for (int64_t i = 0; i < m; ++i) {
+      const float* a = first + c.RowNumber(i) * a_row;
+      float* out = c.data + c.RowNumber(i) * c.row;
 #pragma unroll
       for (int64_t j = 0; j < kWidth; j += kLine)
         __builtin_prefetch(out + kRowsAhead * c.row + j, 1);
@@ -56,14 +56,16 @@ struct VectorSparse : Vectors<Set> {
     }
   }
 
-  static void Mark(const float* from, int64_t row, int64_t m, int64_t k, uint64_t* marks) {
-    for (int64_t i = 0; i < m; ++i, from += row) {
+  static void Mark(Lines rows, int64_t m, int64_t k, uint64_t* marks) {
+    for (int64_t i = 0; i < m; ++i) {
+      const float* from = rows[i];
+      const float* ahead = rows[i + 4];
       for (int64_t first = 0; first < k; first += kWord) {
         uint64_t mark = 0;
         if (first + kWord <= k) {
 #pragma unroll
           for (int64_t j = 0; j < kWord; j += kLanes) {
-            if (j % kLine == 0) __builtin_prefetch(from + 4 * row + first + j, 0, 2);
+            if (j % kLine == 0) __builtin_prefetch(ahead + first + j, 0, 2);
             mark |= NotZero(Load(from + first + j)) << j;
           }
         } else {

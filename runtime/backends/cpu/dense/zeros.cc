@@ -4,9 +4,6 @@
 namespace lockstep::runtime::dense {
 namespace {
 
-// A shorter gap saves less than starting the product afresh after it costs.
-constexpr int64_t kLeastGap = 16;
-
 bool StartsEmpty(const Rows& rows, int64_t row) {
   const float* first = rows.data + row * rows.stride;
   return std::all_of(first, first + std::min(rows.length, kLine), [](float x) { return x == 0; });
@@ -25,8 +22,7 @@ double ShareOfZeros(const Matrix& x, int64_t rows, int64_t columns) {
   constexpr int64_t kRuns = 32, kRun = 8, kShuffle = 13;
   int zeros = 0;
   for (int64_t i = 0; i < kRuns; ++i) {
-    const float* run =
-        x.From(rows * i / kRuns, (columns - kRun) * (i * kShuffle % kRuns) / kRuns).data;
+    const float* run = x.At(rows * i / kRuns, (columns - kRun) * (i * kShuffle % kRuns) / kRuns);
     for (int64_t j = 0; j < kRun; ++j) zeros += run[j] == 0 ? 1 : 0;
   }
   return 1.0 * zeros / (kRuns * kRun);
@@ -37,17 +33,27 @@ bool IsEmpty(const Routines& routines, const Rows& rows, int64_t row) {
          routines.vanishes(rows.data + row * rows.stride, 0, 1, rows.length, 1);
 }
 
-absl::InlinedVector<Span, 8> Gaps(const Routines& routines, const Rows& rows) {
-  absl::InlinedVector<Span, 8> gaps;
-  for (int64_t row = kLeastGap - 1; row < rows.count; row += kLeastGap) {
-    if (!IsEmpty(routines, rows, row)) continue;
-    Span gap = {row, row + 1};
-    while (gap.begin > 0 && IsEmpty(routines, rows, gap.begin - 1)) --gap.begin;
-    while (gap.end < rows.count && IsEmpty(routines, rows, gap.end)) ++gap.end;
-    if (gap.end - gap.begin >= kLeastGap) gaps.push_back(gap);
-    row = gap.end;
+std::optional<Picks> PickRows(const Routines& routines, const Rows& rows) {
+  // A prime, so that the sample is not in step with the sequences of a batch.
+  constexpr int64_t kSamples = 31, kFew = 1;
+  if (rows.count < kLine || rows.count > INT32_MAX) return std::nullopt;
+  int64_t found = 0;
+  for (int64_t i = 0; i < kSamples; ++i)
+    found += StartsEmpty(rows, rows.count * (2 * i + 1) / (2 * kSamples)) ? 1 : 0;
+  if (found <= kFew) return std::nullopt;
+  Picks picks;
+  picks.numbers.reserve(rows.count + kPicksAhead);
+  for (int32_t row = 0; row < rows.count; ++row) {
+    if (IsEmpty(routines, rows, row)) {
+      if (picks.empty >= 0) continue;
+      picks.empty = row;
+    }
+    picks.numbers.push_back(row);
   }
-  return gaps;
+  picks.count = std::ssize(picks.numbers);
+  if (picks.count == rows.count) return std::nullopt;
+  picks.numbers.resize(picks.count + kPicksAhead, picks.numbers.back());
+  return picks;
 }
 
 Bounds EvenCuts(const Rows& rows, int64_t parts) {

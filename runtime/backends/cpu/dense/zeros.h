@@ -1,8 +1,11 @@
 // Finds the zeros of an operand. A ReLU makes half of an activation and of its gradient zeros, and
-// padding leaves whole rows of a gradient empty.
+// padding and ignored labels leave whole rows of a gradient empty.
 
 #ifndef RUNTIME_BACKENDS_CPU_DENSE_ZEROS_H_
 #define RUNTIME_BACKENDS_CPU_DENSE_ZEROS_H_
+
+#include <optional>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "runtime/backends/cpu/dense/gemm.h"
@@ -23,11 +26,16 @@ struct Rows {
 
 bool IsEmpty(const Routines& routines, const Rows& rows, int64_t row);
 
-struct Span {
-  int64_t begin, end;
+// The rows that a product cannot do without: those that are not empty, and one that is, which
+// stands for the others.
+struct Picks {
+  std::vector<int32_t> numbers;  // as Lines want them
+  int64_t count = 0;
+  int32_t empty = -1;
 };
-// The long runs of empty rows, in order.
-absl::InlinedVector<Span, 8> Gaps(const Routines& routines, const Rows& rows);
+
+// Null if a sample finds few empty rows.
+std::optional<Picks> PickRows(const Routines& routines, const Rows& rows);
 
 using Bounds = absl::InlinedVector<int64_t, 8>;
 // The `parts + 1` bounds of pieces that have about as many rows that are not empty, by a sample; or
