@@ -21,8 +21,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import parallel
 from torch.nn import functional as F
 
+from benchmarks.cpu_workloads import ADAMW, WORKLOADS
 from benchmarks.models import Gpt2Block, LanguageModel, text
-from benchmarks.speed import ADAMW, TIMED, WARM_UP, WORKLOADS, Compiled, median
+from benchmarks.speed import TIMED, WARM_UP, Compiled, median
 from benchmarks.workload import Workload, call
 
 WORKLOAD = WORKLOADS["gpt2-124m"]
@@ -93,7 +94,7 @@ def run_pytorch(scratch: Path) -> list[tuple[float, float]]:
 
 def on_mesh(workload: Workload, mesh: str, scratch: Path) -> Callable[[], list[tuple[float, float]]]:
     compiled = Compiled(dataclasses.replace(workload, recipe={**workload.recipe, "mesh": mesh}), scratch)
-    return lambda: compiled.run(*TWO, cores=2)[0]
+    return lambda: compiled.run(*TWO, cores=2)
 
 
 def main(what: str, runs: str = "3") -> None:
@@ -106,7 +107,7 @@ def main(what: str, runs: str = "3") -> None:
         alone = None if what == "peer" else Compiled(workload, scratch)
         ratios = []
         for _ in range(int(runs)):
-            other, steps = alone.run(cores=1)[0] if alone else run_pytorch(scratch), ours()
+            other, steps = alone.run(cores=1) if alone else run_pytorch(scratch), ours()
             torch.testing.assert_close(steps[WARM_UP][0], other[WARM_UP][0], rtol=1e-3, atol=0)
             ratios.append(median(other) / median(steps))
             print(f"{what}: {1e3 * median(steps):.0f} ms a step against {1e3 * median(other):.0f} ms", flush=True)

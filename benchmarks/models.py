@@ -1,5 +1,6 @@
 """The models that the benchmarks train. They need nothing but PyTorch, and each returns its loss."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 Batch = dict[str, Tensor]
+IGNORED = -100  # The label that cross_entropy leaves out.
 
 
 class Gpt2Block(nn.Module):
@@ -136,6 +138,35 @@ class ResNet(nn.Module):
         return F.cross_entropy(self.head(self.body(images).mean((2, 3))), labels)
 
 
+def two_convolutions(inputs: int, outputs: int) -> nn.Sequential:
+    layers = nn.Sequential()
+    for channels in (inputs, outputs):
+        layers.extend([nn.Conv2d(channels, outputs, 3, padding=1), nn.GroupNorm(8, outputs), nn.SiLU()])
+    return layers
+
+
+class UNet(nn.Module):
+    """Gives each pixel a label."""
+
+    def __init__(self, widths: Sequence[int] = (32, 64, 128, 256), classes: int = 21) -> None:
+        super().__init__()
+        levels = list(itertools.pairwise(widths))
+        self.stem = two_convolutions(3, widths[0])
+        self.down = nn.ModuleList(two_convolutions(narrow, wide) for narrow, wide in levels)
+        self.up = nn.ModuleList(nn.ConvTranspose2d(wide, narrow, 2, 2) for narrow, wide in reversed(levels))
+        self.merge = nn.ModuleList(two_convolutions(2 * narrow, narrow) for narrow, _ in reversed(levels))
+        self.head = nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        x, skips = self.stem(images), []
+        for down in self.down:
+            skips.append(x)
+            x = down(F.max_pool2d(x, 2))
+        for up, merge in zip(self.up, self.merge, strict=True):
+            x = merge(torch.cat([skips.pop(), up(x)], 1))
+        return F.cross_entropy(self.head(x), labels)
+
+
 class Tagger(nn.Module):
     """Two recurrent layers that give each token a label."""
 
@@ -155,3 +186,9 @@ def text(rows: int, length: int, vocabulary: int = 50257) -> Batch:
 
 def pictures(rows: int, side: int, classes: int = 1000) -> Batch:
     return {"images": torch.randn(rows, 3, side, side), "labels": torch.randint(classes, (rows,))}
+
+
+def segmented_pictures(rows: int, side: int, classes: int = 21) -> Batch:
+    """One pixel in twenty has no label."""
+    labels = torch.randint(classes, (rows, side, side))
+    return pictures(rows, side) | {"labels": labels.masked_fill(torch.rand(labels.shape) < 0.05, IGNORED)}

@@ -1,10 +1,12 @@
 """Times training on this machine's cores. docs/performance.md has the method.
 
-tools/python -m benchmarks.speed race|ranks|symbols|depth [WORKLOAD...]
+tools/python -m benchmarks.speed race|ranks|symbols [WORKLOAD...]
+tools/python -m benchmarks.speed depth
+tools/python -m benchmarks.speed prepare WORKLOAD FOLDER
 """
 
+import argparse
 import dataclasses
-import json
 import os
 import statistics
 import sys
@@ -15,32 +17,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.models import LanguageModel, LlamaBlock, ResNet, Tagger, pictures, text
-from benchmarks.workload import Recipe, Workload, call, flags, ratio, save_batches, steps_in
+from benchmarks import race
+from benchmarks.cpu_workloads import ADAMW, WORKLOADS
+from benchmarks.models import LanguageModel, text
+from benchmarks.workload import Workload, call, flags, ratio, steps_in
 
 LOCKSTEP = "bazel-bin/tools/lockstep"
-ADAMW: Recipe = {"optimizer": "adamw", "lr": 0.0001, "weight-decay": 0.01}
-WORKLOADS = {
-    "resnet18": Workload(
-        partial(ResNet, (2, 2, 2, 2), 64, False, 100), lambda: [pictures(16, 112, 100)], {"lr": 0.001, "momentum": 0.9}
-    ),
-    "gpt2": Workload(partial(LanguageModel, 8192, 256, 4, 4, 128), lambda: [text(8, 128, 8192)], ADAMW, (0, 1)),
-    "llama": Workload(
-        partial(LanguageModel, 8192, 384, 4, 6, 0, LlamaBlock), lambda: [text(4, 256, 8192)], ADAMW, (0, 1)
-    ),
-    "gpt2-124m": Workload(LanguageModel, lambda: [text(2, 256)], ADAMW, (0, 1)),
-    "lstm": Workload(partial(Tagger, torch.nn.LSTM, 256, False), lambda: [text(32, 128, 256)], ADAMW),
-    "lstm-words": Workload(partial(Tagger, torch.nn.LSTM, 256, False, 2048), lambda: [text(32, 128, 2048)], ADAMW),
-    "bilstm": Workload(partial(Tagger, torch.nn.LSTM, 128, True), lambda: [text(16, 128, 256)], ADAMW),
-    "gru": Workload(partial(Tagger, torch.nn.GRU, 256, False), lambda: [text(32, 128, 256)], ADAMW),
-}
 WARM_UP, TIMED = 2, 7
-# Runs a command, and prints its peak resident memory in KiB. This process's own would count otherwise.
-WITH_PEAK = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
 
 
 def median(steps: list[tuple[float, float]]) -> float:
@@ -48,59 +31,44 @@ def median(steps: list[tuple[float, float]]) -> float:
 
 
 class Compiled:
-    def __init__(self, workload: Workload, scratch: Path) -> None:
+    def __init__(self, workload: Workload, scratch: Path, lockstep: str = LOCKSTEP) -> None:
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
-        workload.export(self.folder / "model.pt2")
-        save_batches(workload.build()[1], self.folder / "data")
+        workload.prepare(self.folder)
         start = time.perf_counter()
-        call(LOCKSTEP, "compile", self.folder / "model.pt2", "-o", self.folder / "plan", *flags(workload.recipe))
+        call(lockstep, "compile", self.folder / "model.pt2", "-o", self.folder / "plan", *flags(workload.recipe))
         self.seconds = time.perf_counter() - start
+        self.command = [lockstep, "run", self.folder / "plan", "--data", self.folder / "data"]
 
-    def run(self, *options: object, cores: int = 0) -> tuple[list[tuple[float, float]], int]:
-        """The steps, and the peak resident memory."""
+    def run(self, *options: object, cores: int = 0) -> list[tuple[float, float]]:
         with tempfile.TemporaryDirectory(dir=self.folder) as out:
             pinned = ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))] if cores else []
-            command = [
-                LOCKSTEP,
-                "run",
-                self.folder / "plan",
-                "--data",
-                self.folder / "data",
-                "--steps",
-                WARM_UP + TIMED,
-                "--out",
-                out,
-            ]
-            peak = call(sys.executable, "-c", WITH_PEAK, *pinned, *command, *options).split()[-1]
-            return steps_in(Path(out)), int(peak)
+            call(*pinned, *self.command, "--steps", WARM_UP + TIMED, "--out", out, *options)
+            return steps_in(Path(out))
 
 
-def peer(name: str, mode: str) -> None:
-    model, (batch,) = WORKLOADS[name].build()
-    if "images" in batch:
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        batch["images"] = batch["images"].contiguous(memory_format=torch.channels_last)
-    if mode == "torch.compile":
-        model.compile()
-    print(json.dumps(WORKLOADS[name].train(model, [batch] * (WARM_UP + TIMED))))
+def race_one(name: str, options: argparse.Namespace, scratch: Path) -> race.Result:
+    settings = race.peer_settings(options.inductor_cache or scratch / "inductor")
+    compiled = Compiled(WORKLOADS[name], scratch, options.lockstep)
+    entries = {
+        race.COMMAND: race.in_command(compiled.command, compiled.seconds),
+        race.PACKAGE: race.in_python(name, race.PACKAGE, {"LOCKSTEP_CACHE": scratch}),
+        **{peer: race.in_python(name, peer, settings) for peer in race.PEERS},
+    }
+    entered = {who: entry for who, entry in entries.items() if who not in options.without}
+    return race.run(WORKLOADS[name], entered, options.rounds)
 
 
-def race(name: str, scratch: Path) -> None:
-    # PyTorch's heap is never trimmed. Without the last two, conda-forge's torch.compile emits scalar code.
-    libraries = Path(sys.prefix, "lib")
-    settings = [f"TORCHINDUCTOR_CACHE_DIR={scratch}", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**34}"]
-    settings += [f"LD_PRELOAD={libraries}/libsleef.so", f"LD_LIBRARY_PATH={libraries}"]
-    compiled = Compiled(WORKLOADS[name], scratch)
-    runs = {"lockstep": compiled.run()}
-    for mode in ("eager", "torch.compile"):
-        command = [sys.executable, "-W", "ignore", "-m", "benchmarks.speed", "peer", name, mode]
-        *_, printed, peak = call("env", *settings, sys.executable, "-c", WITH_PEAK, *command).splitlines()
-        runs[mode] = json.loads(printed), int(peak)
-    for who, (steps, kibibytes) in runs.items():
-        torch.testing.assert_close(steps[WARM_UP][0], runs["eager"][0][WARM_UP][0], rtol=1e-3, atol=0)
-        first = steps[0][1] + (compiled.seconds if who == "lockstep" else 0)
-        step, mebibytes = 1e3 * median(steps), kibibytes / 1024
-        print(f"{name:10} {who:14} {step:7.1f} ms a step {first:6.1f} s to the first {mebibytes:6.0f} MiB")
+def race_all(options: argparse.Namespace) -> int:
+    """Prints each row as soon as it is known, and carries on past failures."""
+    table = race.Table([who for who in race.CONTENDERS if who not in options.without])
+    print(table.head(), flush=True)
+    for name in options.names or WORKLOADS:
+        with tempfile.TemporaryDirectory() as scratch:
+            print(table.row(name, partial(race_one, name, options, Path(scratch))), flush=True)
+    print(table.foot())
+    if options.inductor_cache:
+        print("Inductor's cache was kept, which may have shortened torch.compile's time to the first step.")
+    return int(table.failed)
 
 
 def ranks(name: str, scratch: Path) -> None:
@@ -108,7 +76,7 @@ def ranks(name: str, scratch: Path) -> None:
     workload = WORKLOADS[name]
     doubled = [{key: torch.cat([x, x]) for key, x in batch.items()} for batch in workload.build()[1]]
     one, two = (Compiled(each, scratch) for each in (workload, dataclasses.replace(workload, batches=lambda: doubled)))
-    share = ratio(lambda: median(one.run(cores=1)[0]), lambda: median(two.run("--devices", "cpu:0,cpu:1", cores=2)[0]))
+    share = ratio(lambda: median(one.run(cores=1)), lambda: median(two.run("--devices", "cpu:0,cpu:1", cores=2)))
     print(f"{name:10} two ranks have {share:.0%} of twice one core's throughput")
 
 
@@ -116,7 +84,7 @@ def symbols(name: str, scratch: Path) -> None:
     free, fixed = (
         Compiled(each, scratch) for each in (WORKLOADS[name], dataclasses.replace(WORKLOADS[name], free_axes=()))
     )
-    cost = ratio(lambda: median(free.run()[0]), lambda: median(fixed.run()[0])) - 1
+    cost = ratio(lambda: median(free.run()), lambda: median(fixed.run())) - 1
     print(f"{name:10} symbolic sizes cost {cost:+.1%}")
 
 
@@ -126,15 +94,53 @@ def depth(scratch: Path) -> None:
         print(f"{layers:3} layers compile in {Compiled(workload, scratch).seconds:.1f} s")
 
 
-def main(what: str = "race", *names: str) -> None:
-    if what == "peer":
-        return peer(*names)
+def known(name: str) -> str:
+    if name not in WORKLOADS:
+        raise argparse.ArgumentTypeError(f"there is no {name}; choose among {', '.join(WORKLOADS)}")
+    return name
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(dest="what", required=True)
+    racing = commands.add_parser("race", help="Lockstep against eager PyTorch and torch.compile")
+    for command in (
+        racing,
+        commands.add_parser("ranks", help="two devices of one core each against one"),
+        commands.add_parser("symbols", help="symbolic sizes against fixed ones"),
+    ):
+        command.add_argument("names", nargs="*", type=known, metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    optional = [race.PACKAGE, race.TORCH_COMPILE]
+    racing.add_argument("--without", action="append", default=[], choices=optional, help="leave a contender out")
+    racing.add_argument("--inductor-cache", type=Path, metavar="FOLDER", help="keep Inductor's cache between runs")
+    racing.add_argument("--rounds", type=int, default=5, help="how many timed turns each contender takes")
+    racing.add_argument("--lockstep", default=LOCKSTEP, metavar="PATH", help="the command to race")
+    commands.add_parser("depth", help="compile time against the number of layers")
+    preparing = commands.add_parser("prepare", help="write model.pt2, data/ and flags, to compile and run by hand")
+    preparing.add_argument("name", type=known, metavar="WORKLOAD")
+    preparing.add_argument("folder", type=Path, metavar="FOLDER")
+    options = parser.parse_args()
+    if options.what == "race" and options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if options.what == "prepare" and (options.folder / "data").exists():
+        parser.error(f"{options.folder / 'data'} exists; choose another folder, or remove it")
+    return options
+
+
+def main() -> int:
+    options = arguments()
+    if options.what == "race":
+        return race_all(options)
     with tempfile.TemporaryDirectory() as scratch:
-        if what == "depth":
-            return depth(Path(scratch))
-        for name in names or WORKLOADS:
-            {"race": race, "ranks": ranks, "symbols": symbols}[what](name, Path(scratch))
+        if options.what == "prepare":
+            WORKLOADS[options.name].prepare(options.folder)
+        elif options.what == "depth":
+            depth(Path(scratch))
+        else:
+            for name in options.names or WORKLOADS:
+                {"ranks": ranks, "symbols": symbols}[options.what](name, Path(scratch))
+    return 0
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main())

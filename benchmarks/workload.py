@@ -6,7 +6,7 @@ import statistics
 import struct
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,18 +37,27 @@ class Workload:
         }
         torch.export.save(torch.export.export(model, (), batches[0], dynamic_shapes=shapes), path)
 
+    def prepare(self, folder: Path) -> None:
+        """Writes what the command needs: model.pt2, the batches in `data`, and the recipe in `flags`."""
+        folder.mkdir(parents=True, exist_ok=True)
+        save_batches(self.build()[1], folder / "data")
+        (folder / "flags").write_text(" ".join(flags(self.recipe)) + "\n")
+        self.export(folder / "model.pt2")
+
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         adamw = self.recipe.get("optimizer") == "adamw"
         rate, decay = float(self.recipe["lr"]), float(self.recipe.get("weight-decay", 0.01 if adamw else 0))
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
         if adamw:
-            return torch.optim.AdamW(model.parameters(), rate, weight_decay=decay, fused=True)
-        return torch.optim.SGD(
-            model.parameters(), rate, float(self.recipe.get("momentum", 0)), weight_decay=decay, fused=True
-        )
+            return torch.optim.AdamW(weights, rate, weight_decay=decay, fused=True)
+        return torch.optim.SGD(weights, rate, float(self.recipe.get("momentum", 0)), weight_decay=decay, fused=True)
 
     def train(self, model: nn.Module, batches: Iterable[Batch], half: bool = False) -> list[tuple[float, float]]:
+        return list(self.steps(model, batches, half))
+
+    def steps(self, model: nn.Module, batches: Iterable[Batch], half: bool = False) -> Iterator[tuple[float, float]]:
         """Each step's loss and seconds in PyTorch, on the model's device and in its type."""
-        update, weight, steps = self.optimizer(model), next(model.parameters()), []
+        update, weight = self.optimizer(model), next(model.parameters())
         for batch in batches:
             start = time.perf_counter()
             own = {
@@ -60,8 +69,16 @@ class Workload:
             loss.backward()
             update.step()
             update.zero_grad()
-            steps.append((loss.item(), time.perf_counter() - start))
-        return steps
+            yield loss.item(), time.perf_counter() - start
+
+
+def changing_axes(batches: list[Batch]) -> dict[str, list[int]]:
+    """By input, the axes whose sizes differ between the batches."""
+    return {
+        name: axes
+        for name, first in batches[0].items()
+        if (axes := [axis for axis in range(first.dim()) if len({batch[name].shape[axis] for batch in batches}) > 1])
+    }
 
 
 def flags(options: Mapping[str, object]) -> list[str]:
@@ -104,8 +121,8 @@ def save_batches(batches: Iterable[Batch], folder: Path) -> Path:
 
 
 def steps_in(out: Path) -> list[tuple[float, float]]:
-    """Each step's loss and seconds, from a run's folder."""
-    rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    """Each step's loss and seconds, from a run's folder. A line that is still being written is left out."""
+    rows = map(json.loads, (out / "metrics.jsonl").read_text().split("\n")[:-1])
     return [(float(row["loss"]), row["seconds"]) for row in rows]
 
 
