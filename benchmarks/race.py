@@ -42,7 +42,7 @@ class Entry:
     seconds_compiling: float = 0
 
 
-def in_command(command: Sequence[object], seconds_compiling: float = 0, **settings: object) -> Entry:
+def in_command(command: Sequence[object], settings: Mapping[str, object], seconds_compiling: float = 0) -> Entry:
     # The time for which it is suspended must not count as a hang.
     return Entry([*command, "--timeout", 86400, "--checkpoint-seconds", 0], settings, seconds_compiling)
 

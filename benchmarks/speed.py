@@ -50,7 +50,7 @@ def race_one(name: str, options: argparse.Namespace, scratch: Path) -> race.Resu
     settings = race.peer_settings(options.inductor_cache or scratch / "inductor")
     compiled = Compiled(WORKLOADS[name], scratch, options.lockstep)
     entries = {
-        race.COMMAND: race.in_command(compiled.command, compiled.seconds),
+        race.COMMAND: race.in_command(compiled.command, {}, compiled.seconds),
         race.PACKAGE: race.in_python(name, race.PACKAGE, {"LOCKSTEP_CACHE": scratch}),
         **{peer: race.in_python(name, peer, settings) for peer in race.PEERS},
     }

@@ -25,7 +25,7 @@ class StockWorkload(Workload):
         import lockstep
 
         model, batches = self.build()
-        lockstep.export(model, batches[0], path, dynamic=changing_axes(batches), self_check=False)
+        lockstep.export(model, batches[0], path, dynamic=changing_axes(batches))
 
 
 class Text(nn.Module):
