@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -68,8 +68,9 @@ class Contender:
     def steps(self) -> list[tuple[float, float]]:
         return steps_in(self.folder / "out") if (self.folder / "out/metrics.jsonl").exists() else []
 
-    def advance(self, count: int) -> list[tuple[float, float]]:
-        """Lets it run for that many more steps, and returns them."""
+    def advance(self, count: int, everyone: Iterable["Contender"]) -> list[tuple[float, float]]:
+        """Lets it run alone for that many more steps, and returns them."""
+        others = [each for each in everyone if each is not self]
         done = len(self.steps())
         self.process.send_signal(signal.SIGCONT)
         while len(steps := self.steps()) < done + count:
@@ -77,6 +78,8 @@ class Contender:
                 raise RuntimeError(f"{(self.folder / 'log').read_text()}exit status {self.process.returncode}")
             if time.monotonic() > self.deadline:
                 raise RuntimeError("no time was left")
+            for other in others:  # Job control, such as a shell's `fg`, wakes them all.
+                other.process.send_signal(signal.SIGSTOP)
             time.sleep(POLL_SECONDS)
         self.process.send_signal(signal.SIGSTOP)
         return steps[done : done + count]
@@ -175,12 +178,12 @@ def run(
         for who, entry in entries.items():
             running[who] = stack.enter_context(started(entry, deadline))
             with or_retire(who):
-                warm_up = running[who].advance(turn)
+                warm_up = running[who].advance(turn, running.values())
                 result.measured[who] = Measured([loss for loss, _ in warm_up], entry.seconds_compiling + warm_up[0][1])
         for _ in range(rounds):
             for who, contender in list(running.items()):
                 with or_retire(who):
-                    _, *timed = contender.advance(1 + turn)
+                    _, *timed = contender.advance(1 + turn, running.values())
                     result.measured[who].rounds.append(statistics.mean(seconds for _, seconds in timed))
                     result.measured[who].mebibytes = contender.peak_mebibytes()
     result.check_losses(allowed)
