@@ -24,6 +24,8 @@ cc_library(
 cc_library(
     name = "cpu",
     srcs = [
+        "bfloat16.cc",
+        "bfloat16.h",
         "convolution.cc",
         "convolution.h",
         "cpu_device.cc",
@@ -70,6 +72,18 @@ cc_library(
     local_defines = ['LOCKSTEP_OPENBLAS=\\"%s\\"' % OPENBLAS],
     visibility = ["//tests/cuda/doubles:__pkg__"],
     deps = ["//runtime/base:status"],
+)
+
+cc_test(
+    name = "bfloat16_test",
+    size = "small",
+    srcs = ["bfloat16_test.cc"],
+    deps = [
+        ":cpu",
+        "//runtime/plan:dtype",
+        "//runtime/testing:helpers",
+        "//third_party:onednn",
+    ],
 )
 
 cc_test(

@@ -13,18 +13,21 @@ namespace {
 using Kind = plan::ConvolutionKind;
 using Layout = dnnl::memory::desc;
 using Tag = dnnl::memory::format_tag;
+using Type = dnnl::memory::data_type;
 
-constexpr auto kFloat = dnnl::memory::data_type::f32;
+Type OperandType(const ConvolutionShape& shape) {
+  return shape.dtype == plan::DType::BF16 ? Type::bf16 : Type::f32;
+}
 
 // oneDNN lists the channels second, wherever they lie in memory.
-Layout ActivationLayout(const Dims& shape) {
+Layout ActivationLayout(const Dims& shape, Type type) {
   dnnl::memory::dims dims = {shape.front(), shape.back()};
   dims.insert(dims.end(), shape.begin() + 1, shape.end() - 1);
   constexpr std::array kChannelsLast = {Tag::nwc, Tag::nhwc, Tag::ndhwc};
-  return {dims, kFloat, kChannelsLast[shape.size() - 3]};
+  return {dims, type, kChannelsLast[shape.size() - 3]};
 }
 
-Layout PlainFilterLayout(const ConvolutionShape& shape) {
+Layout PlainFilterLayout(const ConvolutionShape& shape, Type type) {
   dnnl::memory::dims dims(shape.filter.begin(), shape.filter.end());
   if (shape.groups > 1) {
     dims[0] /= shape.groups;
@@ -33,10 +36,10 @@ Layout PlainFilterLayout(const ConvolutionShape& shape) {
   if (shape.filter_channels_last) {
     constexpr std::array kWhole = {Tag::owi, Tag::ohwi, Tag::odhwi};
     constexpr std::array kGrouped = {Tag::gowi, Tag::gohwi, Tag::godhwi};
-    return {dims, kFloat, (shape.groups > 1 ? kGrouped : kWhole)[shape.strides.size() - 1]};
+    return {dims, type, (shape.groups > 1 ? kGrouped : kWhole)[shape.strides.size() - 1]};
   }
   constexpr std::array kRowMajor = {Tag::abc, Tag::abcd, Tag::abcde, Tag::abcdef};
-  return {dims, kFloat, kRowMajor[dims.size() - 3]};
+  return {dims, type, kRowMajor[dims.size() - 3]};
 }
 
 struct Choice {
@@ -44,10 +47,11 @@ struct Choice {
   Layout filter;
 };
 
-Choice ChoosePrimitive(const dnnl::engine& engine, const ConvolutionShape& shape) {
-  const Layout input = ActivationLayout(shape.input);
-  const Layout output = ActivationLayout(shape.output);
-  const Layout any_filter(PlainFilterLayout(shape).get_dims(), kFloat, Tag::any);
+Choice ChoosePrimitive(const dnnl::engine& engine, const ConvolutionShape& shape, bool wide) {
+  const Type type = OperandType(shape);
+  const Layout input = ActivationLayout(shape.input, type);
+  const Layout output = ActivationLayout(shape.output, type);
+  const Layout any_filter(PlainFilterLayout(shape, type).get_dims(), type, Tag::any);
   const dnnl::memory::dims strides(shape.strides.begin(), shape.strides.end());
   const dnnl::memory::dims padding(shape.padding.begin(), shape.padding.end());
 
@@ -75,8 +79,9 @@ Choice ChoosePrimitive(const dnnl::engine& engine, const ConvolutionShape& shape
              {{DNNL_ARG_WEIGHTS, filter}, {DNNL_ARG_DIFF_DST, output}, {DNNL_ARG_DIFF_SRC, input}}},
             filter};
   }
+  const Layout any_gradient(any_filter.get_dims(), wide ? Type::f32 : type, Tag::any);
   const dnnl::convolution_backward_weights::primitive_desc backward(
-      engine, kDirect, input, any_filter, output, strides, gaps, padding, padding, forward,
+      engine, kDirect, input, any_gradient, output, strides, gaps, padding, padding, forward,
       attributes);
   const Layout filter = backward.diff_weights_desc();
   return {{backward,
@@ -89,7 +94,7 @@ class Convolution final : public LibraryCall {
  public:
   Convolution(const OneDnn& library, const ConvolutionShape& shape, Choice choice)
       : library_(library), kind_(shape.kind), primitive_(std::move(choice.primitive)) {
-    Layout from = PlainFilterLayout(shape);
+    Layout from = PlainFilterLayout(shape, choice.filter.get_data_type());
     Layout to = choice.filter;
     if (from == to) return;
     filter_bytes_ = WorkspacePart(to);
@@ -142,10 +147,12 @@ class Convolution final : public LibraryCall {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<LibraryCall>> PrepareConvolution(const OneDnn& library,
-                                                                const ConvolutionShape& shape) {
+                                                                const ConvolutionShape& shape,
+                                                                bool wide) {
   return CatchExceptions([&]() -> absl::StatusOr<std::shared_ptr<LibraryCall>> {
     const LibraryThreads threads(library.threads);
-    return std::make_shared<Convolution>(library, shape, ChoosePrimitive(library.engine, shape));
+    return std::make_shared<Convolution>(library, shape,
+                                         ChoosePrimitive(library.engine, shape, wide));
   });
 }
 

@@ -14,8 +14,10 @@
 
 namespace lockstep::runtime {
 
+// The tensors are float32 or bfloat16. With `wide`, a filter's gradient is float32 in either case.
 absl::StatusOr<std::shared_ptr<LibraryCall>> PrepareConvolution(const OneDnn& library,
-                                                                const ConvolutionShape& shape);
+                                                                const ConvolutionShape& shape,
+                                                                bool wide = false);
 
 }  // namespace lockstep::runtime
 

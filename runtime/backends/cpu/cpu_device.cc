@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "runtime/backends/common/call_cache.h"
+#include "runtime/backends/cpu/bfloat16.h"
 #include "runtime/backends/cpu/convolution.h"
 #include "runtime/backends/cpu/dense/calls.h"
 #include "runtime/backends/cpu/fft.h"
@@ -54,11 +55,18 @@ ConvolutionShape AsImage(ConvolutionShape shape) {
   return shape;
 }
 
+template <typename Shape>
+Shape AsFloat32(Shape shape) {
+  shape.dtype = plan::DType::F32;
+  return shape;
+}
+
 class CpuDevice final : public Device {
  public:
   using Prepared = absl::StatusOr<std::shared_ptr<LibraryCall>>;
 
-  explicit CpuDevice(int threads) : threads_(threads), library_(threads) {}
+  CpuDevice(int threads, BFloat16Route route)
+      : threads_(threads), route_(route), library_(threads) {}
 
   RegionSource& regions() override { return regions_; }
 
@@ -125,8 +133,10 @@ class CpuDevice final : public Device {
       return absl::UnimplementedError("a CPU's products have no wide result and no epilogue");
     return matmuls_.Get(shape, [&](const MatMulShape& key) -> Prepared {
       if (key.packed) return dense::PreparePackedMatMul(team_, key);
+      if (std::shared_ptr<LibraryCall> call = BFloat16Call(key)) return call;
       const auto whole = [&](const MatMulShape& part) { return dense::PrepareMatMul(team_, part); };
-      LOCKSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<LibraryCall> call, SplitLongSums(key, whole));
+      LOCKSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<LibraryCall> call,
+                                SplitLongSums(AsFloat32(key), whole));
       return key.dtype == plan::DType::F32 ? call
                                            : Widen(call, key.dtype, ElementsSpanned(key), threads_);
     });
@@ -134,7 +144,8 @@ class CpuDevice final : public Device {
 
   Prepared Prepare(const ConvolutionShape& shape) override {
     return convolutions_.Get(shape, [&](const ConvolutionShape& key) -> Prepared {
-      LOCKSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<LibraryCall> call, InFloat32(key));
+      if (std::shared_ptr<LibraryCall> call = BFloat16Call(key)) return call;
+      LOCKSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<LibraryCall> call, InFloat32(AsFloat32(key)));
       Dims elements = {ElementsOf(key.input), ElementsOf(key.filter), ElementsOf(key.output)};
       ToCallOrder(key.kind, std::span(elements));
       return key.dtype == plan::DType::F32 ? call : Widen(call, key.dtype, elements, threads_);
@@ -153,6 +164,13 @@ class CpuDevice final : public Device {
   }
 
  private:
+  // Null if the call is to be made in float32.
+  template <typename Shape>
+  [[nodiscard]] std::shared_ptr<LibraryCall> BFloat16Call(const Shape& shape) const {
+    if (shape.dtype != plan::DType::BF16 || route_ != BFloat16Route::kOneDnn) return nullptr;
+    return PrepareBFloat16(library_, shape);
+  }
+
   // Null if the convolution is one for oneDNN.
   [[nodiscard]] std::shared_ptr<LibraryCall> OwnCall(const ConvolutionShape& shape) const {
     const ConvolutionShape image = AsImage(shape);
@@ -172,6 +190,7 @@ class CpuDevice final : public Device {
   }
 
   const int threads_;
+  const BFloat16Route route_;
   std::vector<std::span<const std::byte>> expected_;
   const dense::Team team_{dense::HostRoutines(), threads_, &expected_};
   HostRegions regions_;
@@ -185,8 +204,13 @@ class CpuDevice final : public Device {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(int threads) {
+  return OpenCpuDevice(
+      threads, HasBFloat16Instructions() ? BFloat16Route::kOneDnn : BFloat16Route::kWidened);
+}
+
+absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(int threads, BFloat16Route route) {
   return CatchExceptions([&]() -> absl::StatusOr<std::unique_ptr<Device>> {
-    return std::make_unique<CpuDevice>(threads);
+    return std::make_unique<CpuDevice>(threads, route);
   });
 }
 

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "runtime/base/rounding.h"
 #include "runtime/base/status.h"
+#include "runtime/plan/elements.h"
 
 namespace lockstep::runtime {
 namespace {
@@ -35,7 +37,9 @@ int64_t WorkspaceFor(int64_t elements, int64_t width) {
   return RoundUp(elements * width, kBlockAlignment);
 }
 
-// The workspace is the totals, the padded copy, and then the pieces' own.
+// The workspace is the totals, a piece's result unless the call's own can hold it, the padded copy,
+// and then the pieces' own.
+template <typename Element>
 class SumOfPieces final : public LibraryCall {
  public:
   SumOfPieces(std::vector<Piece> pieces, int64_t results, Epilogue epilogue)
@@ -44,37 +48,41 @@ class SumOfPieces final : public LibraryCall {
       own_bytes_ = std::max(own_bytes_, piece.call->workspace_bytes());
       const int64_t zeros = piece.zeros_before + piece.zeros_after;
       if (zeros > 0)
-        copy_bytes_ = std::max(copy_bytes_, WorkspaceFor(zeros + piece.length, sizeof(float)));
+        copy_bytes_ = std::max(copy_bytes_, WorkspaceFor(zeros + piece.length, sizeof(Element)));
     }
   }
 
   [[nodiscard]] int64_t workspace_bytes() const override {
-    return WorkspaceFor(results_, sizeof(double)) + copy_bytes_ + own_bytes_;
+    return WorkspaceFor(results_, sizeof(double)) + result_bytes_ + copy_bytes_ + own_bytes_;
   }
 
   [[nodiscard]] std::string_view algorithm() const override { return pieces_[0].call->algorithm(); }
 
   absl::Status Run(std::span<std::byte* const> tensors, std::byte* workspace) override {
     auto* totals = reinterpret_cast<double*>(workspace);
-    auto* out = reinterpret_cast<float*>(tensors.back());
-    std::byte* copy = workspace + WorkspaceFor(results_, sizeof(double));
+    std::byte* spare = workspace + WorkspaceFor(results_, sizeof(double));
+    std::byte* result = result_bytes_ > 0 ? spare : tensors.back();
+    std::byte* copy = spare + result_bytes_;
     std::fill_n(totals, results_, 0.0);
     for (const Piece& piece : pieces_) {
-      std::array parts = {tensors[0] + piece.first * sizeof(float),
-                          tensors[1] + piece.second * sizeof(float), tensors.back()};
+      std::array parts = {tensors[0] + piece.first * sizeof(Element),
+                          tensors[1] + piece.second * sizeof(Element), result};
       if (piece.zeros_before + piece.zeros_after > 0) {
-        float* to = std::fill_n(reinterpret_cast<float*>(copy), piece.zeros_before, 0.0F);
-        to = std::copy_n(reinterpret_cast<const float*>(parts[0]), piece.length, to);
-        std::fill_n(to, piece.zeros_after, 0.0F);
+        Element* to = std::fill_n(reinterpret_cast<Element*>(copy), piece.zeros_before, Element{});
+        to = std::copy_n(reinterpret_cast<const Element*>(parts[0]), piece.length, to);
+        std::fill_n(to, piece.zeros_after, Element{});
         parts[0] = copy;
       }
       LOCKSTEP_RETURN_IF_ERROR(piece.call->Run(parts, copy + copy_bytes_));
-      for (int64_t i = 0; i < results_; ++i) totals[i] += out[i];
+      const auto* sums = reinterpret_cast<const float*>(result);
+      for (int64_t i = 0; i < results_; ++i) totals[i] += sums[i];
     }
-    const auto* bias = reinterpret_cast<const float*>(tensors[2]);
+    const auto* bias = reinterpret_cast<const Element*>(tensors[2]);
+    auto* out = reinterpret_cast<Element*>(tensors.back());
     for (int64_t i = 0; i < results_; ++i) {
-      if (epilogue_.bias_length > 0) totals[i] += bias[i % epilogue_.bias_length];
-      out[i] = epilogue_.relu && totals[i] < 0 ? 0 : static_cast<float>(totals[i]);
+      if (epilogue_.bias_length > 0)
+        totals[i] += static_cast<double>(bias[i % epilogue_.bias_length]);
+      out[i] = static_cast<Element>(epilogue_.relu && totals[i] < 0 ? 0 : totals[i]);
     }
     return absl::OkStatus();
   }
@@ -83,8 +91,16 @@ class SumOfPieces final : public LibraryCall {
   const std::vector<Piece> pieces_;
   const int64_t results_;
   const Epilogue epilogue_;
+  const int64_t result_bytes_ =
+      std::is_same_v<Element, float> ? 0 : WorkspaceFor(results_, sizeof(float));
   int64_t copy_bytes_ = 0, own_bytes_ = 0;
 };
+
+Prepared Sum(plan::DType dtype, std::vector<Piece> pieces, int64_t results, Epilogue epilogue) {
+  if (dtype == plan::DType::BF16)
+    return std::make_shared<SumOfPieces<BFloat16>>(std::move(pieces), results, epilogue);
+  return std::make_shared<SumOfPieces<float>>(std::move(pieces), results, epilogue);
+}
 
 // Cuts `extent` into the fewest runs of at most `most`. Only the last is shorter than the others.
 // `shape_of` gives a run's shape from its length, and `place` its piece from its start and length.
@@ -170,8 +186,15 @@ absl::StatusOr<std::vector<Piece>> CutImages(const ConvolutionShape& shape, int6
 
 }  // namespace
 
+bool HasLongSums(const MatMulShape& shape) { return shape.k > kMostTerms; }
+
+bool HasLongSums(const ConvolutionShape& shape) {
+  return shape.kind == plan::ConvolutionKind::FilterGradient &&
+         ElementsOf(shape.output) / shape.output.back() > kMostTerms;
+}
+
 Prepared SplitLongSums(const MatMulShape& shape, PrepareWhole<MatMulShape> prepare) {
-  if (shape.k <= kMostTerms) return prepare(shape);
+  if (!HasLongSums(shape)) return prepare(shape);
   const auto shape_of = [&](int64_t depth) {
     MatMulShape part = shape;
     part.k = depth;
@@ -184,21 +207,19 @@ Prepared SplitLongSums(const MatMulShape& shape, PrepareWhole<MatMulShape> prepa
   };
   LOCKSTEP_ASSIGN_OR_RETURN(std::vector<Piece> pieces,
                             Cut(shape.k, kMostTerms, prepare, shape_of, place));
-  return std::make_shared<SumOfPieces>(std::move(pieces),
-                                       ElementsOf(shape.batch) * shape.m * shape.n,
-                                       Epilogue{shape.bias ? shape.n : 0, shape.relu});
+  return Sum(shape.dtype, std::move(pieces), ElementsOf(shape.batch) * shape.m * shape.n,
+             Epilogue{shape.bias ? shape.n : 0, shape.relu});
 }
 
 Prepared SplitLongSums(const ConvolutionShape& shape, bool sequential,
                        PrepareWhole<ConvolutionShape> prepare) {
+  if (!HasLongSums(shape)) return prepare(shape);
   const int64_t pixels = StrideOf(shape.output, 0) / shape.output.back();  // of an image
-  if (shape.kind != plan::ConvolutionKind::FilterGradient || shape.output[0] * pixels <= kMostTerms)
-    return prepare(shape);
   const int64_t most = sequential ? kMostSequentialTerms : kMostTerms;
   LOCKSTEP_ASSIGN_OR_RETURN(std::vector<Piece> pieces, pixels <= most
                                                            ? CutBatch(shape, most / pixels, prepare)
                                                            : CutImages(shape, most, prepare));
-  return std::make_shared<SumOfPieces>(std::move(pieces), ElementsOf(shape.filter), Epilogue{});
+  return Sum(shape.dtype, std::move(pieces), ElementsOf(shape.filter), Epilogue{});
 }
 
 }  // namespace lockstep::runtime

@@ -13,7 +13,11 @@
 
 namespace lockstep::runtime {
 
-// Prepares a float32 call as it is.
+bool HasLongSums(const MatMulShape& shape);
+bool HasLongSums(const ConvolutionShape& shape);
+
+// Prepares a call as it is. Its tensors are float32 or bfloat16, but the result of a piece of a
+// long sum is always float32.
 template <typename Shape>
 using PrepareWhole = absl::FunctionRef<absl::StatusOr<std::shared_ptr<LibraryCall>>(const Shape&)>;
 

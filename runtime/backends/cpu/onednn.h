@@ -1,7 +1,7 @@
-// How the convolutions use oneDNN.
+// How the library calls use oneDNN.
 //
-// Every primitive computes in strict float32 and takes its scratchpad from the caller. oneDNN's C++
-// interface throws; its callers turn that into a status.
+// No primitive computes in a narrower type than its operands have, and each takes its scratchpad
+// from the caller. oneDNN's C++ interface throws; its callers turn that into a status.
 
 #ifndef RUNTIME_BACKENDS_CPU_ONEDNN_H_
 #define RUNTIME_BACKENDS_CPU_ONEDNN_H_

@@ -1,5 +1,6 @@
 // Half-precision library calls on any CPU: the operands are widened into the workspace, a float32
 // call runs on them, and its result is rounded. That is what a GPU computes, without its speed.
+// Some processors have a faster way for bfloat16, in bfloat16.h.
 
 #ifndef RUNTIME_BACKENDS_CPU_WIDEN_H_
 #define RUNTIME_BACKENDS_CPU_WIDEN_H_
