@@ -133,6 +133,11 @@ std::shared_ptr<LibraryCall> PrepareBFloat16(const OneDnn& library, const MatMul
 std::shared_ptr<LibraryCall> PrepareBFloat16(const OneDnn& library, const ConvolutionShape& shape) {
   const bool depthwise = shape.groups > 1 && shape.filter[1] == 1;
   const auto whole = [&](const ConvolutionShape& part) -> Prepared {
+    // oneDNN 3.13 sorts an image's columns by their remainder modulo the stride, and leaves the
+    // memory for a remainder that no column has uninitialized.
+    if (part.kind == plan::ConvolutionKind::FilterGradient &&
+        part.input[part.strides.size()] < part.strides.back())
+      return absl::UnimplementedError("the image is narrower than the stride");
     Prepared call = UnlessReference(PrepareConvolution(library, part, /*wide=*/HasLongSums(shape)));
     // Its other kernels would take one channel at a time.
     if (call.ok() && depthwise && !absl::StrContains((*call)->algorithm(), "dw"))

@@ -109,6 +109,8 @@ bool OneDnnMayUse(dnnl_cpu_isa_t isa) { return (dnnl_get_effective_cpu_isa() & i
 // The parameters are the route and the number of threads.
 class BFloat16Calls : public testing::TestWithParam<std::tuple<BFloat16Route, int>> {
  protected:
+  int64_t Pick(const Dims& choices) { return choices[random_() % choices.size()]; }
+
   Values Random(int64_t count) {
     Values values(count);
     for (double& value : values) value = static_cast<int>(random_() % 31) - 15;
@@ -171,7 +173,9 @@ class BFloat16Calls : public testing::TestWithParam<std::tuple<BFloat16Route, in
 
   void Check(ConvolutionShape s, std::initializer_list<Kind> kinds = {
                                      Kind::Forward, Kind::InputGradient, Kind::FilterGradient}) {
-    SCOPED_TRACE(absl::StrCat(absl::StrJoin(s.input, ","), " by ", absl::StrJoin(s.filter, ",")));
+    SCOPED_TRACE(absl::StrCat(absl::StrJoin(s.input, ","), " by ", absl::StrJoin(s.filter, ","),
+                              " stride ", s.strides[0], " padding ", s.padding[0], " dilation ",
+                              s.dilations[0]));
     const Values input = Random(ElementsOf(s.input));
     const Values filter = Random(ElementsOf(s.filter));
     const Values output = Random(ElementsOf(s.output));
@@ -222,6 +226,7 @@ class BFloat16Calls : public testing::TestWithParam<std::tuple<BFloat16Route, in
 
   const std::unique_ptr<Device> device_ =
       *OpenCpuDevice(std::get<int>(GetParam()), std::get<BFloat16Route>(GetParam()));
+  // With --gtest_shuffle and --gtest_repeat, each round draws other shapes.
   std::mt19937 random_{static_cast<uint32_t>(testing::UnitTest::GetInstance()->random_seed() *
                                              GTEST_FLAG_GET(shuffle))};
 };
@@ -256,11 +261,10 @@ TEST_P(BFloat16Calls, MultiplyAsAttentionDoes) {
 }
 
 TEST_P(BFloat16Calls, MultiplyInAnyLayout) {
-  const auto pick = [&](const Dims& choices) { return choices[random_() % choices.size()]; };
   for (int trial = 0; trial < 100; ++trial) {
-    MatMulShape shape{.dtype = kHalf, .batch = Dims(pick({0, 1, 2, 2, 3}))};
-    for (int64_t& extent : shape.batch) extent = pick({1, 2, 3});
-    for (int64_t* extent : {&shape.m, &shape.n, &shape.k}) *extent = pick({1, 2, 3, 16, 35});
+    MatMulShape shape{.dtype = kHalf, .batch = Dims(Pick({0, 1, 2, 2, 3}))};
+    for (int64_t& extent : shape.batch) extent = Pick({1, 2, 3});
+    for (int64_t* extent : {&shape.m, &shape.n, &shape.k}) *extent = Pick({1, 2, 3, 16, 35});
     shape.a_strides = RandomStrides(Matrices(shape.batch, shape.m, shape.k));
     shape.b_strides = RandomStrides(Matrices(shape.batch, shape.k, shape.n));
     shape.bias = shape.batch.empty() && trial % 2 == 0;
@@ -301,9 +305,31 @@ TEST_P(BFloat16Calls, ConvolveAndFindBothGradients) {
   Check(Convolution({2, 6, 6, 12}, {18, 4, 3, 3}, 1, 1));
   Check(Convolution({1, 11, 11, 8}, {8, 8, 3, 3}, 2, 2, 2));
   Check(Convolution({1, 1, 1, 32}, {32, 32, 3, 3}, 1, 1));
+  Check(Convolution({2, 1, 1, 16}, {16, 16, 3, 3}, 2, 1));
+  Check(Convolution({2, 1, 2, 4}, {5, 4, 3, 2}, 3, 1));
   Check(Convolution({1, 4, 4, 4}, {4, 4, 2, 2}, 1, 3));
   Check(Convolution({3, 21, 40}, {16, 40, 3}, 2, 1));
   Check(Convolution({1, 5, 6, 4, 3}, {8, 3, 3, 3, 3}, 1, 1));
+}
+
+TEST_P(BFloat16Calls, ConvolveInAnyShape) {
+  for (int trial = 0; trial < 20; ++trial) {
+    const int64_t axes = Pick({1, 2, 2, 2, 3});
+    const int64_t groups = Pick({1, 1, 1, 2, 16});
+    const int64_t stride = Pick({1, 1, 2, 3});
+    const int64_t padding = Pick({0, 1, 2});
+    const int64_t dilation = Pick({1, 1, 1, 2});
+    Dims input = {Pick({1, 2, 3})};
+    Dims filter = groups > 2 ? Dims{groups * Pick({1, 1, 2}), Pick({1, 1, 4})}
+                             : Dims{groups * Pick({1, 2, 5, 18}), Pick({1, 3, 4, 17})};
+    for (int64_t axis = 0; axis < axes; ++axis) {
+      filter.push_back(axes == 3 ? Pick({1, 2}) : Pick({1, 2, 3, 3, 5}));
+      const int64_t least = std::max<int64_t>(1, (filter.back() - 1) * dilation + 1 - 2 * padding);
+      input.push_back(least + Pick({0, 1, axes == 3 ? 2 : 5}));
+    }
+    input.push_back(groups * filter[1]);
+    Check(Convolution(input, filter, stride, padding, dilation));
+  }
 }
 
 TEST_P(BFloat16Calls, RoundLongFilterGradientsOnce) {
