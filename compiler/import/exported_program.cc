@@ -1,17 +1,13 @@
 #include "compiler/import/exported_program.h"
 
-#include <limits>
-
-#include "compiler/import/nesting.h"
+#include "compiler/import/json.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
-#include "llvm/Support/JSON.h"
 #include "ops/core/shape_inference.h"
 
 namespace lockstep::pt2 {
 namespace {
 
-namespace json = llvm::json;
 using llvm::StringRef;
 
 constexpr int64_t kSchemaVersion = 8;
@@ -26,81 +22,13 @@ constexpr const char* kAnnotationsEntry = "extra/lockstep.json";
 // Version 2 adds the update, which a reader of version 1 would leave out without a word.
 constexpr int64_t kAnnotationsVersion = 2;
 
-// ----------------------------------------------------------------------------------------- JSON
-
-json::Value parse(StringRef text, StringRef what) {
-  expectShallow(text, what);
-  llvm::Expected<json::Value> value = json::parse(text);
-  if (!value) throw ProgramError(what + " is not valid JSON: " + toString(value.takeError()));
-  return std::move(*value);
-}
-
-// A JSON value under a name. Asking for a type that it does not have throws.
-class Json {
- public:
-  Json(const json::Value* value, StringRef name) : value_(value), name_(name) {}
-
-  StringRef name() const { return name_; }
-  bool isNull() const { return value_ == nullptr || value_->getAsNull(); }
-  bool isText() const { return value_ != nullptr && value_->getAsString(); }
-  bool isList() const { return value_ != nullptr && value_->getAsArray() != nullptr; }
-
-  Json operator[](StringRef key) const { return {object().get(key), key}; }
-  bool truth() const { return *checked(present().getAsBoolean(), "a boolean"); }
-  int64_t integer() const { return *checked(present().getAsInteger(), "an integer"); }
-  StringRef text() const { return *checked(present().getAsString(), "a string"); }
-  std::optional<int64_t> optionalInteger() const {
-    return isNull() ? std::nullopt : std::optional(integer());
-  }
-
-  double real() const {
-    using Limits = std::numeric_limits<double>;
-    if (isText() && text() == "NaN") return Limits::quiet_NaN();
-    if (isText() && text() == "Infinity") return Limits::infinity();
-    if (isText() && text() == "-Infinity") return -Limits::infinity();
-    return *checked(present().getAsNumber(), "a number");
-  }
-
-  std::vector<Json> items() const {
-    std::vector<Json> items;
-    for (const json::Value& item : *checked(present().getAsArray(), "a list")) {
-      items.emplace_back(&item, name_);
-    }
-    return items;
-  }
-
-  std::vector<Json> fields() const {
-    std::vector<Json> fields;
-    for (const auto& [key, value] : object()) fields.emplace_back(&value, key);
-    return fields;
-  }
-
-  // A union is an object with one field, named for the case.
-  Json choice() const {
-    checked(object().size() == 1, "one of several cases");
-    return fields().front();
-  }
-
- private:
-  template <typename T>
-  T checked(T found, StringRef expected) const {
-    if (found) return found;
-    throw ProgramError("the archive is malformed: '" + name_ + "' should be " + expected);
-  }
-  const json::Value& present() const { return *checked(value_, "present"); }
-  const json::Object& object() const { return *checked(present().getAsObject(), "an object"); }
-
-  const json::Value* value_;
-  StringRef name_;
-};
-
 // --------------------------------------------------------------------------------------- graphs
 
 SymInt readSymInt(const Json& json) {
   const Json value = json.choice();
   if (value.name() == "as_int") return {.hint = value.integer()};
   return {
-      .expression = value["expr_str"].text().str(),
+      .expression = value["expr_str"].text(),
       .hint = value["hint"].isNull() ? std::nullopt : value["hint"]["as_int"].optionalInteger()};
 }
 
@@ -122,13 +50,13 @@ Graph readGraph(const Json& json);
 Argument readArgument(StringRef tag, const Json& value) {
   using Kind = Argument::Kind;
   if (tag == "none") return {};
-  if (tag == "name") return {.kind = Kind::Name, .text = value.text().str()};
+  if (tag == "name") return {.kind = Kind::Name, .text = value.text()};
   if (tag == "tensor") return readArgument("name", value["name"]);
   if (tag == "bool") return {.kind = Kind::Truth, .integer = value.truth() ? 1 : 0};
   if (tag == "float") return {.kind = Kind::Real, .real = value.real()};
   if (tag == "complex")
     return {.kind = Kind::Complex, .real = value["real"].real(), .imaginary = value["imag"].real()};
-  if (tag == "string") return {.kind = Kind::Text, .text = value.text().str()};
+  if (tag == "string") return {.kind = Kind::Text, .text = value.text()};
   if (tag == "device") return readArgument("string", value["type"]);
   if (tag == "int" || tag == "scalar_type" || tag == "memory_format" || tag == "layout") {
     return {.kind = Kind::Integer, .integer = value.integer()};
@@ -145,14 +73,14 @@ Argument readArgument(StringRef tag, const Json& value) {
   }
   if (tag.starts_with("sym_") || tag == "optional_tensor") {
     const Json inner = value.choice();
-    return readArgument(inner.name().substr(3), inner);
+    return readArgument(StringRef(inner.name()).substr(3), inner);
   }
   return {.kind = Kind::Other, .text = tag.str()};
 }
 
 Argument readArgument(const Json& json) {
   const Json value = json.choice();
-  return readArgument(value.name().substr(3), value);
+  return readArgument(StringRef(value.name()).substr(3), value);
 }
 
 // The stack is "key,path,class;key,path,class;...". Keys and paths have commas only in brackets.
@@ -168,7 +96,8 @@ std::string innermostModule(StringRef stack) {
 }
 
 Node readNode(const Json& json) {
-  StringRef target = json["target"].text();
+  const std::string qualified = json["target"].text();
+  StringRef target = qualified;
   target.consume_front("torch.ops.");
   Node node{.target = target.str()};
   for (const Json& input : json["inputs"].items()) {
@@ -188,13 +117,12 @@ Node readNode(const Json& json) {
   if (const Frame* frame = usersFrame(node.frames)) node.source = {frame->file, frame->line};
   if (!modules.isNull()) {
     node.source.module = innermostModule(modules.text());
-    node.modules = modules.text().count(';') + 1;
+    node.modules = llvm::count(modules.text(), ';') + 1;
   }
   if (const Json custom = json["metadata"]["custom"];
-      custom.isText() && custom.text().contains(kCheckpointKey)) {
-    const json::Value notes = parse(custom.text(), custom.name());
+      custom.isText() && StringRef(custom.text()).contains(kCheckpointKey)) {
     node.source.checkpoint =
-        Json(&notes, custom.name())[kCheckpointKey].optionalInteger().value_or(0);
+        Json::parse(custom.text(), custom.name())[kCheckpointKey].optionalInteger().value_or(0);
   }
   return node;
 }
@@ -203,7 +131,9 @@ Graph readGraph(const Json& json) {
   Graph graph;
   for (const Json& item : json["inputs"].items()) graph.inputs.push_back(readArgument(item));
   for (const Json& item : json["outputs"].items()) graph.outputs.push_back(readArgument(item));
-  for (const Json& item : json["nodes"].items()) graph.nodes.push_back(readNode(item));
+  const auto nodes = json["nodes"].items();
+  graph.nodes.reserve(nodes.size());
+  for (const Json& item : nodes) graph.nodes.push_back(readNode(item));
   for (const Json& field : json["tensor_values"].fields()) {
     graph.tensors.emplace(field.name(), readMeta(field));
   }
@@ -221,7 +151,7 @@ std::vector<std::string> readKeys(const Json& tree, const Json& records) {
   std::vector<std::string> keys;
   auto add = [&](const Json& list) {
     for (const Json& key : list.items()) {
-      keys.push_back(key.isText() ? key.text().str() : std::to_string(key.integer()));
+      keys.push_back(key.isText() ? key.text() : std::to_string(key.integer()));
     }
   };
   try {
@@ -231,8 +161,7 @@ std::vector<std::string> readKeys(const Json& tree, const Json& records) {
     } else if (!context.isText()) {
       add(context["dict_context"]);
     } else {
-      const json::Value parsed = parse(context.text(), "context");
-      const Json list(&parsed, "context");
+      const Json list = Json::parse(context.text(), "context");
       // A dataclass lists the fields that are present, then those that are None.
       add(!list.items().empty() && list.items()[0].isList() ? list.items()[0] : list);
     }
@@ -249,18 +178,17 @@ void addLeaves(const Json& tree, const Json& records, Path& path, std::vector<Pa
     return;
   }
   const std::vector<std::string> keys = readKeys(tree, records);
-  const std::vector<Json> children = tree["children_spec"].items();
+  const auto children = tree["children_spec"].items();
   const bool tuple = tree["type"].text() == kNamedTuple;
   for (size_t i = 0; i < children.size(); ++i) {
     path.push_back({keys.size() == children.size() ? keys[i] : "", i, tuple});
-    addLeaves(children[i], records, path, leaves);
+    addLeaves(children[static_cast<ptrdiff_t>(i)], records, path, leaves);
     path.pop_back();
   }
 }
 
 std::vector<Path> readLeaves(const Json& spec, const Json& records) {
-  const json::Value parsed = parse(spec.text(), spec.name());
-  const std::vector<Json> parts = Json(&parsed, spec.name()).items();
+  const auto parts = Json::parse(spec.text(), spec.name()).items();
   expect(parts.size() == 2, "the archive is malformed: " + spec.name() + " is not a tree");
   Path path;
   std::vector<Path> leaves;
@@ -272,24 +200,23 @@ InputSpec readInputSpec(const Json& spec) {
   using Kind = InputSpec::Kind;
   const StringRef tag = spec.name();
   if (tag == "user_input" || tag == "constant_input") return {};
-  if (tag == "parameter") return {Kind::Parameter, spec["parameter_name"].text().str()};
-  if (tag == "tensor_constant") return {Kind::Constant, spec["tensor_constant_name"].text().str()};
+  if (tag == "parameter") return {Kind::Parameter, spec["parameter_name"].text()};
+  if (tag == "tensor_constant") return {Kind::Constant, spec["tensor_constant_name"].text()};
   expect(tag == "buffer", "the program takes an input of kind '" + tag + "', which is unsupported");
-  return {spec["persistent"].truth() ? Kind::Buffer : Kind::Constant,
-          spec["buffer_name"].text().str()};
+  return {spec["persistent"].truth() ? Kind::Buffer : Kind::Constant, spec["buffer_name"].text()};
 }
 
 OutputSpec readOutputSpec(const Json& spec) {
   using Kind = OutputSpec::Kind;
   const StringRef tag = spec.name();
   if (tag == "user_output") return {};
-  if (tag == "buffer_mutation") return {Kind::StateMutation, spec["buffer_name"].text().str()};
+  if (tag == "buffer_mutation") return {Kind::StateMutation, spec["buffer_name"].text()};
   if (tag == "parameter_mutation") {
-    return {Kind::StateMutation, spec["parameter_name"].text().str()};
+    return {Kind::StateMutation, spec["parameter_name"].text()};
   }
   expect(tag == "user_input_mutation",
          "the program has an output of kind '" + tag + "'; export the forward pass alone");
-  return {Kind::InputMutation, spec["user_input_name"].text().str()};
+  return {Kind::InputMutation, spec["user_input_name"].text()};
 }
 
 template <typename Spec>
@@ -299,13 +226,14 @@ void assignPaths(std::vector<Spec>& specs, const std::vector<Path>& leaves) {
 }
 
 void readSignature(const Json& module, ExportedProgram& program) {
-  for (const Json& spec : module["signature"]["input_specs"].items()) {
+  const Json signature = module["signature"];
+  for (const Json& spec : signature["input_specs"].items()) {
     program.inputs.push_back(readInputSpec(spec.choice()));
   }
-  for (const Json& spec : module["signature"]["output_specs"].items()) {
+  for (const Json& spec : signature["output_specs"].items()) {
     program.outputs.push_back(readOutputSpec(spec.choice()));
   }
-  const std::vector<Json> calls = module["module_call_graph"].items();
+  const auto calls = module["module_call_graph"].items();
   expect(program.inputs.size() == program.graph.inputs.size() &&
              program.outputs.size() == program.graph.outputs.size() && !calls.empty(),
          "the archive is malformed: its signature does not match its graph");
@@ -313,7 +241,8 @@ void readSignature(const Json& module, ExportedProgram& program) {
   const Json call = calls[0]["signature"];
   const Json records = module["treespec_namedtuple_fields"];
   const Json names = call["forward_arg_names"];
-  const std::vector<Json> arguments = names.isNull() ? std::vector<Json>() : names.items();
+  std::vector<Json> arguments;
+  if (!names.isNull()) std::ranges::copy(names.items(), std::back_inserter(arguments));
   // The inputs are a pair: the positional arguments, and the keyword arguments.
   std::vector<Path> leaves = readLeaves(call["in_spec"], records);
   for (Path& path : leaves) {
@@ -331,11 +260,10 @@ std::map<std::string, Payload> readPayloads(const Archive& archive, const std::s
                                             const std::string& kind) {
   const std::string folder = "data/" + kind + "/";
   const std::string name = folder + model + "_" + kind + "_config.json";
-  const json::Value parsed = parse(archive.read(name), name);
   std::map<std::string, Payload> payloads;
-  for (const Json& field : Json(&parsed, name)["config"].fields()) {
-    Payload& payload = payloads[field.name().str()];
-    payload.entry = folder + field["path_name"].text().str();
+  for (const Json& field : Json::parse(archive.read(name), name)["config"].fields()) {
+    Payload& payload = payloads[field.name()];
+    payload.entry = folder + field["path_name"].text();
     payload.pickled = field["use_pickle"].truth();
     payload.parameter = field["is_param"].truth();
     if (payload.pickled) continue;
@@ -354,14 +282,15 @@ ExportedProgram readProgram(const Json& root) {
                                         ", and this release reads version " +
                                         llvm::Twine(kSchemaVersion) + ", as PyTorch 2.10 writes");
 
-  ExportedProgram program{.graph = readGraph(root["graph_module"]["graph"])};
-  readSignature(root["graph_module"], program);
+  const Json module = root["graph_module"];
+  ExportedProgram program{.graph = readGraph(module["graph"])};
+  readSignature(module, program);
   for (const Json& range : root["range_constraints"].fields()) {
-    program.ranges[range.name().str()] = {range["min_val"].optionalInteger(),
-                                          range["max_val"].optionalInteger()};
+    program.ranges[range.name()] = {range["min_val"].optionalInteger(),
+                                    range["max_val"].optionalInteger()};
   }
   if (const Json guards = root["guards_code"]; !guards.isNull()) {
-    for (const Json& guard : guards.items()) program.guards.push_back(guard.text().str());
+    for (const Json& guard : guards.items()) program.guards.push_back(guard.text());
   }
   return program;
 }
@@ -372,12 +301,12 @@ Annotations readAnnotations(const Json& json) {
   Annotations annotations;
   for (const Json& guard : json["guards"].items()) {
     annotations.guards.push_back(
-        {guard["condition"].text().str(),
-         {guard["file"].text().str(), static_cast<unsigned>(guard["line"].integer())},
+        {guard["condition"].text(),
+         {guard["file"].text(), static_cast<unsigned>(guard["line"].integer())},
          guard["branch"].truth()});
   }
   for (const Json& axis : json["batch_axes"].fields())
-    annotations.batchAxes[axis.name().str()] = axis.optionalInteger();
+    annotations.batchAxes[axis.name()] = axis.optionalInteger();
   const Json trainer = json["trainer"];
   if (trainer.isNull()) return annotations;
   annotations.ofTrainer = true;
@@ -398,8 +327,7 @@ Update::Input readUpdateInput(const Json& json) {
                         .Default(std::nullopt);
   if (!kind)
     throw ProgramError("the archive is malformed: its update has an input of no known kind");
-  return {*kind, json["state"].text().str(),
-          json["entry"].isNull() ? "" : json["entry"].text().str(),
+  return {*kind, json["state"].text(), json["entry"].isNull() ? "" : json["entry"].text(),
           json["fill"].isNull() ? 0 : json["fill"].real()};
 }
 
@@ -414,8 +342,7 @@ Update readUpdate(const Json& json) {
 }
 
 void addAnnotations(const Archive& archive, Programs& programs) {
-  const json::Value parsed = parse(archive.read(kAnnotationsEntry), kAnnotationsEntry);
-  const Json root(&parsed, kAnnotationsEntry);
+  const Json root = Json::parse(archive.read(kAnnotationsEntry), kAnnotationsEntry);
   expect(root["version"].integer() <= kAnnotationsVersion,
          "it was written by a later release of Lockstep");
   programs.main.annotations = readAnnotations(root);
@@ -432,22 +359,12 @@ void addAnnotations(const Archive& archive, Programs& programs) {
 
 }  // namespace
 
-bool isUsed(const Graph& graph, const std::string& name) {
-  auto is = [&](const Argument& x) { return x.kind == Argument::Kind::Name && x.text == name; };
-  return llvm::any_of(graph.outputs, is) || llvm::any_of(graph.nodes, [&](const Node& node) {
-           return llvm::any_of(node.inputs, [&](const auto& input) {
-             return is(input.second) || llvm::any_of(input.second.items, is);
-           });
-         });
-}
-
 Programs readPrograms(const Archive& archive) {
   const std::vector<std::string> models = archive.models();
   expect(models.size() == 1, "it holds several programs (" + llvm::join(models, ", ") +
                                  "); save each with torch.export.save");
   const std::string name = "models/" + models[0] + ".json";
-  const json::Value parsed = parse(archive.read(name), name);
-  Programs programs{readProgram(Json(&parsed, name))};
+  Programs programs{readProgram(Json::parse(archive.read(name), name))};
   programs.main.weights = readPayloads(archive, models[0], "weights");
   programs.main.constants = readPayloads(archive, models[0], "constants");
   if (archive.contains(kAnnotationsEntry)) addAnnotations(archive, programs);

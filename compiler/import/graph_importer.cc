@@ -4,6 +4,7 @@
 #include "compiler/import/control_flow.h"
 #include "compiler/import/expression.h"
 #include "compiler/import/op_table.h"
+#include "compiler/import/used_names.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "mlir/IR/Diagnostics.h"
 #include "ops/generators.h"
@@ -115,7 +116,7 @@ class GraphImporter {
     for (auto [index, result] : llvm::enumerate(results)) {
       if (node.outputs[index].kind != Argument::Kind::Name) continue;
       if (result.isNone()) {
-        supportOnly(!isUsed(graph, node.outputs[index].text), "with its auxiliary results in use");
+        supportOnly(!isRead(graph, node.outputs[index].text), "with its auxiliary results in use");
         continue;
       }
       const bool tensor = graph.tensors.contains(node.outputs[index].text);
@@ -129,6 +130,12 @@ class GraphImporter {
       if (!tensor) restoreOperands(graph, node, result);
     }
     return results;
+  }
+
+  bool isRead(const Graph& graph, llvm::StringRef name) {
+    const auto [names, fresh] = used_.try_emplace(&graph);
+    if (fresh) names->second = usedNames(graph);
+    return names->second.contains(name);
   }
 
   // PyTorch can make one node of a product or a sum of three sizes, as for the numel() of a custom
@@ -299,6 +306,7 @@ class GraphImporter {
   Context& context_;
   Builder& b_;
   const OpTable table_;
+  llvm::DenseMap<const Graph*, llvm::DenseSet<llvm::StringRef>> used_;
   std::vector<Gap> gaps_;
   bool failed_ = false;
 };

@@ -3,6 +3,7 @@
 #include "compiler/import/complex_values.h"
 #include "compiler/import/expression.h"
 #include "compiler/import/graph_importer.h"
+#include "compiler/import/used_names.h"
 #include "llvm/ADT/StringExtras.h"
 #include "ops/program.h"
 #include "ops/views.h"
@@ -245,15 +246,14 @@ void Signature::readWeights(const Archive& archive, Model& model) const {
 // The graph reads a tied parameter under one of its names only. Under two, they are two parameters
 // on one memory, which PyTorch would update one after the other, each with an optimiser's state.
 void Signature::expectTiesAreParameters() const {
+  const llvm::DenseSet<StringRef> used = usedNames(program_.graph);
   std::map<size_t, std::string> read;
   for (auto [spec, argument] : llvm::zip(program_.inputs, program_.graph.inputs)) {
     if (!trainsAs(spec)) continue;
     // Tensors without elements have no memory to tell them apart, and nothing to update.
     const State& state = states_[stateByName_.at(spec.state)];
-    if (state.names.size() == 1 || state.view.elements == 0 ||
-        !isUsed(program_.graph, argument.text)) {
+    if (state.names.size() == 1 || state.view.elements == 0 || !used.contains(argument.text))
       continue;
-    }
     const auto [other, fresh] = read.emplace(stateByName_.at(spec.state), spec.state);
     expect(fresh, "'" + other->second + "' and '" + spec.state +
                       "' are two parameters on the same memory; to tie them, assign the one "
@@ -267,12 +267,13 @@ void Signature::expectTiesAreParameters() const {
 void Signature::expectNoLostTies() const {
   if (program_.annotations) return;
   using Type = std::tuple<Kind, int64_t, std::vector<int64_t>>;
+  const llvm::DenseSet<StringRef> used = usedNames(program_.graph);
   std::map<Type, std::string> read, unread;
   for (auto [spec, argument] : llvm::zip(program_.inputs, program_.graph.inputs)) {
     if (spec.kind == Kind::User) continue;
     const State& state = states_[stateByName_.at(spec.state)];
     if (!state.hollow) continue;
-    (isUsed(program_.graph, argument.text) ? read : unread)
+    (used.contains(argument.text) ? read : unread)
         .emplace(Type(state.kind, state.view.dtype, state.view.sizes), spec.state);
   }
   for (const auto& [type, name] : unread) {
