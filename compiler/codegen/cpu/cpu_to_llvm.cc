@@ -82,9 +82,8 @@ void relaxFma(math::FmaOp op) {
 
 }  // namespace
 
-void convertToLlvm(Pass& pass) {
-  mlir::MLIRContext* context = pass.b.getContext();
-  auto module = pass.program->getParentOfType<mlir::ModuleOp>();
+void convertKernelsToLlvm(mlir::ModuleOp module) {
+  mlir::MLIRContext* context = module.getContext();
   const auto kernels = llvm::to_vector(module.getOps<LLVM::LLVMFuncOp>());
   mlir::SymbolTable symbols(module);
   for (LLVM::LLVMFuncOp kernel : kernels) {
@@ -112,6 +111,10 @@ void convertToLlvm(Pass& pass) {
         return mlir::applyFullConversion(kernel, target, frozenConversions);
       });
   expect(succeeded(result), "a kernel could not be converted to LLVM");
+}
+
+void convertToLlvm(Pass& pass) {
+  convertKernelsToLlvm(pass.program->getParentOfType<mlir::ModuleOp>());
 }
 
 }  // namespace lockstep::cpu

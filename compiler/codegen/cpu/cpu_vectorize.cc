@@ -318,7 +318,7 @@ class Vectorizer final : BodyEmitter {
 
 }  // namespace
 
-void vectorize(Pass& pass) {
+void vectorizeKernels(Pass& pass, mlir::Block& kernels, WorkItems& work) {
   const Target target = targetNamed(pass.recipe.cpu);
   Builder& b = pass.b;
   const mlir::Type pointer = LLVM::LLVMPointerType::get(b.getContext());
@@ -326,10 +326,7 @@ void vectorize(Pass& pass) {
       LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(b.getContext()),
                                   {pointer, pointer, pointer, b.getI64Type(), b.getI64Type()});
 
-  // By kernel: its parameters, and its number of work items in terms of them.
-  llvm::StringMap<std::pair<Shape, Size>> work;
-  for (auto kernel :
-       llvm::make_early_inc_range(pass.program->getBlock()->getOps<kernel::FuncOp>())) {
+  for (auto kernel : llvm::make_early_inc_range(kernels.getOps<kernel::FuncOp>())) {
     b.moveBefore(kernel);
     if (kernel.getBatch()) pass.fail(kernel, "only a GPU runs a kernel for a batch");
     expandHalfFloats(kernel);
@@ -341,7 +338,9 @@ void vectorize(Pass& pass) {
     narrowComparisons(function);
     kernel.erase();
   }
+}
 
+void setWorkItems(Pass& pass, const WorkItems& work) {
   for (LaunchOp launch : pass.opsOfAllStages<LaunchOp>()) {
     const Shape values = launch.getSizes();
     const auto found = work.find(launch.getKernel());
@@ -349,8 +348,15 @@ void vectorize(Pass& pass) {
       pass.fail(launch, "there is no kernel '" + launch.getKernel() + "' with these parameters");
     }
     const auto& [parameters, items] = found->second;
-    launch.setWorkItemsAttr(SizeAttr::get(b.getContext(), atValues(items, parameters, values)));
+    launch.setWorkItemsAttr(
+        SizeAttr::get(launch.getContext(), atValues(items, parameters, values)));
   }
+}
+
+void vectorize(Pass& pass) {
+  WorkItems work;
+  vectorizeKernels(pass, *pass.program->getBlock(), work);
+  setWorkItems(pass, work);
 }
 
 void registerDialects(mlir::DialectRegistry& registry) {

@@ -3,6 +3,7 @@
 #ifndef COMPILER_CODEGEN_CPU_STAGES_H_
 #define COMPILER_CODEGEN_CPU_STAGES_H_
 
+#include "llvm/ADT/StringMap.h"
 #include "passes/stage.h"
 
 namespace lockstep::cpu {
@@ -10,6 +11,14 @@ namespace lockstep::cpu {
 void vectorize(Pass& pass);
 void convertToLlvm(Pass& pass);
 void registerDialects(mlir::DialectRegistry& registry);
+
+// The parts of those passes, for kernels that have been taken out of the program's module.
+
+// By kernel: its parameters, and its number of work items in terms of them.
+using WorkItems = llvm::StringMap<std::pair<Shape, Size>>;
+void vectorizeKernels(Pass& pass, mlir::Block& kernels, WorkItems& work);
+void setWorkItems(Pass& pass, const WorkItems& work);
+void convertKernelsToLlvm(mlir::ModuleOp module);
 
 inline constexpr auto kStages = std::to_array<Stage>({
     {"cpu-vectorize", "Turn kernels into vector loops over a range of work items", vectorize,
