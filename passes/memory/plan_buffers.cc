@@ -127,6 +127,10 @@ class BufferPlanner {
     const ResultOperandPairs pairs = op.mayShare();
     if (pairs.empty()) return;
     Axes reuses(op->getNumResults(), -1);
+    // A bucket of collectives may have thousands of operands.
+    llvm::SmallDenseMap<Value, int> aliases;
+    for (const Value operand : op->getOperands()) ++aliases[baseOf(operand)];
+    for (const Value buffer : heldBy_.lookup(op)) ++aliases[buffer];
     // First into states, which saves a copy, and then into temporaries.
     for (const bool intoStates : {true, false}) {
       for (auto [result, operand] : pairs) {
@@ -135,11 +139,8 @@ class BufferPlanner {
         const bool allowed = intoStates ? (committed || llvm::isa<mlir::BlockArgument>(buffer)) &&
                                               stateFor_.lookup(made) == buffer
                                         : !kept_.contains(buffer);
-        const auto aliases =
-            llvm::count_if(op->getOperands(), [&](Value x) { return baseOf(x) == buffer; }) +
-            heldBy_[op].count(buffer);
         if (!allowed || placed_.contains(made) || reuses[result] >= 0 ||
-            lastUse_.lookup(buffer) != op || aliases > 1)
+            lastUse_.lookup(buffer) != op || aliases.lookup(buffer) > 1)
           continue;
         reuses[result] = operand;
         lastUse_.erase(buffer);
