@@ -12,6 +12,7 @@
 #include <deque>
 
 #include "llvm/ADT/SetVector.h"
+#include "llvm/ADT/TinyPtrVector.h"
 #include "mlir/IR/IRMapping.h"
 #include "ops/control_flow.h"
 #include "ops/core/addressing.h"
@@ -73,6 +74,7 @@ class Fuser {
     std::vector<Group*> schedule;
     for (Group& group : groups_) {
       if (!group.members.empty()) schedule.push_back(&group);
+      for (Member& member : group.members) member.reads = std::vector<Read>();
     }
     llvm::sort(schedule, [](Group* x, Group* y) { return x->time < y->time; });
     // In each block the new ops are built after the old ones, which then die.
@@ -80,6 +82,9 @@ class Fuser {
       Operation* first = group->members.front().op;
       pass_.b.setInsertionPointToEnd(first->getBlock());
       isFusible(first) ? outline(*group) : moveToEnd(first);
+      for (const Member& member : std::exchange(group->members, {})) {
+        if (isFusible(member.op)) releaseOperands(member.op);
+      }
     }
     removeDeadOps(pass_.body());
   }
@@ -131,9 +136,9 @@ class Fuser {
     llvm::SmallSetVector<Operation*, 8> partners;
     for (const Read& read : member.reads) partners.insert(producerOf(read.source));
     for (const Read& read : member.reads) {
-      llvm::SmallVector<Operation*>& readers = readers_[read.source];
+      llvm::TinyPtrVector<Operation*>& readers = readers_[read.source];
       if (read.address && typeOf(read.source).elements() == member.domain) {
-        partners.insert_range(llvm::reverse(llvm::ArrayRef(readers).take_back(4)));
+        partners.insert_range(llvm::reverse(llvm::ArrayRef<Operation*>(readers).take_back(4)));
       }
       if (readers.empty() || readers.back() != op) readers.push_back(op);
       // Reductions whose blocks share a kernel can also share the one that adds those up.
@@ -272,6 +277,18 @@ class Fuser {
     op->moveBefore(op->getBlock(), op->getBlock()->end());
   }
 
+  // Erases the inlined ops that only `op` still needed, so that the old program shrinks as the new
+  // one grows. Stored tensors stay until the end, since they name their replacements.
+  void releaseOperands(Operation* op) {
+    for (mlir::OpOperand& operand : op->getOpOperands()) {
+      const Value value = operand.get();
+      operand.drop();
+      if (stored_.contains(value) || !value.use_empty()) continue;
+      releaseOperands(value.getDefiningOp());
+      value.getDefiningOp()->erase();
+    }
+  }
+
   void outline(const Group& group) {
     auto body = std::make_unique<mlir::Block>();
     mlir::OpBuilder inner(pass_.b.getContext());
@@ -322,7 +339,7 @@ class Fuser {
   const llvm::DenseSet<Value> stored_;
   std::deque<Group> groups_;
   llvm::DenseMap<Operation*, Group*> groupOf_;
-  llvm::DenseMap<Value, llvm::SmallVector<Operation*>> readers_;
+  llvm::DenseMap<Value, llvm::TinyPtrVector<Operation*>> readers_;
   llvm::DenseMap<Group*, Operation*> blockReaders_;  // the latest of each
   int64_t barrier_ = -1;  // nothing moves above a size's definition, or certain checks
   int64_t span_ = 0;

@@ -280,11 +280,14 @@ class StorageChooser {
     for (Value operand : llvm::SmallSetVector<Value, 4>(llvm::from_range, op->getOperands())) {
       const Value base = baseOf(operand);
       bool repeated = false;
+      bool onlyReader = base.hasOneUse();
       for (; operand != base; operand = operand.getDefiningOp()->getOperand(0)) {
         repeated |= operand.getDefiningOp<View>().repeatsElements();
+        onlyReader &= operand.hasOneUse();
       }
       const Work own = stored_.contains(base) ? Work{1, {llvm::from_range, llvm::ArrayRef(base)}}
                                               : work_.lookup(base);
+      if (onlyReader) work_.erase(base);
       auto gather = base.getDefiningOp<AllGatherOp>();
       work.readsGathered |= own.readsGathered || (gather && gather.getEven());
       // What is the same for a whole tensor is computed once, outside the loops.
@@ -324,7 +327,7 @@ class StorageChooser {
 
   Pass& pass_;
   llvm::DenseSet<Value> stored_;
-  llvm::DenseMap<Value, Work> work_;
+  llvm::DenseMap<Value, Work> work_;  // of what is not stored, while an op may yet ask
   llvm::DenseMap<Operation*, int64_t> places_;
   llvm::DenseMap<Value, Value> copies_;
   // By the tensor that they copy, and their shape, strides and offset in it.
