@@ -17,3 +17,9 @@ filegroup(
     srcs = glob(["benchmarks/*.py"]),
     visibility = ["//tests:__subpackages__"],
 )
+
+cc_binary(
+    name = "simulated_cores.so",
+    srcs = ["benchmarks/simulated_cores.cc"],
+    linkshared = True,
+)

@@ -7,6 +7,7 @@
 // Clang compiles OpenMP's pragmas only for LLVM's runtime, so this file calls libgomp's ABI itself.
 extern "C" {
 void GOMP_parallel(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+void GOMP_taskyield();
 int omp_get_max_threads();
 int omp_get_num_threads();
 int omp_get_thread_num();
@@ -73,6 +74,8 @@ void BalancedFor(int threads, int64_t items,
             std::atomic_ref(share.next).fetch_add(piece, std::memory_order_relaxed);
         if (begin >= share.end) break;
         body(thread, begin, std::min(begin + piece, share.end));
+        // This does nothing in libgomp. benchmarks/simulated_cores.cc changes threads here.
+        GOMP_taskyield();
       }
     }
   });
