@@ -33,6 +33,8 @@ struct Target {
   // If not 0, products read their second matrix in strips of this many columns. They would pack it
   // so at every call, which a loop need do only once.
   int64_t packedStrip = 64;
+  // Products spend no time on rows of zeros.
+  bool skipsEmptyRows = true;
   // The collectives can reduce 16-bit integers.
   bool reducesInt16 = true;
 };

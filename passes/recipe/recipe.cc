@@ -155,6 +155,7 @@ Target Recipe::describeTarget() const {
           .wideRowBlock = 4096,
           .rowsWithColumnSums = 32,
           .packedStrip = 0,
+          .skipsEmptyRows = false,
           .reducesInt16 = false};
 }
 

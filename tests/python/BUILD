@@ -42,6 +42,7 @@ pytest(
     "mesh",
     "optimizers",
     "sequences",
+    "unused_rows",
 ]]
 
 pytest(
