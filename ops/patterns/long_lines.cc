@@ -4,6 +4,8 @@
 //
 // Lengths are symbols, so each has a fixed number of rounds, and the last takes whatever is left.
 
+#include "ops/contraction_ops.h"
+#include "ops/core/addressing.h"
 #include "ops/generators.h"
 #include "ops/indexing.h"
 #include "ops/indexing_ops.h"
@@ -164,9 +166,6 @@ void ArgSortOp::tune(Builder& b, const RewriteOptions& options) {
 
 void ScatterOp::tune(Builder& b, const RewriteOptions& options) {
   const Tensor index = b(getIndex());
-  if (!options.target.dividesLines ||
-      isAtMost(product(index.shape().drop_front(getBatch())), kScatterRun))
-    return;
   // What would be added to the result anyway is a better base than zeros.
   mlir::Value result = getResult();
   Tensor base = b(getBase());
@@ -176,6 +175,17 @@ void ScatterOp::tune(Builder& b, const RewriteOptions& options) {
     base = b(use->getOwner()->getOperand(1 - use->getOperandNumber()));
     result = use->getOwner()->getResult(0);
     b.moveBefore(use->getOwner());
+  }
+  if (!options.target.dividesLines ||
+      isAtMost(product(index.shape().drop_front(getBatch())), kScatterRun)) {
+    // A tied embedding's gradient so touches only the rows of its tokens. Other bases, such as a
+    // running count, may be too large for the updates to register one by one.
+    if (result == getResult() || !base.element().isF32() ||
+        !baseOf(base.value()).getDefiningOp<MatMulOp>())
+      return;
+    mlir::Operation* moved = b.clone(**this);
+    moved->setOperand(0, base.value());
+    return result.replaceAllUsesWith(moved->getResult(0));
   }
   const int64_t lastPick = getAxis() + index.rank() - getBatch() - 1;
   result.replaceAllUsesWith(
