@@ -28,17 +28,27 @@ namespace {
 // Elements of a row in one block. The target says how many rows of a column.
 constexpr int64_t kRowBlock = 4096;
 
+// Whether a user reduces it along its last axis, as layer norm does.
+bool isReducedInRows(mlir::Value value) {
+  return llvm::any_of(value.getUsers(), [&](mlir::Operation* user) {
+    auto reduction = llvm::dyn_cast<Reduces>(user);
+    return reduction && reduction.reducedAxes() == llvm::ArrayRef(typeOf(value).rank() - 1);
+  });
+}
+
 // The order of the operand that says most about it. A transposed one wins a tie, since row-major is
-// also what a tensor gets when nothing decided.
+// also what a tensor gets when nothing decided, unless the result's rows are reduced next.
 Axes preferredOrder(mlir::Operation* op) {
   Axes best = ShardingRule::sequence(typeOf(op->getResult(0)).rank());
   if (llvm::any_of(op->getUsers(), llvm::IsaPred<UpdateOp, YieldOp>)) return best;
+  const bool wantsRows = isReducedInRows(op->getResult(0));
   int fewestStill = std::numeric_limits<int>::max();
   for (mlir::Value operand : op->getOperands()) {
     if (isGenerated(operand)) continue;
     int still = 0;
     const Axes order = memoryOrder(operand, &still);
-    if (still < fewestStill || (still == fewestStill && llvm::is_sorted(best))) {
+    if (still < fewestStill ||
+        (still == fewestStill && llvm::is_sorted(wantsRows ? order : best))) {
       best = order;
       fewestStill = still;
     }

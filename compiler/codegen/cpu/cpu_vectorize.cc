@@ -83,11 +83,21 @@ bool hasLongChains(kernel::FuncOp kernel) {
       .wasInterrupted();
 }
 
+// As in a sum over a token's two experts.
+bool hasOnlyShortRows(kernel::FuncOp kernel) {
+  return llvm::all_of(kernel.getBody()->getOps<kernel::ReduceOp>(), [](kernel::ReduceOp op) {
+    const Shape extents = op.getExtents();
+    return extents.empty() || extents.back().constant().value_or(INT64_MAX) <= kFewColumns;
+  });
+}
+
 Schedule chooseSchedule(kernel::FuncOp kernel, const Target& target) {
   Schedule schedule{.width = target.lanes, .items = kernel.getExtents()};
   const AccessSurvey survey(kernel);
   const int64_t widest = std::min(kWidest, 4 * target.lanes);
-  if (survey.hasRows && (survey.alongRow >= survey.alongGrid || !survey.gridFits)) {
+  const bool prefersRows = survey.alongRow > survey.alongGrid ||
+                           (survey.alongRow == survey.alongGrid && !hasOnlyShortRows(kernel));
+  if (survey.hasRows && (prefersRows || !survey.gridFits)) {
     schedule.lanes = Lanes::Reduction;
     const auto fitsTwice = [&](kernel::ReduceOp op) {
       const Shape extents = op.getExtents();
