@@ -92,7 +92,7 @@ class Matcher {
       masks.dropout = dropout_;
       masks.streams = randomStreams(dropoutKey_, scores.front(), product(scores.drop_front()));
     }
-    const PrecisionScope scope(b_, chosen);
+    const PrecisionScope scope(b_, half ? chosen : b_.getF32Type());
     auto [result, statistics] =
         fusedAttention(withHeads(b_(first_.getLhs())), key, value, scale_, masks);
     // The library gives zeros for a query that sees no key, where a plain softmax gives NaN.

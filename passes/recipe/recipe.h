@@ -120,7 +120,7 @@ struct Recipe {
   bool usesTracedUpdate() const { return trains() && optimizer == "traced"; }
   bool scalesLoss() const { return precision == "f16" && trains(); }
   bool fusesAttention() const {
-    return attention == "fused" && describeTarget().attentionInHalf == (precision != "f32");
+    return attention == "fused" && (!describeTarget().attentionInHalf || precision != "f32");
   }
   bool separatesMicroBatches() const { return microBatch > 0 && inexactMicroBatch && !eval; }
   // Whether the update itself depends on the checks, so that the host need not wait for them.
