@@ -1,5 +1,7 @@
 #include "compiler/pipeline.h"
 
+#include <malloc.h>
+
 #include <cstring>
 
 #include "compiler/codegen/cpu/machine_code.h"
@@ -89,13 +91,22 @@ std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const R
   plan.program.graph = printModule(module);
   if (observe && failed(observe(done, program.getStage().value_or("import")))) return std::nullopt;
   dropOtherUses(module);
+  // Unless somebody is to see them, a CPU's kernels need not all be in their last forms at once.
+  const bool piecewise = extent == Extent::Everything && !isCuda(recipe) && !observe && done == 0;
   // The last pass only serves the machine code.
-  while (done + (extent == Extent::Commands ? 1 : 0) < stages.size()) {
+  const size_t skipped = piecewise ? cpu::kStages.size() : extent == Extent::Commands ? 1 : 0;
+  while (done + skipped < stages.size()) {
     const Stage& stage = stages[done++];
     mlir::PassManager manager(module->getContext());
     manager.addPass(createPass(stage));
     if (failed(manager.run(module)) || (observe && failed(observe(done, stage.name))))
       return std::nullopt;
+  }
+  // Most of the heap is free by now, and LLVM's threads would not reuse it.
+  if (extent == Extent::Everything) malloc_trim(0);
+  if (piecewise) {
+    Pass pass{findProgram(module), recipe, Builder(module.getContext())};
+    plan.program.code = cpu::compileKernels(pass);
   }
 
   if (failed(writeCommands(module, recipe, plan.program))) return std::nullopt;
@@ -109,7 +120,7 @@ std::optional<CompiledPlan> runPipeline(Model& model, ProgramOp program, const R
           ? plan::TargetT{.backend = plan::Backend::Cuda, .name = cuda::kArchitecture.str()}
           : plan::TargetT{
                 .backend = plan::Backend::Cpu, .name = target.name, .features = target.features});
-  if (extent == Extent::Everything)
+  if (extent == Extent::Everything && !piecewise)
     plan.program.code =
         isCuda(recipe) ? cuda::emitPtx(module) : cpu::emitSharedObject(module, target);
   return plan;

@@ -1,5 +1,7 @@
 #include "compiler/driver/compile.h"
 
+#include <malloc.h>
+
 #include <iostream>
 
 #include "compiler/driver/choose_mesh.h"
@@ -120,12 +122,15 @@ bool compileOrReport(const CompileOptions& options, mlir::MLIRContext& context) 
   }
   std::optional<DumpFolder> dumps;
   if (!options.dumpDir.empty()) dumps.emplace(options.dumpDir, *model, options.model);
-  std::optional<CompiledPlan> plan =
-      compile(*model, recipe, [&](size_t number, llvm::StringRef stage) {
-        if (dumps) dumps->write(*model, number, stage);
-        return mlir::success();
-      });
+  const auto dump = [&](size_t number, llvm::StringRef stage) {
+    dumps->write(*model, number, stage);
+    return mlir::success();
+  };
+  std::optional<CompiledPlan> plan = compile(*model, recipe, dumps ? StageObserver(dump) : nullptr);
   if (!plan) return false;
+  // The packed plan is one large block, which would not fit into the holes that the IR leaves.
+  model->module = nullptr;
+  malloc_trim(0);
   plan->program.producer = runtime::kVersion;
   if (choice) plan->program.notes.emplace_back(std::make_unique<plan::NoteT>())->text = *choice;
   check(runtime::WritePlan(resolvePlan(options.output), std::move(plan->program),

@@ -71,20 +71,20 @@ class Fuser {
       const bool inlined = op->getNumResults() > 0 && !stored_.contains(op->getResult(0));
       if (!inlined) add(op);
     }
-    std::vector<Group*> schedule;
-    for (Group& group : groups_) {
-      if (!group.members.empty()) schedule.push_back(&group);
-      for (Member& member : group.members) member.reads = std::vector<Read>();
-    }
-    llvm::sort(schedule, [](Group* x, Group* y) { return x->time < y->time; });
+    groupOf_.shrink_and_clear();
+    std::erase_if(groups_, [](const Group& group) { return group.members.empty(); });
+    llvm::sort(groups_, [](const Group& x, const Group& y) { return x.time < y.time; });
     // In each block the new ops are built after the old ones, which then die.
-    for (Group* group : schedule) {
-      Operation* first = group->members.front().op;
+    for (; !groups_.empty(); groups_.pop_front()) {
+      const Group& group = groups_.front();
+      Operation* first = group.members.front().op;
       pass_.b.setInsertionPointToEnd(first->getBlock());
-      isFusible(first) ? outline(*group) : moveToEnd(first);
-      for (const Member& member : std::exchange(group->members, {})) {
-        if (isFusible(member.op)) releaseOperands(member.op);
+      if (!isFusible(first)) {
+        moveToEnd(first);
+        continue;
       }
+      outline(group);
+      for (const Member& member : group.members) releaseOperands(member.op);
     }
     removeDeadOps(pass_.body());
   }
@@ -96,6 +96,8 @@ class Fuser {
     if (stored_.contains(value)) {
       Read read{value};
       if (index) read.address = linearize(*index, typeOf(value).getShape());
+      // Most reads have this address, and can share one copy of it.
+      if (read.address == position_) read.address = position_;
       reads.push_back(read);
     } else {
       collectOperandReads(value.getDefiningOp(), index, reads);
@@ -295,10 +297,13 @@ class Fuser {
     inner.setInsertionPointToEnd(body.get());
     mlir::IRMapping mapping;
     llvm::SmallVector<Value> inputs;
+    auto isMember = [&](Operation* op) {
+      return llvm::any_of(group.members, [&](const Member& member) { return member.op == op; });
+    };
     auto bring = [&](auto& self, Value value) -> Value {
       if (mapping.contains(value)) return mapping.lookup(value);
       Operation* op = producerOf(value);
-      if (stored_.contains(value) && groupOf_.at(op) != &group) {
+      if (stored_.contains(value) && !isMember(op)) {
         inputs.push_back(fused_.lookupOrDefault(value));
         mapping.map(value, body->addArgument(value.getType(), value.getLoc()));
         return mapping.lookup(value);
@@ -311,10 +316,7 @@ class Fuser {
     llvm::SmallVector<Value> yielded;
     for (const Member& member : group.members) {
       const Value result = member.op->getResult(0);
-      if (llvm::all_of(readers_[result],
-                       [&](Operation* op) { return groupOf_.at(op) == &group; })) {
-        continue;
-      }
+      if (llvm::all_of(readers_[result], isMember)) continue;
       results.push_back(result);
       yielded.push_back(bring(bring, result));
     }
@@ -335,10 +337,11 @@ class Fuser {
 
   Pass& pass_;
   const Target target_ = pass_.recipe.describeTarget();
+  const Size position_ = position();
   Operation* lastCheck_ = nullptr;
   const llvm::DenseSet<Value> stored_;
   std::deque<Group> groups_;
-  llvm::DenseMap<Operation*, Group*> groupOf_;
+  llvm::DenseMap<Operation*, Group*> groupOf_;  // until the groups are sorted
   llvm::DenseMap<Value, llvm::TinyPtrVector<Operation*>> readers_;
   llvm::DenseMap<Group*, Operation*> blockReaders_;  // the latest of each
   int64_t barrier_ = -1;  // nothing moves above a size's definition, or certain checks
