@@ -112,6 +112,17 @@ Prepared UnlessReference(Prepared call) {
   return call;
 }
 
+// oneDNN 3.13 gets the filter's gradient of two kinds of tiny input wrong.
+bool IsMiscomputed(const ConvolutionShape& shape) {
+  if (shape.kind != plan::ConvolutionKind::FilterGradient) return false;
+  const size_t axes = shape.strides.size();
+  // It sorts columns by their remainder modulo the stride, and reads uninitialized memory for a
+  // remainder that no column has.
+  if (shape.input[axes] < shape.strides.back()) return true;
+  // A window that is deeper than the volume reaches the padding on both sides.
+  return axes == 3 && shape.input[1] <= (shape.filter[2] - 1) * shape.dilations[0];
+}
+
 }  // namespace
 
 bool HasBFloat16Instructions() {
@@ -133,11 +144,7 @@ std::shared_ptr<LibraryCall> PrepareBFloat16(const OneDnn& library, const MatMul
 std::shared_ptr<LibraryCall> PrepareBFloat16(const OneDnn& library, const ConvolutionShape& shape) {
   const bool depthwise = shape.groups > 1 && shape.filter[1] == 1;
   const auto whole = [&](const ConvolutionShape& part) -> Prepared {
-    // oneDNN 3.13 sorts an image's columns by their remainder modulo the stride, and leaves the
-    // memory for a remainder that no column has uninitialized.
-    if (part.kind == plan::ConvolutionKind::FilterGradient &&
-        part.input[part.strides.size()] < part.strides.back())
-      return absl::UnimplementedError("the image is narrower than the stride");
+    if (IsMiscomputed(part)) return absl::UnimplementedError("oneDNN is wrong for this shape");
     Prepared call = UnlessReference(PrepareConvolution(library, part, /*wide=*/HasLongSums(shape)));
     // Its other kernels would take one channel at a time.
     if (call.ok() && depthwise && !absl::StrContains((*call)->algorithm(), "dw"))

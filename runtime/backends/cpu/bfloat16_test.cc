@@ -307,6 +307,7 @@ TEST_P(BFloat16Calls, ConvolveAndFindBothGradients) {
   Check(Convolution({1, 1, 1, 32}, {32, 32, 3, 3}, 1, 1));
   Check(Convolution({2, 1, 1, 16}, {16, 16, 3, 3}, 2, 1));
   Check(Convolution({2, 1, 2, 4}, {5, 4, 3, 2}, 3, 1));
+  Check(Convolution({2, 1, 3, 3, 17}, {2, 17, 2, 2, 2}, 1, 1));
   Check(Convolution({1, 4, 4, 4}, {4, 4, 2, 2}, 1, 3));
   Check(Convolution({3, 21, 40}, {16, 40, 3}, 2, 1));
   Check(Convolution({1, 5, 6, 4, 3}, {8, 3, 3, 3, 3}, 1, 1));
@@ -314,7 +315,7 @@ TEST_P(BFloat16Calls, ConvolveAndFindBothGradients) {
 
 TEST_P(BFloat16Calls, ConvolveInAnyShape) {
   for (int trial = 0; trial < 20; ++trial) {
-    const int64_t axes = Pick({1, 2, 2, 2, 3});
+    const int64_t axes = Pick({1, 2, 2, 3});
     const int64_t groups = Pick({1, 1, 1, 2, 16});
     const int64_t stride = Pick({1, 1, 2, 3});
     const int64_t padding = Pick({0, 1, 2});
@@ -323,9 +324,10 @@ TEST_P(BFloat16Calls, ConvolveInAnyShape) {
     Dims filter = groups > 2 ? Dims{groups * Pick({1, 1, 2}), Pick({1, 1, 4})}
                              : Dims{groups * Pick({1, 2, 5, 18}), Pick({1, 3, 4, 17})};
     for (int64_t axis = 0; axis < axes; ++axis) {
-      filter.push_back(axes == 3 ? Pick({1, 2}) : Pick({1, 2, 3, 3, 5}));
+      filter.push_back(axes == 3 ? Pick({1, 2, axis == 0 ? 3 : 1}) : Pick({1, 2, 3, 3, 5}));
       const int64_t least = std::max<int64_t>(1, (filter.back() - 1) * dilation + 1 - 2 * padding);
-      input.push_back(least + Pick({0, 1, axes == 3 ? 2 : 5}));
+      input.push_back(least +
+                      Pick({0, 1, axes == 3 && axis > 0 ? 0 : 2, axes == 3 && axis > 0 ? 1 : 5}));
     }
     input.push_back(groups * filter[1]);
     Check(Convolution(input, filter, stride, padding, dilation));
