@@ -57,6 +57,7 @@ cc_library(
     srcs = [
         "attention.cc",
         "depthwise.cc",
+        "division.h",
         "gemm.cc",
         "gemm.h",
         "matmul.cc",

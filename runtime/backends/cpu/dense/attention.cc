@@ -1,6 +1,6 @@
 // Attention, a block of queries at a time, so that their scores never leave the cache. The gradient
 // computes the weights again. Keys before the first and after the last that a block can see are
-// skipped.
+// skipped. If there are too few heads for the threads, each is cut into several sets of blocks.
 
 #include <cmath>
 #include "runtime/backends/common/dropout.h"
@@ -17,6 +17,21 @@ constexpr int64_t kQueries = 6 * kSliver;
 // A bias this low leaves its key no weight beside one with an ordinary bias.
 constexpr float kExcluded = -1e30F;
 
+// How many tasks share the queries of a head.
+int64_t CutsOf(const AttentionShape& s, int threads) {
+  // Each packs the keys and the values for itself, which takes as long as so many queries.
+  constexpr int64_t kPacking = 32;
+  constexpr int64_t kMostTurns = 4;  // which bounds the memory for the gradients' parts
+  constexpr double kWorthwhile = 0.9;
+  const auto turns = [&](int64_t cuts) { return CeilDiv(s.batch * s.heads * cuts, threads); };
+  const auto cost = [&](int64_t cuts) { return turns(cuts) * (s.queries / cuts + kPacking); };
+  int64_t best = 1;
+  for (int64_t cuts = 2; cuts * kPacking <= s.queries && turns(cuts) <= kMostTurns; ++cuts) {
+    if (cost(cuts) < kWorthwhile * cost(best)) best = cuts;
+  }
+  return best;
+}
+
 class Attention final : public Call {
  public:
   Attention(const Team& team, const AttentionShape& shape)
@@ -26,8 +41,8 @@ class Attention final : public Call {
         threads_(team.ThreadsFor(4.0 * s_.batch * s_.heads * s_.queries * s_.keys * s_.width)),
         bias_row_(s_.bias_batch > 0 && !s_.bias_shared ? s_.keys : 0),
         alike_(!s_.causal && !s_.spans && bias_row_ == 0),
-        block_(std::min(s_.queries,
-                        !alike_ && s_.queries <= 2 * kMostScoreRows ? kQueries : kMostScoreRows)),
+        cuts_(CutsOf(s_, threads_)),
+        block_(BlockRows()),
         row_(OddLines(s_.keys)) {
     const int64_t scores = RoundUp(block_, kScoreGroup) * row_;
     Reserve(scores);
@@ -40,7 +55,8 @@ class Attention final : public Call {
     }
     each_ = Reserve(0);
     Reserve((threads_ - 1) * each_);
-    if (s_.gradient && s_.group > 1) parts_ = Reserve(2 * s_.batch * s_.heads * s_.keys * s_.width);
+    if (s_.gradient && members() > 1)
+      parts_ = Reserve(2 * s_.batch * s_.heads * cuts_ * s_.keys * s_.width);
   }
 
   [[nodiscard]] std::string_view algorithm() const override { return "blocked attention"; }
@@ -58,6 +74,7 @@ class Attention final : public Call {
     const int32_t* spans = nullptr;
     const int64_t *query_segments = nullptr, *key_segments = nullptr;
     uint64_t stream = 0;
+    int64_t cut = 0;
   };
 
   // The keys [first, end). If `uniform`, they all get the same score.
@@ -72,6 +89,22 @@ class Attention final : public Call {
   };
 
   [[nodiscard]] int64_t dense_row() const { return s_.heads * s_.width; }
+
+  // The tasks that share a head of the keys.
+  [[nodiscard]] int64_t members() const { return s_.group * cuts_; }
+
+  [[nodiscard]] int64_t BlockRows() const {
+    const int64_t most = !alike_ && s_.queries <= 2 * kMostScoreRows ? kQueries : kMostScoreRows;
+    if (cuts_ == 1) return std::min(s_.queries, most);
+    const int64_t blocks = RoundUp(CeilDiv(s_.queries, most), alike_ ? cuts_ : 2 * cuts_);
+    return RoundUp(CeilDiv(s_.queries, blocks), kSliver);
+  }
+
+  // Blocks are dealt to the cuts forth and back, since later queries often see more keys.
+  [[nodiscard]] bool Takes(const Head& head, int64_t query) const {
+    const int64_t turn = query / block_ % (2 * cuts_);
+    return std::min(turn, 2 * cuts_ - 1 - turn) == head.cut;
+  }
 
   [[nodiscard]] Head HeadOf(const Tensors& t, int64_t item) const {
     const int64_t row = item / s_.heads;
@@ -189,6 +222,7 @@ class Attention final : public Call {
     const Packed keys = gemm_.Pack(head.key.Transposed(), s_.width, s_.keys, own + keys_across_);
     const Packed values = gemm_.Pack(head.value, s_.keys, s_.width, own + along_);
     for (int64_t first = 0; first < s_.queries; first += block_) {
+      if (!Takes(head, first)) continue;
       const Block block = Weigh(head, keys, first, std::min(block_, s_.queries - first), own);
       Drop(own, block, own);
       gemm_.Multiply({own, row_, 1}, Along(values, block), {block.rows, s_.width, block.keys},
@@ -216,8 +250,8 @@ class Attention final : public Call {
     return {gradient + row * s_.keys * stride + number * s_.width, stride, true};
   }
 
-  // The heads of a group may be on different threads, so each leaves its own part of the keys' and
-  // then the values' gradient. They are [batch, heads, 2, keys, width].
+  // Members may be on different threads, so each leaves its own part of the keys' and then the
+  // values' gradient. They are [batch, heads, cuts, 2, keys, width].
   [[nodiscard]] Result PartOf(float* workspace, int64_t item, int which) const {
     return {workspace + parts_ + (2 * item + which) * s_.keys * s_.width, s_.width, true};
   }
@@ -235,10 +269,11 @@ class Attention final : public Call {
     const Result of_query{t.of_query + head.row * s_.queries * stride + head.number * s_.width,
                           stride};
     const int64_t queries = QueriesThatCount(head, t.gradient);
-    routines_.copy_pieces(nullptr, 0, s_.queries - queries, s_.width,
+    routines_.copy_pieces(nullptr, 0, head.cut == 0 ? s_.queries - queries : 0, s_.width,
                           of_query.From(queries, 0).data, stride);
     float* slopes = own + slopes_;
     for (int64_t first = 0; first < queries; first += block_) {
+      if (!Takes(head, first)) continue;
       const Block block = Weigh(head, keys_across, first, std::min(block_, queries - first), own);
       const Matrix given{t.gradient + head.of_queries + first * dense_row(), dense_row(), 1};
       gemm_.Multiply(given, Across(values_across, block),
@@ -255,29 +290,31 @@ class Attention final : public Call {
     }
   }
 
-  // For one of [batch, key heads, 2].
-  void AddUpParts(const Tensors& t, int64_t item, float* workspace) const {
+  // For some keys of one of [batch, key heads, 2].
+  void AddUpParts(const Tensors& t, int64_t item, int64_t first, int64_t keys,
+                  float* workspace) const {
     const int64_t group = item / 2;
     const int which = static_cast<int>(item % 2);
-    float* total = PartOf(workspace, group * s_.group, which).data;
-    for (int64_t member = 1; member < s_.group; ++member) {
-      const float* part = PartOf(workspace, group * s_.group + member, which).data;
-      std::transform(part, part + s_.keys * s_.width, total, total, std::plus());
+    float* total = PartOf(workspace, group * members(), which).From(first, 0).data;
+    for (int64_t member = 1; member < members(); ++member) {
+      const float* part = PartOf(workspace, group * members() + member, which).From(first, 0).data;
+      std::transform(part, part + keys * s_.width, total, total, std::plus());
     }
     const Result to = GradientOf(which == 0 ? t.of_key : t.of_value, group / s_.key_heads(),
                                  group % s_.key_heads());
-    routines_.copy_pieces(total, s_.width, s_.keys, s_.width, to.data, to.row);
+    routines_.copy_pieces(total, s_.width, keys, s_.width, to.From(first, 0).data, to.row);
   }
 
   void Compute(std::span<float* const> tensors, float* workspace) const override {
     const Tensors t = NameTensors(s_, tensors);
-    BalancedFor(threads_, s_.batch * s_.heads, [&](int thread, int64_t begin, int64_t end) {
+    BalancedFor(threads_, s_.batch * s_.heads * cuts_, [&](int thread, int64_t begin, int64_t end) {
       float* own = workspace + thread * each_;
       for (int64_t item = begin; item < end; ++item) {
-        const Head head = HeadOf(t, item);
+        Head head = HeadOf(t, item / cuts_);
+        head.cut = item % cuts_;
         if (!s_.gradient) {
           Forward(head, t.out, own);
-        } else if (s_.group > 1) {
+        } else if (members() > 1) {
           Backward(head, t, PartOf(workspace, item, 0), PartOf(workspace, item, 1), own);
         } else {
           Backward(head, t, GradientOf(t.of_key, head.row, head.number),
@@ -285,9 +322,12 @@ class Attention final : public Call {
         }
       }
     });
-    if (!s_.gradient || s_.group == 1) return;
-    ParallelFor(threads_, 2 * s_.batch * s_.key_heads(), [&](int, int64_t begin, int64_t end) {
-      for (int64_t item = begin; item < end; ++item) AddUpParts(t, item, workspace);
+    if (!s_.gradient || members() == 1) return;
+    constexpr int64_t kKeysAtOnce = 32;
+    const int64_t runs = CeilDiv(s_.keys, kKeysAtOnce);
+    ForEach(threads_, 2 * s_.batch * s_.key_heads() * runs, [&](int, int64_t item) {
+      const int64_t first = item % runs * kKeysAtOnce;
+      AddUpParts(t, item / runs, first, std::min(kKeysAtOnce, s_.keys - first), workspace);
     });
   }
 
@@ -297,7 +337,7 @@ class Attention final : public Call {
   const int threads_;
   const int64_t bias_row_;  // a stride
   const bool alike_;        // all the queries have one span
-  const int64_t block_;
+  const int64_t cuts_, block_;
   const int64_t row_;  // of scores
   // Places in a thread's workspace, and its size.
   int64_t keys_across_ = 0, along_ = 0, factors_ = 0, values_across_ = 0, slopes_ = 0, each_ = 0;

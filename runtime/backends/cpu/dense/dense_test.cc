@@ -27,6 +27,10 @@ class Dense : public testing::TestWithParam<const Routines*> {
  protected:
   int64_t Upto(int64_t most) { return 1 + static_cast<int64_t>(random_() % most); }
   Team SomeTeam() { return {*GetParam(), static_cast<int>(Upto(4))}; }
+  // A large team divides a call along more axes than a small one.
+  std::array<Team, 2> SmallAndLargeTeam() {
+    return {SomeTeam(), {*GetParam(), static_cast<int>(4 + Upto(60))}};
+  }
 
   // Small whole numbers, so that every order of summation gives the same result.
   Values Random(int64_t count) {
@@ -70,10 +74,12 @@ class Dense : public testing::TestWithParam<const Routines*> {
       }
       wanted[at] = s.relu ? std::max(sum, 0.0F) : sum;
     }
-    Values out(wanted.size(), NAN);
-    Run(*PrepareMatMul(SomeTeam(), s), {&a, &b, &bias, &out});
-    return std::ranges::equal(
-        out, wanted, [](float x, float y) { return x == y || (std::isnan(x) && std::isnan(y)); });
+    return std::ranges::all_of(SmallAndLargeTeam(), [&](const Team& team) {
+      Values out(wanted.size(), NAN);
+      Run(*PrepareMatMul(team, s), {&a, &b, &bias, &out});
+      return std::ranges::equal(
+          out, wanted, [](float x, float y) { return x == y || (std::isnan(x) && std::isnan(y)); });
+    });
   }
 
   static double RelativeError(const Values& got, const Values& wanted) {
@@ -124,14 +130,16 @@ class Dense : public testing::TestWithParam<const Routines*> {
       s.kind = kind;
       std::array<size_t, 3> order = {0, 1, 2};
       ToCallOrder(kind, std::span<size_t>(order));
-      Values result(given[order[2]].size(), NAN);
-      const std::shared_ptr<LibraryCall> call = prepare(SomeTeam(), s);
-      ASSERT_NE(call, nullptr);
-      Run(*call, {&given[order[0]], &given[order[1]], &result});
-      EXPECT_LE(RelativeError(result, wanted[order[2]]),
-                kind == plan::ConvolutionKind::Forward ? 0 : rounding)
-          << plan::EnumNameConvolutionKind(kind) << testing::PrintToString(s.input)
-          << testing::PrintToString(s.filter);
+      for (const Team& team : SmallAndLargeTeam()) {
+        Values result(given[order[2]].size(), NAN);
+        const std::shared_ptr<LibraryCall> call = prepare(team, s);
+        ASSERT_NE(call, nullptr);
+        Run(*call, {&given[order[0]], &given[order[1]], &result});
+        EXPECT_LE(RelativeError(result, wanted[order[2]]),
+                  kind == plan::ConvolutionKind::Forward ? 0 : rounding)
+            << plan::EnumNameConvolutionKind(kind) << testing::PrintToString(s.input)
+            << testing::PrintToString(s.filter) << " on " << team.threads;
+      }
     }
   }
 
@@ -168,13 +176,14 @@ TEST_P(Dense, MultipliesByPackedStripsWhileItFetchesWhatIsExpected) {
                       strips[(j / kPackedStrip * s.k + i) * kPackedStrip + j % kPackedStrip];
       }
     }
-    std::vector<std::span<const std::byte>> expected = {std::as_bytes(std::span(wanted)), {}};
-    Team team = SomeTeam();
-    team.expected = &expected;
-    Values out(wanted.size(), NAN);
-    Run(*PreparePackedMatMul(team, s), {&a, &strips, &out});
-    ASSERT_EQ(out, wanted) << "round " << round;
-    EXPECT_TRUE(expected.empty());
+    for (Team team : SmallAndLargeTeam()) {
+      std::vector<std::span<const std::byte>> expected = {std::as_bytes(std::span(wanted)), {}};
+      team.expected = &expected;
+      Values out(wanted.size(), NAN);
+      Run(*PreparePackedMatMul(team, s), {&a, &strips, &out});
+      ASSERT_EQ(out, wanted) << "round " << round;
+      EXPECT_TRUE(expected.empty());
+    }
   }
 }
 
@@ -186,7 +195,7 @@ TEST_P(Dense, MultipliesWithManyZeros) {
     s.relu = s.bias && Upto(2) == 1;
     ASSERT_TRUE(MultipliesRight(s,
                                 [&](Values& a, Values& b) {
-                                  for (float& x : round % 2 == 0 ? a : b) x = std::max(x, 0.0F);
+                                  for (float& x : round % 2 == 0 ? a : b) x = x > round % 3 ? x : 0;
                                   // Zero times either of these is a NaN.
                                   for (Values* operand : {&a, &b}) {
                                     if (round % 4 >= 2)
@@ -215,7 +224,7 @@ TEST_P(Dense, MultipliesWithEmptyRows) {
       }
       if (round % 19 == 0) std::ranges::fill(sparse, -0.0F);
       for (Values* operand : {&a, &b}) {
-        if (Upto(3) == 1) std::ranges::replace_if(*operand, [](float x) { return x < 0; }, 0);
+        if (Upto(3) == 1) std::ranges::replace_if(*operand, [](float x) { return x < 2; }, 0);
         if (Upto(5) == 1) (*operand)[Upto(std::ssize(*operand)) - 1] = INFINITY;
       }
     };
@@ -257,6 +266,16 @@ TEST_P(Dense, Winograd) {
   }
 }
 
+// With so many tiles, even a crew of several threads takes its share in several chunks.
+TEST_P(Dense, WinogradSumsSharesInSeveralChunks) {
+  CheckConvolution({.input = {1, 2, 1030, 32},
+                    .filter = {272, 32, 3, 3},
+                    .strides = {1, 1},
+                    .padding = {1, 1},
+                    .dilations = {1, 1}},
+                   PrepareWinograd, std::array{plan::ConvolutionKind::FilterGradient});
+}
+
 TEST_P(Dense, Depthwise) {
   for (int round = 0; round < 60; ++round) {
     const int64_t channels = 1 + Upto(90);
@@ -272,7 +291,7 @@ TEST_P(Dense, Depthwise) {
 
 TEST_P(Dense, Unfolded) {
   for (int round = 0; round < 40; ++round) {
-    const int64_t channels = Upto(round % 2 == 0 ? 4 : 20);
+    const int64_t channels = Upto(round % 2 == 0 ? 4 : round % 4 == 1 ? 20 : 70);
     CheckConvolution({.input = {Upto(3), 8 + Upto(round % 4 == 0 ? 40 : 9), 8 + Upto(20), channels},
                       .filter = {31 + Upto(round % 3 == 0 ? 120 : 9), channels, Upto(5), Upto(5)},
                       .strides = {1 + Upto(2), Upto(3)},
@@ -303,7 +322,8 @@ TEST_P(Dense, AttentionAgreesWithTheHosts) {
                      .scale = 0.02F,
                      .causal = round % 2 == 0,
                      .bias_batch = 1,
-                     .bias_heads = 1};
+                     .bias_heads = 1,
+                     .group = Upto(2)};
     s.query_strides = s.key_strides = s.value_strides = {0, 2 * s.width, s.width, 1};
     const int64_t queries = 2 * s.queries * s.width;
     const int64_t keys = 2 * s.keys * s.width;
@@ -312,9 +332,12 @@ TEST_P(Dense, AttentionAgreesWithTheHosts) {
                                 queries, queries, keys, keys})
       runs[0].push_back(Random(count));
     std::ranges::replace(runs[0][3], 3, -INFINITY);
+    // As padding does, which leaves the last queries no gradient.
+    if (round % 3 == 0) std::fill_n(runs[0][6].rbegin(), s.queries / 3 * 2 * s.width, 0.0F);
     runs[1] = runs[0];
     for (std::vector<Values>& tensors : runs) {
-      const Team team = &tensors == runs.data() ? SomeTeam() : Team{HostRoutines(), 1};
+      const Team team =
+          &tensors == runs.data() ? SmallAndLargeTeam()[round % 4 / 2] : Team{HostRoutines(), 1};
       std::vector<Values*> pointers;
       for (Values& tensor : tensors) {
         pointers.push_back(&tensor);

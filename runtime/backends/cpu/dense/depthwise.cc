@@ -2,6 +2,7 @@
 // time.
 
 #include "runtime/backends/cpu/dense/calls.h"
+#include "runtime/backends/cpu/dense/division.h"
 #include "runtime/backends/cpu/dense/gemm.h"
 #include "runtime/backends/cpu/parallel.h"
 
@@ -22,7 +23,7 @@ class Depthwise final : public Call {
         taps_(s_.filter[2] * s_.filter[3]),
         row_(OddLines(channels_)),
         threads_(team.ThreadsFor(4.0 * ElementsOf(s_.output) * taps_)) {
-    Reserve((s_.kind == Kind::FilterGradient ? 2 * threads_ : 1) * taps_ * row_);
+    Reserve((s_.kind == Kind::FilterGradient ? 2 * parts_[2] : 1) * taps_ * row_);
     zeros_ = Reserve(row_);
     spares_ = Reserve(threads_ * row_);
   }
@@ -107,7 +108,8 @@ class Depthwise final : public Call {
   struct Operands {
     float *walked, *other, *filter;
     const float* zeros;
-    float* spare;  // stands for the pixels past a row's end
+    float* spare;      // stands for the pixels past a row's end
+    int64_t channels;  // how many of each pixel's are taken
   };
 
   void WalkRow(int64_t row, const Operands& x, void (*routine)(const PixelBlock&)) const {
@@ -136,7 +138,7 @@ class Depthwise final : public Call {
           *next++ = place == kOutside ? x.zeros : line + place * channels_;
         for (const int64_t tap : block.taps) taps[count++] = filter + tap * row_;
       }
-      routine({pixels.data(), reached.data(), taps.data(), count / width_, width_, channels_,
+      routine({pixels.data(), reached.data(), taps.data(), count / width_, width_, x.channels,
                block.repeats, ahead * walked_step_, ahead * other_step_});
     }
   }
@@ -145,30 +147,64 @@ class Depthwise final : public Call {
     routines_.transpose(filter, taps_, channels_, taps_, workspace, row_);
     BalancedFor(threads_, walked()[0] * walked()[1], [&](int thread, int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row)
-        WalkRow(row, {to, from, workspace, workspace + zeros_, workspace + spares_ + thread * row_},
+        WalkRow(row,
+                {to, from, workspace, workspace + zeros_, workspace + spares_ + thread * row_,
+                 channels_},
                 routines_.sum_products);
     });
   }
 
+  // For the filter's gradient: into slices of the channels, and shares of the rows. Each share has
+  // sums of its own.
+  [[nodiscard]] Division Divide() const {
+    // Setting up a pixel takes as long as so many channels, and a share's sums as so many pixels.
+    constexpr int64_t kChannels = 16, kSums = 16;
+    constexpr double kSliced = 1.25;  // since other threads wrote most of a slice's rows
+    return Cheapest(threads_, {1, columns_.units(), rows_.units()},
+                    [&](int64_t, int64_t slices, int64_t shares) {
+                      const int64_t channels = columns_.Longest(slices);
+                      return (slices > 1 ? kSliced : 1) * rows_.Longest(shares) * walked()[2] *
+                                 (channels + kChannels) +
+                             kSums * channels;
+                    });
+  }
+
+  // Moves some channels of every tap from one set of sums to another.
+  void MoveSums(float* from, float* to, int64_t channels) const {
+    for (int64_t first = 0; first < taps_ * row_; first += row_) {
+      for (int64_t i = first; i < first + channels; ++i) to[i] += std::exchange(from[i], 0.0F);
+    }
+  }
+
   // A few rows are summed by themselves first, which keeps the rounding small.
   void FindFilter(float* input, float* gradient, float* filter, float* workspace) const {
+    constexpr int64_t kParallelSums = 32 * 1024;
     const int64_t size = taps_ * row_;
-    const auto add = [&](float* from, float* to) {
-      for (int64_t i = 0; i < size; ++i) to[i] += std::exchange(from[i], 0.0F);
-    };
-    ForEach(threads_, threads_, [&](int, int64_t share) {
-      float* total = workspace + 2 * share * size;
-      std::fill_n(total, 2 * size, 0.0F);
-      const int64_t rows = walked()[0] * walked()[1];
-      const int64_t last = rows * (share + 1) / threads_;
-      for (int64_t row = rows * share / threads_; row < last; ++row) {
-        WalkRow(row, {gradient, input, total + size, workspace + zeros_, workspace + zeros_},
+    const int64_t slices = parts_[1];
+    const int64_t shares = parts_[2];
+    ForEach(threads_, shares * slices, [&](int, int64_t task) {
+      const auto [channel, channels] = columns_.PartOf(task % slices, slices);
+      const auto [first, rows] = rows_.PartOf(task / slices, shares);
+      float* total = workspace + 2 * (task / slices) * size + channel;
+      routines_.copy_pieces(nullptr, 0, 2 * taps_, channels, total, row_);
+      for (int64_t row = 0; row < rows; ++row) {
+        WalkRow(first + row,
+                {gradient + channel, input + channel, total + size, workspace + zeros_,
+                 workspace + zeros_, channels},
                 routines_.add_products);
-        if ((last - 1 - row) % CeilDiv(kSummedAlone, walked()[2]) == 0) add(total + size, total);
+        if ((rows - 1 - row) % CeilDiv(kSummedAlone, walked()[2]) == 0)
+          MoveSums(total + size, total, channels);
       }
     });
-    for (int thread = 1; thread < threads_; ++thread) add(workspace + 2 * thread * size, workspace);
-    routines_.transpose(workspace, row_, taps_, channels_, filter, taps_);
+    ParallelFor(shares * size < kParallelSums ? 1 : threads_, columns_.units(),
+                [&](int, int64_t begin, int64_t end) {
+                  const int64_t channels = std::min(end * kLine, channels_) - begin * kLine;
+                  float* total = workspace + begin * kLine;
+                  for (int64_t share = 1; share < shares; ++share)
+                    MoveSums(total + 2 * share * size, total, channels);
+                  routines_.transpose(total, row_, taps_, channels, filter + begin * kLine * taps_,
+                                      taps_);
+                });
   }
 
   void Compute(std::span<float* const> tensors, float* workspace) const override {
@@ -189,6 +225,8 @@ class Depthwise final : public Call {
   const int64_t walked_step_ = backward_ ? s_.strides[1] : 1,
                 other_step_ = backward_ ? 1 : s_.strides[1];
   const std::vector<Block> blocks_ = Blocks();
+  const Axis rows_{walked()[0] * walked()[1]}, columns_{channels_, kLine};
+  const Division parts_ = Divide();
   int64_t zeros_ = 0, spares_ = 0;
 };
 

@@ -1,10 +1,11 @@
 // A product whose second matrix the plan has packed, as it does a weight that a loop reads in every
 // trip. Threads share the strips in the same way each time, so each keeps its part in its own
-// cache.
+// cache. Where there are too few strips, they also divide the rows, and a strip's columns.
 
 #include <algorithm>
 
 #include "runtime/backends/cpu/dense/calls.h"
+#include "runtime/backends/cpu/dense/division.h"
 #include "runtime/backends/cpu/dense/gemm.h"
 #include "runtime/backends/cpu/parallel.h"
 
@@ -22,35 +23,54 @@ class PackedMatMul final : public Call {
   [[nodiscard]] std::string_view algorithm() const override { return "packed gemm"; }
 
  private:
-  void Compute(std::span<float* const> tensors, float*) const override {
+  // Into bands of rows, slices of each strip, and runs of strips.
+  [[nodiscard]] Division Divide() const {
+    // Reading B takes as long as so many rows, and reading A as so many columns.
+    constexpr int64_t kRows = 4, kColumns = 8;
+    return Cheapest(threads_, {CeilDiv(shape_.m, kRows), columns_.units(), strips_.units()},
+                    [&](int64_t bands, int64_t slices, int64_t runs) {
+                      return (rows_.Longest(bands) + kRows) *
+                             (columns_.Longest(slices) + kColumns) * strips_.Longest(runs);
+                    });
+  }
+
+  void Multiply(int thread, int64_t task, std::span<float* const> tensors) const {
     constexpr int64_t kMostDepth = 256;
     const int64_t depth = Piece(shape_.k, kMostDepth, 1);
     const Matrix a = {tensors[0], shape_.a_strides[0], shape_.a_strides[1]};
     const Result all = {tensors.back(), shape_.n, false, shape_.bias ? tensors[2] : nullptr,
                         shape_.relu};
-    const int64_t strips = CeilDiv(shape_.n, kPackedStrip);
-    ParallelFor(threads_, strips, [&](int thread, int64_t first, int64_t end) {
-      size_t blocks = 0;
-      for (int64_t j = first * kPackedStrip; j < end * kPackedStrip; j += kPackedStrip) {
-        for (int64_t i = 0; i < shape_.k; i += depth) {
-          routines_.multiply({a.From(0, i).data, a.row, a.column, kSliver * a.row,
-                              tensors[1] + j * shape_.k + i * kPackedStrip, routines_.panel,
-                              kPackedStrip, all.From(0, j).Part(i == 0, i + depth >= shape_.k),
-                              shape_.m, std::min(kPackedStrip, shape_.n - j),
-                              std::min(depth, shape_.k - i), Fetched(thread, blocks++, depth)});
-        }
+    const auto [bands, slices, runs] = parts_;
+    const Axis::Part band = rows_.PartOf(task / runs / slices, bands);
+    const Axis::Part slice = columns_.PartOf(task / runs % slices, slices);
+    const Axis::Part run = strips_.PartOf(task % runs, runs);
+    size_t blocks = 0;
+    for (int64_t strip = run.first; strip < run.first + run.count; ++strip) {
+      const float* b = tensors[1] + strip * kPackedStrip * shape_.k + slice.first;
+      const int64_t j = strip * kPackedStrip + slice.first;
+      for (int64_t i = 0; i < shape_.k && j < shape_.n; i += depth) {
+        routines_.multiply({a.From(band.first, i).data, a.row, a.column, kSliver * a.row,
+                            b + i * kPackedStrip, routines_.panel, kPackedStrip,
+                            all.From(band.first, j).Part(i == 0, i + depth >= shape_.k), band.count,
+                            std::min(slice.count, shape_.n - j), std::min(depth, shape_.k - i),
+                            Fetched(thread, blocks++, band.count, depth)});
       }
-    });
+    }
+  }
+
+  void Compute(std::span<float* const> tensors, float*) const override {
+    ForEach(threads_, parts_[0] * parts_[1] * parts_[2],
+            [&](int thread, int64_t task) { Multiply(thread, task, tensors); });
     if (expected_ != nullptr) expected_->clear();
   }
 
   // In each block a thread fetches the part of one tensor that a kernel will give it.
-  [[nodiscard]] Upcoming Fetched(int thread, size_t block, int64_t depth) const {
+  [[nodiscard]] Upcoming Fetched(int thread, size_t block, int64_t rows, int64_t depth) const {
     constexpr int64_t kMostLines = 16;  // at once; more would stall the product
     if (expected_ == nullptr || block >= expected_->size()) return {};
     const std::span<const std::byte> tensor = (*expected_)[block];
     const int64_t share = std::ssize(tensor) / int64_t{sizeof(float)} / threads_;
-    const int64_t turns = std::max<int64_t>(shape_.m / kSliver - 1, 1) *
+    const int64_t turns = std::max<int64_t>(rows / kSliver - 1, 1) *
                           (kPackedStrip / routines_.panel) * CeilDiv(depth, kLine);
     return {.data = reinterpret_cast<const float*>(tensor.data()) + thread * share,
             .rows = 1,
@@ -62,6 +82,9 @@ class PackedMatMul final : public Call {
   std::vector<std::span<const std::byte>>* const expected_;
   const MatMulShape shape_;
   const int threads_;
+  const Axis rows_{shape_.m}, strips_{CeilDiv(shape_.n, kPackedStrip)};
+  const Axis columns_{std::min(shape_.n, kPackedStrip), kLine};  // of a strip
+  const Division parts_ = Divide();
 };
 
 }  // namespace

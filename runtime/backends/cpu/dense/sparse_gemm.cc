@@ -10,8 +10,9 @@ constexpr int64_t kMostWords = kDepth / 32, kMostTiles = kBlockFloats / 2048;
 // Of a result that is made transposed.
 constexpr int64_t kTurnedRows = 256, kTurnedColumns = 128, kTurnedDepth = 128;
 
-// With half, a product takes about three quarters of the time.
-constexpr double kLeastZeros = 0.4;
+// The share of zeros from which skipping them pays. Each multiplication then needs a load of its
+// own, and the first-level cache cannot keep up with the widest vectors.
+double LeastZeros(const Routines& routines) { return routines.lanes > 8 ? 0.7 : 0.4; }
 
 bool IsPlain(const Result& c) {
   return !c.accumulate && c.bias == nullptr && !c.relu && c.picks == nullptr;
@@ -137,10 +138,10 @@ void SparseGemm::SkipRight(const Matrix& a, const Matrix& b, const Extents& size
 
 void SparseGemm::SkipElements(const Matrix& a, const Matrix& b, const Extents& size,
                               const Result& c) const {
-  if (Repays(size) && ShareOfZeros(a, size.m, size.k) >= kLeastZeros)
+  if (Repays(size) && ShareOfZeros(a, size.m, size.k) >= LeastZeros(routines_))
     return SkipLeft(a, b, size, c);
   if (IsPlain(c) && size.k >= kTurnedDepth && Repays(Transposed(size)) &&
-      ShareOfZeros(b, size.k, size.n) >= kLeastZeros)
+      ShareOfZeros(b, size.k, size.n) >= LeastZeros(routines_))
     return SkipRight(a, b, size, c);
   gemm_.Multiply(a, b, size, c);
 }

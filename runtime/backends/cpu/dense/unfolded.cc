@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include "runtime/backends/cpu/dense/calls.h"
+#include "runtime/backends/cpu/dense/division.h"
 #include "runtime/backends/cpu/dense/partials.h"
 #include "runtime/backends/cpu/dense/sparse_gemm.h"
 #include "runtime/backends/cpu/parallel.h"
@@ -33,7 +34,19 @@ class Windows {
  public:
   Windows(const Routines& routines, int64_t images, const Reach& down, const Reach& across,
           int64_t channels)
-      : routines_(routines), images_(images), down_(down), across_(across), channels_(channels) {}
+      : routines_(routines),
+        images_(images),
+        down_(down),
+        across_(across),
+        channels_(channels),
+        pitch_(channels) {}
+
+  // With only the first few channels of each pixel.
+  [[nodiscard]] Windows Narrowed(int64_t channels) const {
+    Windows narrow = *this;
+    narrow.channels_ = channels;
+    return narrow;
+  }
 
   [[nodiscard]] int64_t rows() const { return images_ * down_.pixels * across_.pixels; }
   [[nodiscard]] int64_t columns() const { return down_.taps * across_.taps * channels_; }
@@ -44,14 +57,14 @@ class Windows {
     for (int64_t done = 0; done < count;) {
       const auto [line, begin] = std::div(first + done, across_.pixels);
       const int64_t end = std::min(across_.pixels, begin + count - done);
-      const float* image = tensor + line / down_.pixels * down_.extent * across_.extent * channels_;
+      const float* image = tensor + line / down_.pixels * down_.extent * across_.extent * pitch_;
       for (int64_t tap = 0; tap < down_.taps; ++tap) {
         const int64_t y = line % down_.pixels * down_.stride + tap * down_.gap + down_.shift;
         float* out = to + done * stride() + tap * length;
         if (y < 0 || y >= down_.extent) {
           routines_.copy_pieces(nullptr, 0, end - begin, length, out, stride());
         } else {
-          UnfoldLine(image + y * across_.extent * channels_, begin, end, out);
+          UnfoldLine(image + y * across_.extent * pitch_, begin, end, out);
         }
       }
       done += end - begin;
@@ -61,14 +74,14 @@ class Windows {
  private:
   void UnfoldLine(const float* line, int64_t begin, int64_t end, float* to) const {
     // Taps without gaps are one piece.
-    const int64_t together = across_.gap == 1 ? across_.taps : 1;
+    const int64_t together = across_.gap == 1 && channels_ == pitch_ ? across_.taps : 1;
     for (int64_t tap = 0; tap < across_.taps; tap += together, to += together * channels_) {
       const auto place = [&](int64_t pixel) {
         return pixel * across_.stride + tap * across_.gap + across_.shift;
       };
       const auto [low, high] = across_.Inside(tap, tap + together - 1, begin, end);
       if (low < high) {
-        routines_.copy_pieces(line + place(low) * channels_, across_.stride * channels_, high - low,
+        routines_.copy_pieces(line + place(low) * pitch_, across_.stride * pitch_, high - low,
                               together * channels_, to + (low - begin) * stride(), stride());
       }
       const auto at_edge = [&](int64_t pixel) {
@@ -77,7 +90,7 @@ class Windows {
         const int64_t inside = std::min(place(pixel) + together, across_.extent) - from;
         routines_.copy_pieces(nullptr, 0, 1, together * channels_, out, 0);
         if (inside > 0)
-          routines_.copy_pieces(line + from * channels_, 0, 1, inside * channels_,
+          routines_.copy_pieces(line + from * pitch_, 0, 1, inside * channels_,
                                 out + (from - place(pixel)) * channels_, 0);
       };
       for (int64_t pixel = begin; pixel < low; ++pixel) at_edge(pixel);
@@ -89,6 +102,7 @@ class Windows {
   int64_t images_;
   Reach down_, across_;
   int64_t channels_;
+  int64_t pitch_;  // from one pixel of the tensor to the next
 };
 
 Windows WindowsOf(const Routines& routines, const ConvolutionShape& s) {
@@ -100,7 +114,8 @@ Windows WindowsOf(const Routines& routines, const ConvolutionShape& s) {
 }
 
 // The pixels are cut into shares, but none so small that its sums outweigh its windows. Threads
-// that have the same share divide the output's channels, and each unfolds for itself.
+// that have the same share divide the filter into bands of the output's channels and slices of the
+// input's, and each unfolds its slice for itself.
 class FilterGradient final : public Call {
  public:
   FilterGradient(const Team& team, const ConvolutionShape& shape)
@@ -109,16 +124,13 @@ class FilterGradient final : public Call {
         windows_(WindowsOf(routines_, shape)),
         in_(shape.input[3]),
         out_(shape.output[3]),
-        threads_(team.ThreadsFor(1.0 * windows_.rows() * windows_.columns() * out_)),
-        shares_(std::clamp<int64_t>(windows_.rows() / out_, 1, threads_)),
-        slab_(CeilDiv(out_, threads_ / shares_)),
-        chunk_(std::min<int64_t>(out_ <= kFewChannels ? kShortChunk : kChunk,
-                                 CeilDiv(windows_.rows(), shares_))) {
-    Reserve(chunk_ * windows_.stride());
-    by_channel_ = Reserve(slab_ * windows_.stride());
-    sums_ = Reserve(OddLines(slab_) * windows_.columns());
+        threads_(team.ThreadsFor(1.0 * windows_.rows() * windows_.columns() * out_)) {
+    const Windows widest = windows_.Narrowed(inputs_.Longest(slices_));
+    Reserve(chunk_ * widest.stride());
+    by_channel_ = Reserve(outputs_.Longest(bands_) * widest.stride());
+    sums_ = Reserve(OddLines(outputs_.Longest(bands_)) * widest.columns());
     each_ = Reserve(0);
-    Reserve((threads_ - 1) * each_);
+    Reserve((slices_ * bands_ * shares_ - 1) * each_);
     partials_ = Reserve((shares_ - 1) * out_ * windows_.columns());
   }
 
@@ -128,30 +140,49 @@ class FilterGradient final : public Call {
   // Pixels in a chunk. With few channels the windows are read little, so they must be near.
   static constexpr int64_t kChunk = 256, kShortChunk = 96, kFewChannels = 128;
 
+  // Into slices, bands and shares.
+  [[nodiscard]] Division Divide() const {
+    // In multiplications: copying a value, doing so from another thread's pixels, and putting a sum
+    // in its place.
+    constexpr int64_t kCopy = 16, kCopyShared = 24, kPlace = 16;
+    return Cheapest(
+        threads_, {inputs_.units(), outputs_.units(), std::max<int64_t>(windows_.rows() / out_, 1)},
+        [&](int64_t slices, int64_t bands, int64_t shares) {
+          const int64_t depth = taps_ * inputs_.Longest(slices);
+          const int64_t rows = outputs_.Longest(bands);
+          const int64_t copy = slices * bands > 1 ? kCopyShared : kCopy;
+          return pixels_.Longest(shares) * (depth * rows + copy * (depth + rows)) +
+                 kPlace * depth * rows;
+        });
+  }
+
+  void Sum(int64_t task, std::span<float* const> tensors, float* workspace) const {
+    float* own = workspace + task * each_;
+    const int64_t share = task / slices_ / bands_;
+    const auto [row, rows] = outputs_.PartOf(task / slices_ % bands_, bands_);
+    const auto [channel, channels] = inputs_.PartOf(task % slices_, slices_);
+    const auto [begin, pixels] = pixels_.PartOf(share, shares_);
+    const Windows windows = windows_.Narrowed(channels);
+    const int64_t depth = windows.columns();
+    for (int64_t first = begin; first < begin + pixels; first += chunk_) {
+      const int64_t count = std::min(chunk_, begin + pixels - first);
+      windows.Unfold(tensors[0] + channel, first, count, own);
+      gemm_.Multiply({own, 1, windows.stride()}, {tensors[1] + first * out_ + row, out_, 1},
+                     {depth, rows, count}, {own + sums_, OddLines(rows), first > begin});
+    }
+    routines_.transpose(own + sums_, OddLines(rows), depth, rows, own + by_channel_,
+                        windows.stride());
+    float* filter =
+        share == 0 ? tensors[2] : workspace + partials_ + (share - 1) * out_ * in_ * taps_;
+    for (int64_t i = 0; i < rows; ++i)
+      routines_.transpose(own + by_channel_ + i * windows.stride(), channels, taps_, channels,
+                          filter + ((row + i) * in_ + channel) * taps_, taps_);
+  }
+
   void Compute(std::span<float* const> tensors, float* workspace) const override {
-    const int64_t depth = windows_.columns();
-    const int64_t taps = depth / in_;
-    ForEach(threads_, shares_ * CeilDiv(out_, slab_), [&](int thread, int64_t task) {
-      float* own = workspace + thread * each_;
-      const int64_t share = task % shares_;
-      const int64_t row = task / shares_ * slab_;
-      const int64_t rows = std::min(slab_, out_ - row);
-      const int64_t begin = windows_.rows() * share / shares_;
-      const int64_t end = windows_.rows() * (share + 1) / shares_;
-      for (int64_t first = begin; first < end; first += chunk_) {
-        const int64_t count = std::min(chunk_, end - first);
-        windows_.Unfold(tensors[0], first, count, own);
-        gemm_.Multiply({own, 1, windows_.stride()}, {tensors[1] + first * out_ + row, out_, 1},
-                       {depth, rows, count}, {own + sums_, OddLines(rows), first > begin});
-      }
-      routines_.transpose(own + sums_, OddLines(rows), depth, rows, own + by_channel_,
-                          windows_.stride());
-      float* filter = share == 0 ? tensors[2] : workspace + partials_ + (share - 1) * out_ * depth;
-      for (int64_t i = 0; i < rows; ++i)
-        routines_.transpose(own + by_channel_ + i * windows_.stride(), in_, taps, in_,
-                            filter + (row + i) * depth, taps);
-    });
-    AddPartials(threads_, workspace + partials_, shares_ - 1, out_ * depth, tensors[2]);
+    ForEach(threads_, slices_ * bands_ * shares_,
+            [&](int, int64_t task) { Sum(task, tensors, workspace); });
+    AddPartials(threads_, workspace + partials_, shares_ - 1, out_ * in_ * taps_, tensors[2]);
   }
 
   const Routines& routines_;
@@ -159,8 +190,13 @@ class FilterGradient final : public Call {
   const Windows windows_;
   const int64_t in_, out_;
   const int threads_;
-  const int64_t shares_, slab_, chunk_;
-  // Places in a thread's workspace, and its size.
+  const int64_t taps_ = windows_.columns() / in_;
+  const Axis inputs_{in_, kLine}, outputs_{out_, kLine}, pixels_{windows_.rows()};
+  const Division parts_ = Divide();
+  const int64_t slices_ = parts_[0], bands_ = parts_[1], shares_ = parts_[2];
+  const int64_t chunk_ =
+      std::min(out_ <= kFewChannels ? kShortChunk : kChunk, pixels_.Longest(shares_));
+  // Places in a task's workspace, and its size.
   int64_t by_channel_ = 0, sums_ = 0, each_ = 0;
   int64_t partials_ = 0;
 };
