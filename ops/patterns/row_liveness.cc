@@ -27,7 +27,7 @@ namespace {
 using mlir::Operation;
 using mlir::Value;
 // Null stands for all the rows.
-using Live = std::optional<LiveRows>;
+using Live = std::optional<RowMask>;
 
 // The slope of a normalisation at zero grows as epsilon^-1.5, which must fit in float32.
 constexpr double kLeastEpsilon = 1e-20;
@@ -36,65 +36,25 @@ constexpr double kExcluded = -1e30;
 // A tensor with more uses is likely read token by token, by a loop that needs them all.
 constexpr unsigned kMostUsesOfSliced = 4;
 
-// The axes in [first, end) whose extent is not 1.
-Axes longAxes(Value value, int64_t first, int64_t end) {
-  Axes axes;
-  for (int64_t axis = first; axis < end; ++axis) {
-    if (typeOf(value).dim(axis) != 1) axes.push_back(axis);
-  }
-  return axes;
-}
+llvm::ArrayRef<Size> shapeOf(Value value) { return typeOf(value).getShape(); }
 
-// `x` has a boolean for each element of the first axes of `value`, or broadcasts to that.
-Live rowsWhere(const Tensor& x, Value value, int64_t count) {
-  Axes axes = longAxes(value, 0, count);
-  if (axes.empty()) return std::nullopt;
-  const llvm::ArrayRef<Size> shape = typeOf(value).getShape().take_front(count);
-  return LiveRows{std::move(axes), reshape(broadcastTo(x, shape), product(shape)).value()};
-}
-
-// `place` gives an axis's number in the operand, or -1 if it is not there as it is.
-Live renumbered(Live live, llvm::function_ref<int64_t(int64_t)> place) {
+// `place` gives the number in the operand of an axis of the result, as RowMask::moved wants it.
+Live renumbered(mlir::OpOperand& operand, const Live& live,
+                llvm::function_ref<int64_t(int64_t)> place) {
   if (!live) return live;
-  for (int64_t& axis : live->axes) {
-    axis = place(axis);
-    if (axis < 0) return std::nullopt;
-  }
-  return live;
+  return live->moved(shapeOf(operand.getOwner()->getResult(0)), shapeOf(operand.get()), place);
 }
 
-Live unlessAlong(const Live& live, llvm::ArrayRef<int64_t> axes) {
-  return renumbered(live, [&](int64_t axis) { return llvm::is_contained(axes, axis) ? -1 : axis; });
-}
-
-// Each run of neighbouring axes of `from` must be such a run in `to`.
-Live regrouped(const LiveRows& live, Value from, Value to) {
-  const llvm::ArrayRef<Size> before = typeOf(from).getShape();
-  const llvm::ArrayRef<Size> after = typeOf(to).getShape();
-  const auto boundary = [&](int64_t axis) {
-    for (int64_t count = 0; count <= std::ssize(after); ++count) {
-      if (product(after.take_front(count)) == product(before.take_front(axis))) return count;
-    }
-    return int64_t{-1};
-  };
-  LiveRows result{{}, live.mask};
-  for (const int64_t* axis = live.axes.begin(); axis != live.axes.end(); ++axis) {
-    const int64_t first = boundary(*axis);
-    while (axis + 1 != live.axes.end() && axis[1] > *axis &&
-           longAxes(from, *axis + 1, axis[1]).empty())
-      ++axis;
-    const int64_t end = boundary(*axis + 1);
-    if (first < 0 || end <= first) return std::nullopt;
-    result.axes.append(longAxes(to, first, end));
-  }
-  return result;
+Live unlessAlong(mlir::OpOperand& operand, const Live& live, llvm::ArrayRef<int64_t> axes) {
+  return renumbered(operand, live,
+                    [&](int64_t axis) { return llvm::is_contained(axes, axis) ? -1 : axis; });
 }
 
 class Analysis {
  public:
   explicit Analysis(Builder& b) : b_(b) {}
 
-  llvm::DenseMap<Value, LiveRows> run(mlir::Block& block) && {
+  llvm::DenseMap<Value, RowMask> run(mlir::Block& block) && {
     b_.setInsertionPointToEnd(&block);
     for (const std::vector<Operation*> ops = ownOps(block); Operation* op : llvm::reverse(ops)) {
       b_.setLocation(op->getLoc());
@@ -116,17 +76,30 @@ class Analysis {
 
  private:
   // Adds one user's rows to those of the others.
-  void need(Value value, const Live& live) {
+  void need(Value value, Live live) {
     if (whole_.contains(value)) return;
-    const auto known = live_.find(value);
-    if (!live || (known != live_.end() && known->second.axes != live->axes)) {
-      live_.erase(value);
-      whole_.insert(value);
-    } else if (known == live_.end()) {
+    if (live && live_.contains(value)) live = united(live_.at(value), *live, shapeOf(value));
+    if (live) {
       live_[value] = *live;
     } else {
-      known->second.mask = either(known->second.mask, live->mask);
+      live_.erase(value);
+      whole_.insert(value);
     }
+  }
+
+  Live united(const RowMask& x, const RowMask& y, llvm::ArrayRef<Size> shape) {
+    if (x.digits == y.digits) return RowMask{x.digits, either(x.flags, y.flags)};
+    const Tensor first = x.alongAxes(b_, shape);
+    const Tensor second = y.alongAxes(b_, shape);
+    if (!first || !second || first.rank() != second.rank()) return std::nullopt;
+    return RowMask::over(first | second, shape);
+  }
+
+  // [batch, places], for a tensor that starts with those; or null.
+  Tensor tokensOf(const Live& live, Value value) {
+    const Tensor kept = live ? live->alongAxes(b_, shapeOf(value)) : Tensor();
+    if (!kept || kept.rank() > 2) return {};
+    return broadcastTo(kept.rank() == 1 ? unsqueeze(kept, 1) : kept, shapeOf(value).take_front(2));
   }
 
   // A residual stream meets the same masks again and again.
@@ -143,39 +116,39 @@ class Analysis {
   Live ofOperand(mlir::OpOperand& operand, const Live& live) {
     Operation* op = operand.getOwner();
     if (llvm::isa<FusedAttentionOp>(op)) return ofAttention(operand, live);
-    if (llvm::isa<CastLikeOp>(op)) return live;
+    if (llvm::isa<CastLikeOp, ReshapeOp>(op)) return live;
     if (op->hasTrait<Pointwise>() || llvm::isa<CopyOp>(op)) return ofPointwise(operand, live);
     if (auto part = llvm::dyn_cast<SliceOp>(op)) return ofSlice(part, live);
     if (!live || operand.getOperandNumber() != 0) return std::nullopt;
     return llvm::TypeSwitch<Operation*, Live>(op)
-        .Case([&](ReshapeOp view) { return regrouped(*live, view, view.getOperand()); })
         .Case([&](TransposeOp view) {
-          return renumbered(live, [&](int64_t axis) { return view.getOrder()[axis]; });
+          return renumbered(operand, live, [&](int64_t axis) { return view.getOrder()[axis]; });
         })
         .Case([&](BroadcastOp view) {
-          return renumbered(unlessAlong(live, view.getAxes()), [&](int64_t axis) {
+          return renumbered(operand, live, [&](int64_t axis) -> int64_t {
+            if (llvm::is_contained(view.getAxes(), axis)) return -1;
             return axis - llvm::count_if(view.getAxes(), [&](int64_t x) { return x < axis; });
           });
         })
-        .Case([&](PadOp padded) { return unlessAlong(live, padded.getAxis()); })
+        .Case([&](PadOp padded) { return unlessAlong(operand, live, padded.getAxis()); })
         .Case([&](MatMulOp product) {
-          return product.getType().rank() == 2 ? unlessAlong(live, 1) : std::nullopt;
+          return product.getType().rank() == 2 ? unlessAlong(operand, live, 1) : std::nullopt;
         })
-        .Case([&](SoftmaxOp softmax) { return unlessAlong(live, softmax.getAxis()); })
+        .Case([&](SoftmaxOp softmax) { return unlessAlong(operand, live, softmax.getAxis()); })
         .Case([&](NormalizeOp norm) {
           return norm.getEpsilon().convertToDouble() >= kLeastEpsilon
-                     ? unlessAlong(live, norm.getAxes())
+                     ? unlessAlong(operand, live, norm.getAxes())
                      : std::nullopt;
         })
         .Case([&](ReduceOp total) {
           if (total.reduction() != Reduction::Sum) return Live();
-          return renumbered(live, [&](int64_t axis) {
+          return renumbered(operand, live, [&](int64_t axis) {
             for (const int64_t gone : total.getAxes()) axis += gone <= axis ? 1 : 0;
             return axis;
           });
         })
         .Case([&](GatherOp picked) {
-          return renumbered(live,
+          return renumbered(operand, live,
                             [&](int64_t axis) { return axis < picked.getBatch() ? axis : -1; });
         })
         .Default([](Operation*) { return std::nullopt; });
@@ -221,7 +194,7 @@ class Analysis {
     const TensorType result = typeOf(operand.getOwner()->getResult(0));
     const TensorType own = typeOf(operand.get());
     if (live) {
-      return renumbered(live, [&](int64_t axis) {
+      return renumbered(operand, live, [&](int64_t axis) {
         const int64_t place = axis - (result.rank() - own.rank());
         return place >= 0 && own.dim(place) == result.dim(axis) ? place : -1;
       });
@@ -230,7 +203,7 @@ class Analysis {
     if (!kept || kept.rank() != own.rank()) return std::nullopt;
     int64_t count = kept.rank();
     while (count > 0 && kept.dim(count - 1) == 1) --count;
-    return rowsWhere(reshape(kept, kept.shape().take_front(count)), operand.get(), count);
+    return RowMask::over(reshape(kept, kept.shape().take_front(count)), own.getShape());
   }
 
   Live ofSlice(SliceOp op, const Live& live) {
@@ -243,36 +216,38 @@ class Analysis {
     Tensor taken;
     if (takesTokens && type.dim(1) == 1) {
       taken = constant(b_, TensorType::of(b_.getI1Type(), {1, 1}), 1);
-    } else if (takesTokens && live && live->axes == longAxes(op, 0, 2)) {
-      taken = reshape(b_(live->mask), type.getShape().take_front(2));
+    } else if (takesTokens) {
+      taken = tokensOf(live, op);
     }
-    if (!taken) return unlessAlong(live, axis);
-    return rowsWhere(pad(taken, 1, op.getStart(), typeOf(whole).dim(1), op.getStep()), whole, 2);
+    if (!taken) return unlessAlong(op->getOpOperand(0), live, axis);
+    return RowMask::over(pad(taken, 1, op.getStart(), typeOf(whole).dim(1), op.getStep()),
+                         shapeOf(whole));
   }
 
-  // A key counts if a query that counts may give it any weight.
-  Live ofAttention(mlir::OpOperand& operand, Live live) {
-    auto op = llvm::cast<FusedAttentionOp>(operand.getOwner());
-    if (live && live->axes != longAxes(op.getResult(), 0, 2)) live.reset();
-    if (operand.getOperandNumber() == 0) return live;
-    if (operand.getOperandNumber() == 1) keys_ = ofKeys(op, live);
+  Live ofAttention(mlir::OpOperand& operand, const Live& live) {
+    if (operand.getOperandNumber() == 0) return unlessAlong(operand, live, 3);
+    if (operand.getOperandNumber() == 1)
+      keys_ = ofKeys(llvm::cast<FusedAttentionOp>(operand.getOwner()), live);
     return operand.getOperandNumber() <= 2 ? keys_ : std::nullopt;
   }
 
+  // A key counts if a query that counts may give it any weight.
   Live ofKeys(FusedAttentionOp op, const Live& live) {
     const AttentionMasks<Value> masks = masksOf(op);
     const llvm::ArrayRef<Size> queries = typeOf(op.getQuery()).getShape().take_front(2);
     const Shape keys = {1, typeOf(op.getKey()).dim(1)};
     const auto largest = [](const Tensor& x) { return unsqueeze(reduce(x, Reduction::Max, 1), 1); };
-    const Tensor asks = live ? reshape(b_(live->mask), queries) : Tensor();
+    const Tensor asks = tokensOf(live, op.getResult());
     Tensor seen;
-    if (masks.bias && longAxes(masks.bias, 1, 3).empty()) {
-      const Tensor bias = reshape(b_(masks.bias), {typeOf(masks.bias).dim(0), keys[1]});
+    if (masks.bias && typeOf(masks.bias).dim(2) == 1) {
+      const Tensor bias = squeeze(b_(masks.bias), 2);  // [batch, heads, keys]
       if (!bias.element().isF32()) return std::nullopt;
       Tensor hidden = equal(bias, -std::numeric_limits<double>::infinity());
-      if (!masks.causal && !masks.spans && !masks.keySegments)
-        hidden = hidden | (lessEqual(bias, kExcluded) & less(kExcluded / 2, largest(bias)));
-      seen = ~hidden;
+      if (!masks.causal && !masks.spans && !masks.keySegments) {
+        const Tensor top = unsqueeze(reduce(bias, Reduction::Max, 2), 2);
+        hidden = hidden | (lessEqual(bias, kExcluded) & less(kExcluded / 2, top));
+      }
+      seen = bias.dim(1) == 1 ? squeeze(~hidden, 1) : reduce(~hidden, Reduction::Max, 1);
     }
     if (masks.causal && asks) {
       const Tensor last = largest(select(asks, iota(b_, queries, 1), -1));
@@ -284,18 +259,18 @@ class Analysis {
       const Tensor takesAll = less(squeeze(slice(b_(masks.spans), 2, 1, 1), 2), 0);
       seen = seen | largest(asks ? asks & takesAll : takesAll);
     }
-    return rowsWhere(seen, op.getKey(), 2);
+    return RowMask::over(seen, shapeOf(op.getKey()));
   }
 
   Builder& b_;
-  llvm::DenseMap<Value, LiveRows> live_;
+  llvm::DenseMap<Value, RowMask> live_;
   llvm::DenseSet<Value> whole_;
   Live keys_;  // of the attention at hand
 };
 
 }  // namespace
 
-llvm::DenseMap<Value, LiveRows> findLiveRows(Builder& b, mlir::Block& block) {
+llvm::DenseMap<Value, RowMask> findLiveRows(Builder& b, mlir::Block& block) {
   return Analysis(b).run(block);
 }
 

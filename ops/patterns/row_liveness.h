@@ -9,18 +9,13 @@
 #define OPS_PATTERNS_ROW_LIVENESS_H_
 
 #include "llvm/ADT/DenseMap.h"
-#include "ops/core/builder.h"
+#include "ops/patterns/row_mask.h"
 
 namespace lockstep {
 
-struct LiveRows {
-  Axes axes;         // that count the rows, outermost first; none has the extent 1
-  mlir::Value mask;  // a vector with a boolean for each row
-};
-
 // A tensor that is not in the result needs all its rows. The masks' ops are added at the end of
 // the block, whose broadcasts must still be implicit.
-llvm::DenseMap<mlir::Value, LiveRows> findLiveRows(Builder& b, mlir::Block& block);
+llvm::DenseMap<mlir::Value, RowMask> findLiveRows(Builder& b, mlir::Block& block);
 
 }  // namespace lockstep
 

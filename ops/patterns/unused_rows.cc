@@ -23,11 +23,16 @@ using mlir::Value;
 // that writes the tensor anyway can do it, and if it takes a copy.
 constexpr int64_t kLeastColumns = 128, kLeastColumnsForCopy = 2048;
 
+bool keepsRowsWhole(Operation* op) {
+  auto view = llvm::dyn_cast<TransposeOp>(op);
+  return view ? view.getOrder().back() + 1 == view.getType().rank() : llvm::isa<ReshapeOp>(op);
+}
+
 int64_t columnsMadeFrom(Value value) {
   int64_t columns = 0;
   for (mlir::OpOperand& use : value.getUses()) {
     Operation* user = use.getOwner();
-    if (llvm::isa<ReshapeOp>(user)) columns += columnsMadeFrom(user->getResult(0));
+    if (keepsRowsWhole(user)) columns += columnsMadeFrom(user->getResult(0));
     if (llvm::isa<MatMulOp>(user) && use.getOperandNumber() == 0)
       columns += typeOf(user->getResult(0)).getShape().back().constant().value_or(0);
   }
@@ -35,7 +40,7 @@ int64_t columnsMadeFrom(Value value) {
 }
 
 bool isWorthZeroing(Value value) {
-  if (!typeOf(value).getElement().isF32() || value.getDefiningOp<ReshapeOp>()) return false;
+  if (!typeOf(value).getElement().isF32() || keepsRowsWhole(producerOf(value))) return false;
   Operation* maker = producerOf(baseOf(value));
   // A ReLU is usually no kernel, but part of the product before it.
   const bool fuses = maker->hasTrait<Pointwise>() && !llvm::isa<ReluOp>(maker);
@@ -96,20 +101,20 @@ class Hoister {
 void zeroUnusedRows(Builder& b, mlir::Block& block) {
   const std::vector<Operation*> ops = ownOps(block);
   Hoister hoister(block);
-  const llvm::DenseMap<Value, LiveRows> live = findLiveRows(b, block);
+  const llvm::DenseMap<Value, RowMask> live = findLiveRows(b, block);
   for (Operation* op : ops) {
     const auto found = op->getNumResults() > 0 ? live.find(op->getResult(0)) : live.end();
     if (found == live.end() || !isWorthZeroing(found->first)) continue;
     Value value = found->first;
-    const LiveRows& rows = found->second;
     const Tensor x = b(value);
-    if (!llvm::is_sorted(rows.axes) || rows.axes.back() == x.rank() - 1) continue;
+    RowMask rows = found->second;
     b.moveAfter(op);
-    const Value mask = hoister.after(b, op, rows.mask);
-    if (!mask) continue;
-    Shape shape(x.rank(), 1);
-    for (const int64_t axis : rows.axes) shape[axis] = x.dim(axis);
-    const Value zeroed = (x * cast(reshape(b(mask), shape), x.element())).value();
+    rows.flags = hoister.after(b, op, rows.flags);
+    const Tensor kept = rows.flags ? rows.alongAxes(b, x.shape()) : Tensor();
+    if (!kept || kept.rank() == x.rank()) continue;
+    Shape shape(kept.shape());
+    shape.resize(x.rank(), 1);
+    const Value zeroed = (x * cast(reshape(kept, shape), x.element())).value();
     value.replaceAllUsesExcept(zeroed, zeroed.getDefiningOp());
   }
   removeDeadOps(block);

@@ -21,6 +21,13 @@ def attend(x, linear, mask=None, causal=False):
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal).transpose(1, 2).flatten(2)
 
 
+def attend_as_stock(x, linear, real):
+    """Tokens come first, and the heads share an axis with the rows of the batch."""
+    sizes, joined = (WIDTH, HEADS), torch.cat([linear.weight, linear.weight.T, linear.weight.flip(0)])
+    rest = None, None, None, False, 0.0, linear.weight, linear.bias
+    return F.multi_head_attention_forward(x, x, x, *sizes, joined, *rest, key_padding_mask=~real, need_weights=False)[0]
+
+
 def earlier(x):
     return torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
 
@@ -49,6 +56,7 @@ LAYERS = {
     "causal and additive": lambda x, linear, real: attend(
         x, linear, lowest_where_not(earlier(x) & real[:, None, None])
     ),
+    "stock attention": lambda x, linear, real: attend_as_stock(x.tanh().transpose(0, 1), linear, real).transpose(0, 1),
     "masked": lambda x, linear, real: linear(x.tanh()) * real[..., None],
     "shifted": lambda x, linear, real: F.pad(linear(x.tanh()), (0, 0, 0, 1))[:, 1:],
     "running sum": lambda x, linear, real: linear(x.tanh()).cumsum(1) / 9,
@@ -61,6 +69,7 @@ LAYERS = {
 LOSSES = {
     "tokens": lambda x, head, b: F.cross_entropy(head(x).flatten(0, 1), b["labels"].flatten()),
     "next tokens": lambda x, head, b: F.cross_entropy(head(x)[:, :-1].flatten(0, 1), b["labels"][:, 1:].flatten()),
+    "tokens first": lambda x, head, b: F.cross_entropy(head(x.transpose(0, 1)).flatten(0, 1), b["labels"].T.flatten()),
     "first token": lambda x, head, b: head(x[:, 0]).sin().mean(),
     "last token": lambda x, head, b: head(x)[:, -1].sin().mean(),
     "masked mean": lambda x, head, b: head((x * b["real"][..., None]).sum(1) / b["real"].sum(1, True)).sin().mean(),

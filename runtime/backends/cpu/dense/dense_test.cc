@@ -232,6 +232,32 @@ TEST_P(Dense, MultipliesWithEmptyRows) {
   }
 }
 
+// Some differ from the one before only in their last value, and some runs are empty.
+TEST_P(Dense, MultipliesWithRepeatedRows) {
+  for (int round = 0; round < 16; ++round) {
+    const int64_t m = 100 + Upto(300);
+    const int64_t n = 100 + Upto(40);
+    const int64_t k = 100 + Upto(round % 2 == 0 ? 40 : 400);
+    Values a(m * k);
+    for (int64_t i = 0; i < m; ++i) {
+      const int64_t kind = i == 0 ? 1 : Upto(8);
+      for (int64_t j = 0; j < k; ++j)
+        a[i * k + j] = kind == 1 ? Upto(9) - 4 : kind == 2 ? 0 : a[(i - 1) * k + j];
+      if (kind == 3) a[i * k + k - 1] += 1;
+    }
+    Values b = Random(k * n);
+    Values out(m * n);
+    Run(*PrepareMatMul(SomeTeam(),
+                       {.m = m, .n = n, .k = k, .a_strides = {k, 1}, .b_strides = {n, 1}}),
+        {&a, &b, &out});
+    Values expected(m * n);
+    for (int64_t i = 0; i < m * k; ++i) {
+      for (int64_t j = 0; j < n; ++j) expected[i / k * n + j] += a[i] * b[i % k * n + j];
+    }
+    ASSERT_TRUE(out == expected) << "round " << round;
+  }
+}
+
 TEST_P(Dense, ReluKeepsANan) {
   Values a = {NAN};
   Values b = {1};

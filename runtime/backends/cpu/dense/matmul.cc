@@ -104,8 +104,9 @@ class MatMul final : public Call {
     Bounds& along_rows = cuts[a.column == 1 ? 0 : 1];
     const int64_t parts = std::ssize(along_rows) - 1;
     const std::optional<Rows> rows = RowsWorthSkipping(a, {shape_.m, shape_.n, shape_.k});
-    if (rows && items_ == 1 && !shape_.bias && parts > 1) {
-      if (Bounds even = EvenCuts(*rows, parts); !even.empty()) along_rows = std::move(even);
+    if (rows && items_ == 1 && parts > 1) {
+      const Spare spare = a.column == 1 ? Spare::kEmptyOrRepeated : Spare::kEmpty;
+      if (Bounds even = EvenCuts(*rows, parts, spare); !even.empty()) along_rows = std::move(even);
     }
     return cuts;
   }

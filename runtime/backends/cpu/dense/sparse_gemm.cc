@@ -18,16 +18,6 @@ bool IsPlain(const Result& c) {
   return !c.accumulate && c.bias == nullptr && !c.relu && c.picks == nullptr;
 }
 
-// Calls `visit` with the first and the count of each run of rows that are not picked.
-template <typename Visit>
-void ForEachGap(const Picks& picks, int64_t rows, const Visit& visit) {
-  for (int64_t i = 0; i < picks.count; ++i) {
-    const int64_t first = picks.numbers[i] + 1;
-    const int64_t end = i + 1 < picks.count ? picks.numbers[i + 1] : rows;
-    if (first < end) visit(first, end - first);
-  }
-}
-
 // Copies [count, length] to rows that are `step` apart.
 void CopyRows(const Routines& routines, const Lines& from, int64_t count, int64_t length, float* to,
               int64_t step) {
@@ -146,20 +136,18 @@ void SparseGemm::SkipElements(const Matrix& a, const Matrix& b, const Extents& s
   gemm_.Multiply(a, b, size, c);
 }
 
-// All the empty rows have one result, even where they meet a bias or an infinity.
+// Equal rows have one result, even where they meet a bias or an infinity.
 bool SparseGemm::SkipRows(const Matrix& a, const Matrix& b, const Extents& size,
                           const Result& c) const {
   const std::optional<Rows> rows = RowsWorthSkipping(a, size);
   if (!rows || a.column != 1 || c.accumulate) return false;
-  const std::optional<Picks> picks = PickRows(routines_, *rows);
+  const std::optional<Picks> picks = PickRows(routines_, *rows, Spare::kEmptyOrRepeated);
   if (!picks) return false;
   Result picked = c;
   picked.picks = picks->numbers.data();
   SkipElements({a.data, a.row, 1, picked.picks}, b, {picks->count, size.n, size.k}, picked);
-  ForEachGap(*picks, size.m, [&](int64_t first, int64_t count) {
-    routines_.copy_pieces(c.From(picks->empty, 0).data, 0, count, size.n, c.From(first, 0).data,
-                          c.row);
-  });
+  for (const auto& [first, count, like] : picks->gaps)
+    routines_.copy_pieces(c.From(like, 0).data, 0, count, size.n, c.From(first, 0).data, c.row);
   return true;
 }
 
@@ -169,11 +157,11 @@ bool SparseGemm::SkipDepth(const Matrix& a, const Matrix& b, const Extents& size
   if (a.row != 1 || a.column == 1 || b.column != 1 || b.row == 1) return false;
   const auto skip = [&](const Matrix& sparse, const Matrix& other, const Extents& extents) {
     const std::optional<Rows> rows = RowsWorthSkipping(sparse, extents);
-    const std::optional<Picks> picks = rows ? PickRows(routines_, *rows) : std::nullopt;
+    const std::optional<Picks> picks =
+        rows ? PickRows(routines_, *rows, Spare::kEmpty) : std::nullopt;
     if (!picks) return false;
-    bool safe = true;
-    ForEachGap(*picks, size.k, [&](int64_t first, int64_t count) {
-      safe = safe && IsFinite(routines_, other.From(first, 0), count, extents.n);
+    const bool safe = std::ranges::all_of(picks->gaps, [&](const Picks::Gap& gap) {
+      return IsFinite(routines_, other.From(gap.first, 0), gap.count, extents.n);
     });
     const int32_t* numbers = picks->numbers.data();
     if (safe)

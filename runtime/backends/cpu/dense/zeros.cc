@@ -1,5 +1,6 @@
 #include "runtime/backends/cpu/dense/zeros.h"
 #include <array>
+#include <cstring>
 
 namespace lockstep::runtime::dense {
 namespace {
@@ -7,6 +8,17 @@ namespace {
 bool StartsEmpty(const Rows& rows, int64_t row) {
   const float* first = rows.data + row * rows.stride;
   return std::all_of(first, first + std::min(rows.length, kLine), [](float x) { return x == 0; });
+}
+
+// Whether a row starts with the same `length` values as the one before.
+bool Repeats(const Rows& rows, int64_t row, int64_t length) {
+  const float* first = rows.data + row * rows.stride;
+  return row > 0 && std::memcmp(first, first - rows.stride, length * sizeof(float)) == 0;
+}
+
+bool SeemsSpare(const Rows& rows, int64_t row, Spare spare) {
+  return StartsEmpty(rows, row) ||
+         (spare == Spare::kEmptyOrRepeated && Repeats(rows, row, std::min(rows.length, kLine)));
 }
 
 }  // namespace
@@ -33,22 +45,32 @@ bool IsEmpty(const Routines& routines, const Rows& rows, int64_t row) {
          routines.vanishes(rows.data + row * rows.stride, 0, 1, rows.length, 1);
 }
 
-std::optional<Picks> PickRows(const Routines& routines, const Rows& rows) {
+std::optional<Picks> PickRows(const Routines& routines, const Rows& rows, Spare spare) {
   // A prime, so that the sample is not in step with the sequences of a batch.
   constexpr int64_t kSamples = 31, kFew = 1;
   if (rows.count < kLine || rows.count > INT32_MAX) return std::nullopt;
   int64_t found = 0;
   for (int64_t i = 0; i < kSamples; ++i)
-    found += StartsEmpty(rows, rows.count * (2 * i + 1) / (2 * kSamples)) ? 1 : 0;
+    found += SeemsSpare(rows, rows.count * (2 * i + 1) / (2 * kSamples), spare) ? 1 : 0;
   if (found <= kFew) return std::nullopt;
   Picks picks;
   picks.numbers.reserve(rows.count + kPicksAhead);
+  int32_t empty = -1;
+  int32_t like = -1;  // the picked row that equals the one at hand
   for (int32_t row = 0; row < rows.count; ++row) {
+    const int32_t before = like;
     if (IsEmpty(routines, rows, row)) {
-      if (picks.empty >= 0) continue;
-      picks.empty = row;
+      like = empty = empty < 0 ? row : empty;
+    } else if (spare == Spare::kEmpty || !Repeats(rows, row, rows.length)) {
+      like = row;
     }
-    picks.numbers.push_back(row);
+    if (like == row) {
+      picks.numbers.push_back(row);
+    } else if (like == before && before != row - 1) {
+      ++picks.gaps.back().count;
+    } else {
+      picks.gaps.push_back({row, 1, like});
+    }
   }
   picks.count = std::ssize(picks.numbers);
   if (picks.count == rows.count) return std::nullopt;
@@ -56,14 +78,15 @@ std::optional<Picks> PickRows(const Routines& routines, const Rows& rows) {
   return picks;
 }
 
-Bounds EvenCuts(const Rows& rows, int64_t parts) {
+Bounds EvenCuts(const Rows& rows, int64_t parts, Spare spare) {
   constexpr int64_t kSamples = 48;
-  constexpr int64_t kFull = 8;  // what a row costs, if an empty one costs 1
+  constexpr int64_t kFull = 8;  // what a row costs, if a spare one costs 1
   if (rows.count < kSamples || 2 * parts > kSamples) return {};
   std::array<int64_t, kSamples + 1> before{};  // each sample's stretch of rows
   for (int64_t i = 0; i < kSamples; ++i)
     before[i + 1] =
-        before[i] + (StartsEmpty(rows, rows.count * (2 * i + 1) / (2 * kSamples)) ? 1 : kFull);
+        before[i] +
+        (SeemsSpare(rows, rows.count * (2 * i + 1) / (2 * kSamples), spare) ? 1 : kFull);
   if (before.back() == kFull * kSamples) return {};
   Bounds cuts = {0};
   for (int64_t part = 1, i = 1; part < parts; ++part, ++i) {

@@ -1,5 +1,5 @@
 // Finds the zeros of an operand. A ReLU makes half of an activation and of its gradient zeros, and
-// padding and ignored labels leave whole rows of a gradient empty.
+// padding and ignored labels leave whole rows empty, which the next layer's bias makes equal.
 
 #ifndef RUNTIME_BACKENDS_CPU_DENSE_ZEROS_H_
 #define RUNTIME_BACKENDS_CPU_DENSE_ZEROS_H_
@@ -26,21 +26,31 @@ struct Rows {
 
 bool IsEmpty(const Routines& routines, const Rows& rows, int64_t row);
 
-// The rows that a product cannot do without: those that are not empty, and one that is, which
-// stands for the others.
-struct Picks {
-  std::vector<int32_t> numbers;  // as Lines want them
-  int64_t count = 0;
-  int32_t empty = -1;
+// The rows that a product can do without.
+enum class Spare : uint8_t {
+  kEmpty,
+  kEmptyOrRepeated,  // or the same as the one before
 };
 
-// Null if a sample finds few empty rows.
-std::optional<Picks> PickRows(const Routines& routines, const Rows& rows);
+// The rows that are not spare, and the first empty one, which stands for the others.
+struct Picks {
+  // A run of rows that were left out, and the picked row that they equal.
+  struct Gap {
+    int32_t first, count, like;
+  };
+
+  std::vector<int32_t> numbers;  // as Lines want them
+  int64_t count = 0;
+  std::vector<Gap> gaps;
+};
+
+// Null if a sample finds few spare rows.
+std::optional<Picks> PickRows(const Routines& routines, const Rows& rows, Spare spare);
 
 using Bounds = absl::InlinedVector<int64_t, 8>;
-// The `parts + 1` bounds of pieces that have about as many rows that are not empty, by a sample; or
-// nothing if it finds no empty ones.
-Bounds EvenCuts(const Rows& rows, int64_t parts);
+// The `parts + 1` bounds of pieces that have about as many rows that are not spare, by a sample; or
+// nothing if it finds no spare ones.
+Bounds EvenCuts(const Rows& rows, int64_t parts, Spare spare);
 
 }  // namespace lockstep::runtime::dense
 
