@@ -21,7 +21,7 @@ namespace lockstep::runtime {
 namespace {
 
 // Below these, starting the other threads costs more than it saves.
-constexpr int64_t kParallelCost = 30'000;
+constexpr int64_t kParallelCost = 10'000;
 constexpr int64_t kParallelBytes = int64_t{128} << 10;
 // Below this, a thread's data is likely to be in its own cache.
 constexpr int64_t kBalancedCost = 2'000'000;

@@ -1,6 +1,7 @@
 // A product whose second matrix the plan has packed, as it does a weight that a loop reads in every
-// trip. Threads share the strips in the same way each time, so each keeps its part in its own
-// cache. Where there are too few strips, they also divide the rows, and a strip's columns.
+// trip. With enough rows, threads divide those, as the loop's kernels do, so that no activation
+// changes caches. Otherwise they share the strips, and then a strip's columns, in the same way each
+// time, so that each keeps its part of the weight.
 
 #include <algorithm>
 
@@ -27,10 +28,15 @@ class PackedMatMul final : public Call {
   [[nodiscard]] Division Divide() const {
     // Reading B takes as long as so many rows, and reading A as so many columns.
     constexpr int64_t kRows = 4, kColumns = 8;
+    constexpr int64_t kShare = 64;  // multiplications, for a value in another thread's row
     return Cheapest(threads_, {CeilDiv(shape_.m, kRows), columns_.units(), strips_.units()},
                     [&](int64_t bands, int64_t slices, int64_t runs) {
-                      return (rows_.Longest(bands) + kRows) *
-                             (columns_.Longest(slices) + kColumns) * strips_.Longest(runs);
+                      const int64_t rows = rows_.Longest(bands);
+                      const int64_t columns = columns_.Longest(slices);
+                      const int64_t strips = strips_.Longest(runs);
+                      const int64_t shared = slices * runs > 1 ? shape_.k + columns * strips : 0;
+                      return (rows + kRows) * (columns + kColumns) * strips * shape_.k +
+                             kShare * rows * shared;
                     });
   }
 
