@@ -187,6 +187,18 @@ TEST_P(Dense, MultipliesByPackedStripsWhileItFetchesWhatIsExpected) {
   }
 }
 
+TEST_P(Dense, MultipliesFewRowsByALargeMatrix) {
+  for (int round = 0; round < 32; ++round) {
+    const MatMulShape s{.batch = {1},
+                        .m = 64 + 1 - Upto(3),
+                        .n = 400 + Upto(200),
+                        .k = 400 + Upto(200),
+                        .bias = round % 3 > 0,
+                        .relu = round % 3 > 1};
+    ASSERT_TRUE(MultipliesRight(s)) << "round " << round;
+  }
+}
+
 TEST_P(Dense, MultipliesWithManyZeros) {
   for (int round = 0; round < 32; ++round) {
     const auto extent = [&](int axis) { return 100 + Upto(round % 3 == axis ? 600 : 70); };

@@ -12,6 +12,7 @@ constexpr int64_t kRowsPackedAtOnce = 8 * kSliver;
 constexpr int64_t kFewPanels = 8;
 constexpr int64_t kThin = 64, kShortRow = 256;  // for MultiplyUnpacked
 constexpr int64_t kCachedFloats = 64 * 1024;
+constexpr int64_t kMostTransposedRows = 128, kTransposedColumns = 16 * kSliver;
 
 Upcoming PartOf(const Matrix& x, int64_t rows, int64_t columns) {
   return x.column == 1 ? Upcoming{x.At(0, 0), rows, x.row, columns}
@@ -115,7 +116,39 @@ void Gemm::MultiplyUnpacked(const Matrix& a, const Matrix& b, const Extents& siz
   }
 }
 
+// As when a linear layer gets a small batch: packing the weight would take a large share of the
+// time. The result's transpose reads it as it lies.
+bool Gemm::PrefersTransposed(const Matrix& a, const Matrix& b, const Extents& size,
+                             const Result& c) const {
+  if (a.column != 1 || b.row != 1 || b.column == 1 || c.picks != nullptr || c.accumulate)
+    return false;
+  const int64_t rows = RoundUp(size.m, routines_.panel);
+  if (rows > kMostTransposedRows || rows * size.k > kBlockFloatsALane * routines_.lanes)
+    return false;
+  const int64_t move = 2 * routines_.lanes;  // multiplications, in the time to transpose a value
+  return (rows - size.m) * size.n * size.k + move * size.m * (size.k + 2 * size.n) <
+         move * size.n * size.k;
+}
+
+void Gemm::MultiplyTransposed(const Matrix& a, const Matrix& b, const Extents& size,
+                              const Result& c) const {
+  static_assert(kTransposedColumns * (kMostTransposedRows + kLine) <=
+                std::tuple_size_v<decltype(Scratch::gathered)>);
+  Scratch& scratch = Scratch::OfThisThread();
+  const Packed right = Pack(a.Transposed(), size.k, size.m, scratch.packed.data());
+  const int64_t row = OddLines(size.m);
+  for (int64_t j = 0; j < size.n; j += kTransposedColumns) {
+    const int64_t columns = std::min(kTransposedColumns, size.n - j);
+    for (int64_t i = 0; c.bias != nullptr && i < columns; ++i)
+      std::fill_n(&scratch.gathered[i * row], size.m, c.bias[j + i]);
+    Multiply(b.From(0, j).Transposed(), right, {columns, size.m, size.k},
+             {scratch.gathered.data(), row, c.bias != nullptr, nullptr, c.relu});
+    routines_.transpose(scratch.gathered.data(), row, columns, size.m, c.From(0, j).data, c.row);
+  }
+}
+
 void Gemm::Multiply(const Matrix& a, const Matrix& b, const Extents& size, const Result& c) const {
+  if (PrefersTransposed(a, b, size, c)) return MultiplyTransposed(a, b, size, c);
   if (a.row == 1 && b.column == 1 && b.rows == nullptr && size.n % routines_.lanes == 0 &&
       size.k > kMostDepth && std::min(size.m, size.n) <= kThin && std::min(a.column, b.row) > 0 &&
       std::max(a.column, b.row) <= kShortRow)

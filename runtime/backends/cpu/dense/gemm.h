@@ -58,7 +58,7 @@ struct alignas(64) Scratch {
   static Scratch& OfThisThread();
 
   std::array<float, 128 * 1024> packed;
-  std::array<float, 256 * 144> result;
+  std::array<float, 256 * 144> result;  // for Gemm's callers
   std::array<float, 256 * 128> gathered;
 };
 
@@ -84,6 +84,10 @@ class Gemm {
   // `then` is what the next block will pack first.
   void MultiplyBlock(const Matrix& a, const Packed& b, const Extents& size, Result c,
                      const Upcoming& then = {}) const;
+  [[nodiscard]] bool PrefersTransposed(const Matrix& a, const Matrix& b, const Extents& size,
+                                       const Result& c) const;
+  void MultiplyTransposed(const Matrix& a, const Matrix& b, const Extents& size,
+                          const Result& c) const;
   void MultiplyUnpacked(const Matrix& a, const Matrix& b, const Extents& size,
                         const Result& c) const;
 
