@@ -218,16 +218,32 @@ class Attention final : public Call {
     if (s_.dropout > 0) routines_.drop(ScoresAt(scores, block), own + factors_);
   }
 
+  // Padding leaves the last queries equal, and so their results, unless a mask or dropout tells
+  // them apart.
+  [[nodiscard]] int64_t DistinctQueries(const Head& head) const {
+    int64_t count = s_.queries;
+    if (!alike_ || s_.dropout > 0 || head.key_segments != nullptr || cuts_ > 1) return count;
+    while (IsRepeated({head.query.data, s_.queries, head.query.row, s_.width}, count - 1)) --count;
+    return count;
+  }
+
   void Forward(const Head& head, float* out, float* own) const {
     const Packed keys = gemm_.Pack(head.key.Transposed(), s_.width, s_.keys, own + keys_across_);
     const Packed values = gemm_.Pack(head.value, s_.keys, s_.width, own + along_);
-    for (int64_t first = 0; first < s_.queries; first += block_) {
+    const Result result{out + head.of_queries, dense_row()};
+    const int64_t queries = DistinctQueries(head);
+    for (int64_t first = 0; first < queries; first += block_) {
       if (!Takes(head, first)) continue;
-      const Block block = Weigh(head, keys, first, std::min(block_, s_.queries - first), own);
+      const Block block = Weigh(head, keys, first, std::min(block_, queries - first), own);
       Drop(own, block, own);
       gemm_.Multiply({own, row_, 1}, Along(values, block), {block.rows, s_.width, block.keys},
-                     {out + head.of_queries + first * dense_row(), dense_row()});
+                     result.From(first, 0));
     }
+    if (queries == s_.queries) return;
+    routines_.copy_pieces(result.From(queries - 1, 0).data, 0, s_.queries - queries, s_.width,
+                          result.From(queries, 0).data, result.row);
+    std::fill(head.statistics + queries, head.statistics + s_.queries,
+              head.statistics[queries - 1]);
   }
 
   // Padding leaves the last queries no gradient. They give none either, if all that they meet is

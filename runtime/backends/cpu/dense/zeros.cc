@@ -10,15 +10,9 @@ bool StartsEmpty(const Rows& rows, int64_t row) {
   return std::all_of(first, first + std::min(rows.length, kLine), [](float x) { return x == 0; });
 }
 
-// Whether a row starts with the same `length` values as the one before.
-bool Repeats(const Rows& rows, int64_t row, int64_t length) {
-  const float* first = rows.data + row * rows.stride;
-  return row > 0 && std::memcmp(first, first - rows.stride, length * sizeof(float)) == 0;
-}
-
 bool SeemsSpare(const Rows& rows, int64_t row, Spare spare) {
-  return StartsEmpty(rows, row) ||
-         (spare == Spare::kEmptyOrRepeated && Repeats(rows, row, std::min(rows.length, kLine)));
+  const Rows starts = {rows.data, rows.count, rows.stride, std::min(rows.length, kLine)};
+  return StartsEmpty(rows, row) || (spare == Spare::kEmptyOrRepeated && IsRepeated(starts, row));
 }
 
 }  // namespace
@@ -45,6 +39,11 @@ bool IsEmpty(const Routines& routines, const Rows& rows, int64_t row) {
          routines.vanishes(rows.data + row * rows.stride, 0, 1, rows.length, 1);
 }
 
+bool IsRepeated(const Rows& rows, int64_t row) {
+  const float* first = rows.data + row * rows.stride;
+  return row > 0 && std::memcmp(first, first - rows.stride, rows.length * sizeof(float)) == 0;
+}
+
 std::optional<Picks> PickRows(const Routines& routines, const Rows& rows, Spare spare) {
   // A prime, so that the sample is not in step with the sequences of a batch.
   constexpr int64_t kSamples = 31, kFew = 1;
@@ -61,7 +60,7 @@ std::optional<Picks> PickRows(const Routines& routines, const Rows& rows, Spare 
     const int32_t before = like;
     if (IsEmpty(routines, rows, row)) {
       like = empty = empty < 0 ? row : empty;
-    } else if (spare == Spare::kEmpty || !Repeats(rows, row, rows.length)) {
+    } else if (spare == Spare::kEmpty || !IsRepeated(rows, row)) {
       like = row;
     }
     if (like == row) {

@@ -26,6 +26,9 @@ struct Rows {
 
 bool IsEmpty(const Routines& routines, const Rows& rows, int64_t row);
 
+// Whether a row has the same bits as the one before.
+bool IsRepeated(const Rows& rows, int64_t row);
+
 // The rows that a product can do without.
 enum class Spare : uint8_t {
   kEmpty,
