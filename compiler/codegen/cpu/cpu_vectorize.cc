@@ -101,8 +101,11 @@ Schedule chooseSchedule(kernel::FuncOp kernel, const Target& target) {
     schedule.lanes = Lanes::Reduction;
     const auto fitsTwice = [&](kernel::ReduceOp op) {
       const Shape extents = op.getExtents();
-      return extents.empty() || (exactDiv(extents.back(), 2 * schedule.width) &&
-                                 extents.back().typical() >= 8 * schedule.width);
+      if (extents.empty()) return true;
+      // In a row as long as a vocabulary, the masked end does not count.
+      return extents.back().constant().value_or(0) >= 4 * kLongRow ||
+             (exactDiv(extents.back(), 2 * schedule.width) &&
+              extents.back().typical() >= 8 * schedule.width);
     };
     while (schedule.width < (hasLongChains(kernel) ? widest : 2 * target.lanes) &&
            llvm::all_of(kernel.getBody()->getOps<kernel::ReduceOp>(), fitsTwice))
