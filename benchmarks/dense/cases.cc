@@ -71,8 +71,16 @@ constexpr Named<Convolution> kDepthwise[] = {
     {"ConvNeXt, stage 4", {8, 7, 768, 768, 7, 1, 768}},
     {"MobileNetV2, early", {8, 56, 144, 144, 3, 1, 144}},
     {"MobileNetV2, late", {8, 14, 384, 384, 3, 1, 384}},
+    {"PVTv2, stage 1", {8, 56, 256, 256, 3, 1, 256}},
+    {"ShuffleNetV2, stage 2", {8, 28, 58, 58, 3, 1, 58}},
+    {"ConvMixer", {8, 16, 256, 256, 9, 1, 256}},
+    {"RepLKNet, stage 4", {8, 7, 512, 512, 13, 1, 512}},
+    {"RepLKNet, stage 2", {2, 28, 128, 128, 29, 1, 128}},
+};
+constexpr Named<Convolution> kStridedDepthwise[] = {
     {"MobileNetV2, early, strided", {8, 56, 144, 144, 3, 2, 144}},
     {"MobileNetV2, late, strided", {8, 14, 576, 576, 3, 2, 576}},
+    {"EfficientNet, strided", {8, 56, 144, 144, 5, 2, 144}},
 };
 constexpr Named<Convolution> kPointwise[] = {
     {"MobileNetV2, expansion", {8, 56, 24, 144, 1}},
@@ -153,6 +161,8 @@ std::vector<Case> AllCases() {
   }
   AddConvolutions(cases, "winograd", dense::PrepareWinograd, kWinograd);
   AddConvolutions(cases, "depthwise", dense::PrepareDepthwise, kDepthwise);
+  AddConvolutions(cases, "depthwise", dense::PrepareDepthwise, kStridedDepthwise,
+                  std::span(kDirections).last(1));
   AddConvolutions(cases, "pointwise", dense::PreparePointwise, kPointwise);
   AddConvolutions(cases, "unfolded", dense::PrepareUnfolded, kStrided,
                   std::span(kDirections).last(1));

@@ -327,6 +327,16 @@ TEST_P(Dense, Depthwise) {
   }
 }
 
+TEST_P(Dense, DepthwiseWithAWindowWiderThanTheImage) {
+  CheckConvolution({.input = {2, 9, 14, 20},
+                    .filter = {20, 1, 31, 31},
+                    .strides = {1, 1},
+                    .padding = {15, 15},
+                    .dilations = {1, 1},
+                    .groups = 20},
+                   PrepareDepthwise);
+}
+
 TEST_P(Dense, Unfolded) {
   for (int round = 0; round < 40; ++round) {
     const int64_t channels = Upto(round % 2 == 0 ? 4 : round % 4 == 1 ? 20 : 70);

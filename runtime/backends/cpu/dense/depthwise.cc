@@ -1,6 +1,7 @@
 // Two-dimensional convolutions in which each channel has a filter of its own, a few pixels at a
 // time.
 
+#include "absl/container/fixed_array.h"
 #include "runtime/backends/cpu/dense/calls.h"
 #include "runtime/backends/cpu/dense/division.h"
 #include "runtime/backends/cpu/dense/gemm.h"
@@ -11,7 +12,7 @@ namespace {
 
 using Kind = plan::ConvolutionKind;
 
-constexpr int64_t kMostTaps = 256;
+constexpr int64_t kUsualTaps = 256;
 constexpr int64_t kSummedAlone = 128;  // pixels
 
 class Depthwise final : public Call {
@@ -124,8 +125,8 @@ class Depthwise final : public Call {
     if (backward_) std::ranges::reverse(lines);
     const int64_t ahead = kPixels * channels_;
     std::array<float*, kPixels> pixels;
-    std::array<const float*, kPixels * kMostTaps> reached;
-    std::array<float*, kMostTaps> taps;
+    absl::FixedArray<const float*, kPixels * kUsualTaps> reached(kPixels * taps_);
+    absl::FixedArray<float*, kUsualTaps> taps(taps_);
     for (const Block& block : blocks_) {
       for (int64_t p = 0; p < kPixels; ++p)
         pixels[p] = block.places[p] == kOutside
@@ -233,10 +234,15 @@ class Depthwise final : public Call {
 }  // namespace
 
 std::shared_ptr<LibraryCall> PrepareDepthwise(const Team& team, const ConvolutionShape& shape) {
-  const bool suits = shape.input.size() == 4 && shape.groups > 1 &&
-                     shape.input[3] == shape.groups && shape.output[3] == shape.groups &&
-                     shape.filter[2] * shape.filter[3] <= kMostTaps;
-  return suits ? std::make_shared<Depthwise>(team, shape) : nullptr;
+  if (shape.input.size() != 4 || shape.groups == 1 || shape.input[3] != shape.groups ||
+      shape.output[3] != shape.groups)
+    return nullptr;
+  // oneDNN is faster where an image is halved by a small window.
+  const bool halves = shape.strides == Dims{2, 2} && ElementsOf(shape.dilations) == 1 &&
+                      shape.filter[2] == shape.filter[3] && shape.filter[3] <= 5 &&
+                      std::ranges::max(shape.padding) <= shape.filter[3] / 2;
+  return !halves || shape.kind == Kind::FilterGradient ? std::make_shared<Depthwise>(team, shape)
+                                                       : nullptr;
 }
 
 }  // namespace lockstep::runtime::dense
