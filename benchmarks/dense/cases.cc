@@ -87,8 +87,10 @@ constexpr Named<Convolution> kPointwise[] = {
     {"MobileNetV2, projection", {8, 14, 384, 64, 1}},
     {"ResNet-50, stage 3", {8, 14, 1024, 256, 1}},
 };
-constexpr Named<Convolution> kStrided[] = {
+constexpr Named<Convolution> kUnfolded[] = {
     {"ResNet-18, stem", {16, 112, 3, 64, 7, 2}},
+    {"ResNeXt-50, stage 4", {8, 7, 1024, 1024, 3, 1, 32}},
+    {"AlexNet, second", {8, 27, 64, 192, 5}},
     {"ResNet-18, stage 2", {16, 28, 64, 128, 3, 2}},
     {"ResNet-18, stage 3", {16, 14, 128, 256, 3, 2}},
     {"ResNet-18, stage 4", {16, 7, 256, 512, 3, 2}},
@@ -164,7 +166,7 @@ std::vector<Case> AllCases() {
   AddConvolutions(cases, "depthwise", dense::PrepareDepthwise, kStridedDepthwise,
                   std::span(kDirections).last(1));
   AddConvolutions(cases, "pointwise", dense::PreparePointwise, kPointwise);
-  AddConvolutions(cases, "unfolded", dense::PrepareUnfolded, kStrided,
+  AddConvolutions(cases, "unfolded", dense::PrepareUnfolded, kUnfolded,
                   std::span(kDirections).last(1));
   return cases;
 }

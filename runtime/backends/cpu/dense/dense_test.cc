@@ -118,7 +118,7 @@ class Dense : public testing::TestWithParam<const Routines*> {
              ++c) {
           const int64_t i =
               ((pixel / s.output[2] / s.output[1] * s.input[1] + y) * s.input[2] + x) * s.input[3] +
-              (s.groups > 1 ? channel : c);
+              channel / (s.output[3] / s.groups) * s.filter[1] + c;
           const int64_t f = (channel * s.filter[1] + c) * taps + tap;
           wanted[0][i] += given[1][f] * given[2][o];
           wanted[1][f] += given[0][i] * given[2][o];
@@ -340,12 +340,15 @@ TEST_P(Dense, DepthwiseWithAWindowWiderThanTheImage) {
 TEST_P(Dense, Unfolded) {
   for (int round = 0; round < 40; ++round) {
     const int64_t channels = Upto(round % 2 == 0 ? 4 : round % 4 == 1 ? 20 : 70);
-    CheckConvolution({.input = {Upto(3), 8 + Upto(round % 4 == 0 ? 40 : 9), 8 + Upto(20), channels},
-                      .filter = {31 + Upto(round % 3 == 0 ? 120 : 9), channels, Upto(5), Upto(5)},
-                      .strides = {1 + Upto(2), Upto(3)},
-                      .padding = {Upto(4) - 1, Upto(7) - 1},
-                      .dilations = {Upto(2), Upto(2)}},
-                     PrepareUnfolded, std::array{plan::ConvolutionKind::FilterGradient});
+    const int64_t groups = round % 4 == 1 || round % 8 == 2 ? 1 + Upto(2) : 1;
+    CheckConvolution(
+        {.input = {Upto(3), 8 + Upto(round % 4 == 0 ? 40 : 9), 8 + Upto(20), groups * channels},
+         .filter = {groups * (31 + Upto(round % 3 == 0 ? 120 : 9)), channels, Upto(5), Upto(5)},
+         .strides = {round % 5 == 0 ? 1 : 1 + Upto(2), Upto(3)},
+         .padding = {Upto(4) - 1, Upto(7) - 1},
+         .dilations = {Upto(2), Upto(2)},
+         .groups = groups},
+        PrepareUnfolded, std::array{plan::ConvolutionKind::FilterGradient});
   }
 }
 

@@ -1,7 +1,6 @@
-// The filter's gradient of a strided convolution, as a product. The windows of a few pixels at a
-// time are copied into the rows of a matrix, tap by tap, which stays in the cache while it is
-// multiplied. oneDNN is as fast for the other two directions, for a stride of 1, and for very few
-// channels.
+// The filter's gradient of a convolution, as a product for each group. The windows of a few pixels
+// at a time are copied into the rows of a matrix, tap by tap, which stays in the cache while it is
+// multiplied. oneDNN is as fast for the other two directions, and for very few channels.
 
 #include <algorithm>
 #include "runtime/backends/cpu/dense/calls.h"
@@ -121,17 +120,18 @@ class FilterGradient final : public Call {
   FilterGradient(const Team& team, const ConvolutionShape& shape)
       : routines_(team.routines),
         gemm_(routines_),
-        windows_(WindowsOf(routines_, shape)),
-        in_(shape.input[3]),
-        out_(shape.output[3]),
-        threads_(team.ThreadsFor(1.0 * windows_.rows() * windows_.columns() * out_)) {
+        groups_(shape.groups),
+        in_(shape.input[3] / groups_),
+        out_(shape.output[3] / groups_),
+        windows_(WindowsOf(routines_, shape).Narrowed(in_)),
+        threads_(team.ThreadsFor(1.0 * groups_ * windows_.rows() * windows_.columns() * out_)) {
     const Windows widest = windows_.Narrowed(inputs_.Longest(slices_));
     Reserve(chunk_ * widest.stride());
     by_channel_ = Reserve(outputs_.Longest(bands_) * widest.stride());
     sums_ = Reserve(OddLines(outputs_.Longest(bands_)) * widest.columns());
     each_ = Reserve(0);
     Reserve((slices_ * bands_ * shares_ - 1) * each_);
-    partials_ = Reserve((shares_ - 1) * out_ * windows_.columns());
+    partials_ = Reserve((shares_ - 1) * weights_);
   }
 
   [[nodiscard]] std::string_view algorithm() const override { return "unfolded"; }
@@ -156,7 +156,7 @@ class FilterGradient final : public Call {
         });
   }
 
-  void Sum(int64_t task, std::span<float* const> tensors, float* workspace) const {
+  void Sum(int64_t task, int64_t group, std::span<float* const> tensors, float* workspace) const {
     float* own = workspace + task * each_;
     const int64_t share = task / slices_ / bands_;
     const auto [row, rows] = outputs_.PartOf(task / slices_ % bands_, bands_);
@@ -166,31 +166,34 @@ class FilterGradient final : public Call {
     const int64_t depth = windows.columns();
     for (int64_t first = begin; first < begin + pixels; first += chunk_) {
       const int64_t count = std::min(chunk_, begin + pixels - first);
-      windows.Unfold(tensors[0] + channel, first, count, own);
-      gemm_.Multiply({own, 1, windows.stride()}, {tensors[1] + first * out_ + row, out_, 1},
+      windows.Unfold(tensors[0] + group * in_ + channel, first, count, own);
+      gemm_.Multiply({own, 1, windows.stride()},
+                     {tensors[1] + (first * groups_ + group) * out_ + row, groups_ * out_, 1},
                      {depth, rows, count}, {own + sums_, OddLines(rows), first > begin});
     }
     routines_.transpose(own + sums_, OddLines(rows), depth, rows, own + by_channel_,
                         windows.stride());
-    float* filter =
-        share == 0 ? tensors[2] : workspace + partials_ + (share - 1) * out_ * in_ * taps_;
+    float* filter = share == 0 ? tensors[2] : workspace + partials_ + (share - 1) * weights_;
     for (int64_t i = 0; i < rows; ++i)
       routines_.transpose(own + by_channel_ + i * windows.stride(), channels, taps_, channels,
-                          filter + ((row + i) * in_ + channel) * taps_, taps_);
+                          filter + ((group * out_ + row + i) * in_ + channel) * taps_, taps_);
   }
 
   void Compute(std::span<float* const> tensors, float* workspace) const override {
-    ForEach(threads_, slices_ * bands_ * shares_,
-            [&](int, int64_t task) { Sum(task, tensors, workspace); });
-    AddPartials(threads_, workspace + partials_, shares_ - 1, out_ * in_ * taps_, tensors[2]);
+    ForEach(threads_, slices_ * bands_ * shares_, [&](int, int64_t task) {
+      for (int64_t group = 0; group < groups_; ++group) Sum(task, group, tensors, workspace);
+    });
+    AddPartials(threads_, workspace + partials_, shares_ - 1, weights_, tensors[2]);
   }
 
   const Routines& routines_;
   const SparseGemm gemm_;
+  const int64_t groups_;
+  const int64_t in_, out_;  // channels of a group
   const Windows windows_;
-  const int64_t in_, out_;
   const int threads_;
   const int64_t taps_ = windows_.columns() / in_;
+  const int64_t weights_ = groups_ * out_ * in_ * taps_;
   const Axis inputs_{in_, kLine}, outputs_{out_, kLine}, pixels_{windows_.rows()};
   const Division parts_ = Divide();
   const int64_t slices_ = parts_[0], bands_ = parts_[1], shares_ = parts_[2];
@@ -204,10 +207,10 @@ class FilterGradient final : public Call {
 }  // namespace
 
 std::shared_ptr<LibraryCall> PrepareUnfolded(const Team& team, const ConvolutionShape& shape) {
-  constexpr int64_t kLeastChannels = 32;
+  const int64_t least_channels = std::max(kLine, 2 * team.routines.lanes);
   const bool suits = shape.kind == plan::ConvolutionKind::FilterGradient &&
-                     shape.input.size() == 4 && shape.groups == 1 && !shape.filter_channels_last &&
-                     ElementsOf(shape.strides) > 1 && shape.output[3] >= kLeastChannels;
+                     shape.input.size() == 4 && !shape.filter_channels_last &&
+                     shape.output[3] / shape.groups >= least_channels;
   return suits ? std::make_shared<FilterGradient>(team, shape) : nullptr;
 }
 
