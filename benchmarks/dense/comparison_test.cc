@@ -30,7 +30,7 @@ TEST_F(Comparisons, AllMethodsAgree) {
     ExpectAgreement(
         CompareConvolution(bench_, dense::PrepareWinograd, {2, 7, 32, 48, 3}, direction));
     ExpectAgreement(
-        CompareConvolution(bench_, dense::PrepareDepthwise, {2, 9, 24, 24, 3, 2, 24}, direction));
+        CompareConvolution(bench_, dense::PrepareDepthwise, {2, 9, 24, 24, 3, 1, 24}, direction));
     ExpectAgreement(
         CompareConvolution(bench_, dense::PreparePointwise, {2, 5, 24, 40, 1}, direction));
   }

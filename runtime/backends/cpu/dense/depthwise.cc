@@ -237,6 +237,9 @@ std::shared_ptr<LibraryCall> PrepareDepthwise(const Team& team, const Convolutio
   if (shape.input.size() != 4 || shape.groups == 1 || shape.input[3] != shape.groups ||
       shape.output[3] != shape.groups)
     return nullptr;
+  // Each pixel that reaches the padding has its own list of taps.
+  constexpr int64_t kMostListed = 1 << 18;
+  if (shape.filter[3] * std::min(shape.padding[1], shape.output[2]) > kMostListed) return nullptr;
   // oneDNN is faster where an image is halved by a small window.
   const bool halves = shape.strides == Dims{2, 2} && ElementsOf(shape.dilations) == 1 &&
                       shape.filter[2] == shape.filter[3] && shape.filter[3] <= 5 &&

@@ -12,6 +12,9 @@
 namespace lockstep::runtime::dense {
 namespace {
 
+// Of all the shares together. The workspace is up to three times as large.
+constexpr int64_t kMostSums = 32 << 20;
+
 // Along one axis, tap t of pixel p reads the place p*stride + t*gap + shift.
 struct Reach {
   int64_t pixels, taps, stride, gap, shift;
@@ -145,15 +148,16 @@ class FilterGradient final : public Call {
     // In multiplications: copying a value, doing so from another thread's pixels, and putting a sum
     // in its place.
     constexpr int64_t kCopy = 16, kCopyShared = 24, kPlace = 16;
-    return Cheapest(
-        threads_, {inputs_.units(), outputs_.units(), std::max<int64_t>(windows_.rows() / out_, 1)},
-        [&](int64_t slices, int64_t bands, int64_t shares) {
-          const int64_t depth = taps_ * inputs_.Longest(slices);
-          const int64_t rows = outputs_.Longest(bands);
-          const int64_t copy = slices * bands > 1 ? kCopyShared : kCopy;
-          return pixels_.Longest(shares) * (depth * rows + copy * (depth + rows)) +
-                 kPlace * depth * rows;
-        });
+    const int64_t most_shares = std::min(windows_.rows() / out_, kMostSums / weights_);
+    return Cheapest(threads_,
+                    {inputs_.units(), outputs_.units(), std::max<int64_t>(most_shares, 1)},
+                    [&](int64_t slices, int64_t bands, int64_t shares) {
+                      const int64_t depth = taps_ * inputs_.Longest(slices);
+                      const int64_t rows = outputs_.Longest(bands);
+                      const int64_t copy = slices * bands > 1 ? kCopyShared : kCopy;
+                      return pixels_.Longest(shares) * (depth * rows + copy * (depth + rows)) +
+                             kPlace * depth * rows;
+                    });
   }
 
   void Sum(int64_t task, int64_t group, std::span<float* const> tensors, float* workspace) const {
@@ -210,7 +214,8 @@ std::shared_ptr<LibraryCall> PrepareUnfolded(const Team& team, const Convolution
   const int64_t least_channels = std::max(kLine, 2 * team.routines.lanes);
   const bool suits = shape.kind == plan::ConvolutionKind::FilterGradient &&
                      shape.input.size() == 4 && !shape.filter_channels_last &&
-                     shape.output[3] / shape.groups >= least_channels;
+                     shape.output[3] / shape.groups >= least_channels &&
+                     ElementsOf(shape.filter) <= kMostSums;
   return suits ? std::make_shared<FilterGradient>(team, shape) : nullptr;
 }
 
