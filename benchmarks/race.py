@@ -1,6 +1,6 @@
 """Races processes that train one workload, and tabulates the results. Needs only PyTorch.
 
-A shared machine's speed drifts, so the contenders take timed turns, and a ratio is the median of the rounds' ratios.
+A shared machine's speed drifts, so the contenders take timed turns, and each batch counts with its median time.
 Each is a process that keeps training and logging to metrics.jsonl. It is suspended outside its turn, so its idle
 threads cannot spin while another is timed. The step that the suspension interrupted is not counted.
 """
@@ -68,8 +68,8 @@ class Contender:
     def steps(self) -> list[tuple[float, float]]:
         return steps_in(self.folder / "out") if (self.folder / "out/metrics.jsonl").exists() else []
 
-    def advance(self, count: int, everyone: Iterable["Contender"]) -> list[tuple[float, float]]:
-        """Lets it run alone for that many more steps, and returns them."""
+    def advance(self, count: int, everyone: Iterable["Contender"]) -> list[tuple[int, tuple[float, float]]]:
+        """Lets it run alone for that many more steps, and returns them with their numbers."""
         others = [each for each in everyone if each is not self]
         done = len(self.steps())
         self.process.send_signal(signal.SIGCONT)
@@ -82,7 +82,7 @@ class Contender:
                 other.process.send_signal(signal.SIGSTOP)
             time.sleep(POLL_SECONDS)
         self.process.send_signal(signal.SIGSTOP)
-        return steps[done : done + count]
+        return list(enumerate(steps[done : done + count], done))
 
     def peak_mebibytes(self) -> float:
         """Not every sandbox's kernel reports it."""
@@ -106,12 +106,13 @@ def started(entry: Entry, deadline: float) -> Iterator[Contender]:
 class Measured:
     losses: list[float]  # of the warm-up
     first: float  # seconds to compile and to take the first step
-    rounds: list[float] = field(default_factory=list)  # seconds a step
+    seconds: dict[int, list[float]] = field(default_factory=dict)  # of the timed steps, by batch
     mebibytes: float = 0
 
     @property
     def step(self) -> float:
-        return statistics.median(self.rounds)
+        """A virtual machine may stall one step in five, so a mean of even a few steps would often hold a stall."""
+        return statistics.mean(map(statistics.median_low, self.seconds.values()))
 
 
 @dataclass
@@ -125,9 +126,7 @@ class Result:
         return [self.measured[who] for who in PEERS if who in self.measured]
 
     def speed_up(self, who: str) -> float:
-        """Over the peer whose median step is the shorter."""
-        peer = min(self.peers(), key=lambda each: each.step)
-        return statistics.median(a / b for a, b in zip(peer.rounds, self.measured[who].rounds, strict=True))
+        return min(peer.step for peer in self.peers()) / self.measured[who].step
 
     def loss_error(self, who: str) -> float:
         """The largest relative difference from eager PyTorch. Each loss depends on all the updates before it."""
@@ -178,13 +177,13 @@ def run(
         for who, entry in entries.items():
             running[who] = stack.enter_context(started(entry, deadline))
             with or_retire(who):
-                warm_up = running[who].advance(turn, running.values())
+                warm_up = [step for _, step in running[who].advance(turn, running.values())]
                 result.measured[who] = Measured([loss for loss, _ in warm_up], entry.seconds_compiling + warm_up[0][1])
         for _ in range(rounds):
             for who, contender in list(running.items()):
                 with or_retire(who):
-                    _, *timed = contender.advance(1 + turn, running.values())
-                    result.measured[who].rounds.append(statistics.mean(seconds for _, seconds in timed))
+                    for number, (_, seconds) in contender.advance(1 + turn, running.values())[1:]:
+                        result.measured[who].seconds.setdefault(number % batches, []).append(seconds)
                     result.measured[who].mebibytes = contender.peak_mebibytes()
     result.check_losses(allowed)
     return result
