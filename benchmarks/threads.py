@@ -1,4 +1,4 @@
-"""Counts how well a step divides among more cores than this machine has. docs/performance.md has the method.
+"""Counts how well a step divides among more cores than this machine has. docs/cpu.md has the method.
 
 tools/bazel build //python //:simulated_cores.so
 tools/python -m benchmarks.threads [--threads 16,64] [--by kind|kernel|command] [WORKLOAD...]

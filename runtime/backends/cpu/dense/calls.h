@@ -1,4 +1,4 @@
-// The float32 library calls that the CPU back end makes itself. docs/performance.md says why.
+// The float32 library calls that the CPU back end makes itself. docs/cpu.md says why.
 
 #ifndef RUNTIME_BACKENDS_CPU_DENSE_CALLS_H_
 #define RUNTIME_BACKENDS_CPU_DENSE_CALLS_H_
