@@ -42,7 +42,8 @@ class Step(nn.Module):
     def forward(self, state: Tensor, cell: nn.Module, drive: Tensor) -> Tensor:
         reset, keep, new = cell(state).chunk(3, 1)
         target = torch.tanh(drive + reset.sigmoid() * new)
-        return state + STEP_SIZE * (1 - keep.sigmoid()) * (target - state)
+        change: Tensor = STEP_SIZE * (1 - keep.sigmoid()) * (target - state)
+        return state + change
 
 
 class Unrolled(nn.Module):

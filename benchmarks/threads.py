@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed import LOCKSTEP, WORKLOADS, Compiled
+from benchmarks.cpu_workloads import WORKLOADS
+from benchmarks.speed import LOCKSTEP, Compiled
 from benchmarks.workload import call
 
 SIMULATOR = "bazel-bin/simulated_cores.so"
