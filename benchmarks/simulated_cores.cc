@@ -41,7 +41,7 @@ const char* Setting(const char* name) {
   return value;
 }
 
-int Cores() { return std::atoi(Setting("SIMULATED_CORES")); }
+int Cores() { return static_cast<int>(std::strtol(Setting("SIMULATED_CORES"), nullptr, 10)); }
 
 bool IsMainThread() {
   thread_local const bool kIsMain = syscall(SYS_gettid) == getpid();

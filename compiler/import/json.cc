@@ -84,7 +84,7 @@ Json Json::parse(std::string text, StringRef name) {
   return open(file, StringRef(file->text).trim(), name);
 }
 
-Json Json::open(std::shared_ptr<const File> file, StringRef text, StringRef name) {
+Json Json::open(const std::shared_ptr<const File>& file, StringRef text, StringRef name) {
   const auto piece = std::make_shared<Piece>(Piece{file, nullptr});
   if (text.size() <= kLongestParsed || (text.front() != '[' && text.front() != '{')) {
     piece->value = file->parse(text);

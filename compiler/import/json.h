@@ -58,7 +58,8 @@ class Json {
 
   Json(std::shared_ptr<const Piece> piece, const llvm::json::Value* value, llvm::StringRef name)
       : piece_(std::move(piece)), value_(value), name_(name) {}
-  static Json open(std::shared_ptr<const File> file, llvm::StringRef text, llvm::StringRef name);
+  static Json open(const std::shared_ptr<const File>& file, llvm::StringRef text,
+                   llvm::StringRef name);
   Json member(const llvm::json::Value* value, llvm::StringRef name) const;
 
   template <typename T>
