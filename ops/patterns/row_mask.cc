@@ -20,11 +20,12 @@ std::optional<Size> lesser(const Size& x, const Size& y) {
 
 // Cuts the digits where axes meet. Null if an axis ends out of step with one.
 std::optional<llvm::SmallVector<Part>> partsOf(const RowMask& mask, llvm::ArrayRef<Size> shape) {
+  const Shape strides = denseStrides(shape);
   llvm::SmallVector<Part> parts;
   for (const auto& [low, extent] : mask.digits) {
     const Size high = low * extent;
     for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
-      const Size stride = product(shape.drop_front(axis + 1));
+      const Size& stride = strides[axis];
       const Size span = stride * shape[axis];
       if (shape[axis] == 1 || exactDiv(low, span) || exactDiv(stride, high)) continue;
       const std::optional<Size> top = lesser(high, span);
@@ -54,11 +55,12 @@ std::optional<RowMask> RowMask::moved(llvm::ArrayRef<Size> from, llvm::ArrayRef<
                                       llvm::function_ref<int64_t(int64_t)> place) const {
   const auto parts = partsOf(*this, from);
   if (!parts) return std::nullopt;
+  const Shape strides = denseStrides(to);
   RowMask result{{}, flags};
   for (const Part& part : *parts) {
     const int64_t axis = place(part.axis);
     if (axis < 0) return std::nullopt;
-    Digit digit{part.step * product(to.drop_front(axis + 1)), part.extent};
+    Digit digit{part.step * strides[axis], part.extent};
     if (!result.digits.empty() && result.digits.back().stride == digit.stride * digit.extent)
       digit.extent *= result.digits.pop_back_val().extent;
     result.digits.push_back(digit);
