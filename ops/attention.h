@@ -24,6 +24,10 @@ struct AttentionMasks {
 // Of either op.
 AttentionMasks<mlir::Value> masksOf(mlir::Operation* op);
 
+// In float32, adding a score to a bias this low changes nothing, and its key gets no weight beside
+// one with less than half of it.
+inline constexpr double kExcludedScore = -1e30;
+
 inline constexpr int64_t kWidestHead = 256;
 
 // On [batch, heads, places, width], with fixed widths up to kWidestHead.

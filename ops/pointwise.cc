@@ -10,6 +10,7 @@
 #include "ops/core/addressing.h"
 #include "ops/core/blocks.h"
 #include "ops/core/scalars.h"
+#include "ops/gelu.h"
 #include "ops/generators.h"
 #include "ops/pointwise_ops.h"
 #include "ops/program.h"
@@ -31,6 +32,7 @@ enum class Takes : uint8_t {
   Anything,
   Numbers,
   Floats,
+  Float32,
   Integers,
   Int64,
   Comparison,
@@ -44,6 +46,8 @@ bool accepts(Takes takes, mlir::Type element) {
       return !isBool(element);
     case Takes::Floats:
       return isFloat(element);
+    case Takes::Float32:
+      return element.isF32();
     case Takes::Integers:
       return !isFloat(element);
     case Takes::Int64:
@@ -104,13 +108,6 @@ Tensor inverseSquare(const Tensor& x, const Tensor& y) {
   return select(equal(square, 0), 0, 1 / square);
 }
 
-// The second derivative.
-Tensor geluCurvature(const Tensor& x) {
-  const Tensor gate = sigmoid(x * (x * x * kGeluCubic + kGeluLinear));
-  const Tensor rate = x * x * (3 * kGeluCubic) + kGeluLinear;
-  return gate * (1 - gate) * (rate * 2 + x * (rate * rate * (1 - gate * 2) + x * (6 * kGeluCubic)));
-}
-
 // ----------------------------------------------------------------------------------- identities
 
 Tensor simplifyPointwise(Builder& b, Operation* op) {
@@ -153,25 +150,6 @@ std::tuple<Scalars, Value, Value, Value> scalarOperands(Emitter& e, Operation* o
 Value emitSigmoid(Emitter& e, Scalars& s, Value x) {
   const Value one = s.constant(1);
   return s.divide(one, s.combine(Reduction::Sum, one, e.make<mlir::math::ExpOp>(s.negate(x))));
-}
-
-// x * (kGeluLinear + cubic * x * x)
-Value emitGeluCubic(Scalars& s, Value x, double cubic) {
-  auto times = [&](Value a, Value b) { return s.combine(Reduction::Product, a, b); };
-  const Value curved = times(times(x, x), s.constant(cubic));
-  return times(x, s.combine(Reduction::Sum, curved, s.constant(kGeluLinear)));
-}
-
-Value emitGelu(Emitter& e, Scalars& s, Value x) {
-  return s.combine(Reduction::Product, x, emitSigmoid(e, s, emitGeluCubic(s, x, kGeluCubic)));
-}
-
-Value emitGeluGradient(Emitter& e, Scalars& s, Value g, Value x) {
-  auto times = [&](Value a, Value b) { return s.combine(Reduction::Product, a, b); };
-  const Value gate = emitSigmoid(e, s, emitGeluCubic(s, x, kGeluCubic));
-  const Value spread = times(gate, s.subtract(s.constant(1), gate));
-  return times(g,
-               s.combine(Reduction::Sum, gate, times(spread, emitGeluCubic(s, x, 3 * kGeluCubic))));
 }
 
 Value emitStepsBetween(Emitter& e, Value exact, Value rounded) {

@@ -6,7 +6,6 @@
 #ifndef OPS_POINTWISE_H_
 #define OPS_POINTWISE_H_
 
-#include <numbers>
 #include "ops/core/builder.h"
 
 namespace lockstep {
@@ -100,10 +99,6 @@ Tensor keyOfUniform(const Tensor& x);
 Tensor randomStreams(const Tensor& key, const Size& rows, const Size& length);
 // The keys whose first draws are those that `keys` give after so many.
 Tensor afterDraws(const Tensor& keys, const Size& draws);
-
-// GELU with tanh is x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x)).
-inline constexpr double kGeluLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-inline constexpr double kGeluCubic = 0.044715 * kGeluLinear;
 
 // x * slope, as a function of `x` alone; see ls.sloped.
 Tensor sloped(const Tensor& x, const Tensor& slope);

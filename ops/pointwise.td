@@ -69,13 +69,19 @@ def AcosOp : Function<"acos", "Acos", "g * -rsqrt(1 - x * x)">;
 def TanhOp : Function<"tanh", "Tanh", "g * (1 - r * r)", [Implements<Canonicalizable>]>;
 def AsinhOp : Function<"asinh", "Asinh", "g * rsqrt(x * x + 1)">;
 def AcoshOp : Function<"acosh", "Acosh", "g * rsqrt(x * x - 1)">;
-def ErfOp : Function<"erf", "Erf", "g * (exp(-(x * x)) * kErfSlope)">;
+def ErfOp : Function<"erf", "Erf", "g * (exp(-(x * x)) * kErfSlope)", [Implements<Canonicalizable>]>;
 def ErfcOp : Function<"erfc", "Erfc", "g * (exp(-(x * x)) * -kErfSlope)">;
 
-// GELU with tanh, and a gradient `lhs` times its slope at `rhs`, for a library that knows them.
-def GeluOp : Unary<"gelu", "Floats", "emitGelu(e, s, x)", "b.apply<GeluGradientOp>({g, x})", 26>;
-def GeluGradientOp : Binary<"gelu_gradient", "Floats", "emitGeluGradient(e, s, x, y)",
+// GELU with tanh and with erf, which a pattern makes of their parts. The second op of each is a
+// gradient `lhs` times the slope at `rhs`.
+def GeluOp : Unary<"gelu", "Floats", "emitGelu(e, x)", "b.apply<GeluGradientOp>({g, x})", 22>;
+def GeluGradientOp : Binary<"gelu_gradient", "Floats", "emitGeluGradient(e, x, y)",
                             ["b.apply<GeluGradientOp>({g, y})", "g * x * geluCurvature(y)"], 32>;
+def ErfGeluOp : Unary<"erf_gelu", "Float32", "emitErfGelu(e, x)",
+                      "b.apply<ErfGeluGradientOp>({g, x})", 22>;
+def ErfGeluGradientOp
+    : Binary<"erf_gelu_gradient", "Float32", "emitErfGeluGradient(e, x, y)",
+             ["b.apply<ErfGeluGradientOp>({g, y})", "g * x * erfGeluCurvature(y)"], 32>;
 
 def FloorOp : Rounding<"floor", "Floor">;
 def CeilOp : Rounding<"ceil", "Ceil">;

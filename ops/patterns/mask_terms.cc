@@ -1,6 +1,7 @@
 #include "ops/patterns/mask_terms.h"
 
 #include <cmath>
+#include "ops/attention.h"
 #include "ops/core/blocks.h"
 #include "ops/generator_ops.h"
 #include "ops/generators.h"
@@ -15,8 +16,6 @@ namespace {
 using mlir::Operation;
 using Kind = MaskTerm::Kind;
 
-// In float32, adding a score to this or less changes nothing.
-constexpr double kFloor = -1e30;
 // How many ops one search may visit. Beyond that, a tensor is taken as it is.
 constexpr int kMostSteps = 256;
 
@@ -164,7 +163,7 @@ class Splitter {
       return both(bias(operand(op, 0), findsFloors), bias(operand(op, 1), findsFloors));
     for (unsigned side = 1; side <= 2 && llvm::isa<SelectOp>(op); ++side) {
       const double low = constantValue(operand(op, side)).value_or(0);
-      if (!(low <= kFloor) || (std::isfinite(low) && !findsFloors)) continue;
+      if (!(low <= kExcludedScore) || (std::isfinite(low) && !findsFloors)) continue;
       MaskParts hiding = condition(operand(op, 0), /*negated=*/side == 1);
       if (std::isfinite(low)) hiding = {.floored = hiding.terms, .floors = 1};
       return both(hiding, bias(operand(op, 3 - side), findsFloors));

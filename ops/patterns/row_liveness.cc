@@ -31,8 +31,6 @@ using Live = std::optional<RowMask>;
 
 // The slope of a normalisation at zero grows as epsilon^-1.5, which must fit in float32.
 constexpr double kLeastEpsilon = 1e-20;
-// A bias this low leaves its key no weight beside one with less than half of it.
-constexpr double kExcluded = -1e30;
 // A tensor with more uses is likely read token by token, by a loop that needs them all.
 constexpr unsigned kMostUsesOfSliced = 4;
 
@@ -172,7 +170,7 @@ class Analysis {
     }
     if (llvm::isa<DivOp>(op)) return constantValue(b_(op->getOperand(1))).value_or(0) != 0;
     return llvm::isa<AddOp, SubOp, MulOp, NegOp, ReluOp, SigmoidOp, TanhOp, ErfOp, GeluOp,
-                     MaximumOp, MinimumOp, SelectOp, CopyOp>(op);
+                     ErfGeluOp, MaximumOp, MinimumOp, SelectOp, CopyOp>(op);
   }
 
   // Where a select takes this operand, or a mask of integers that multiplies it is not zero.
@@ -245,7 +243,7 @@ class Analysis {
       Tensor hidden = equal(bias, -std::numeric_limits<double>::infinity());
       if (!masks.causal && !masks.spans && !masks.keySegments) {
         const Tensor top = unsqueeze(reduce(bias, Reduction::Max, 2), 2);
-        hidden = hidden | (lessEqual(bias, kExcluded) & less(kExcluded / 2, top));
+        hidden = hidden | (lessEqual(bias, kExcludedScore) & less(kExcludedScore / 2, top));
       }
       seen = bias.dim(1) == 1 ? squeeze(~hidden, 1) : reduce(~hidden, Reduction::Max, 1);
     }

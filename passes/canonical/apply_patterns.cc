@@ -1,6 +1,6 @@
 // Lets each Canonicalizable op rewrite the forward pass around it, before the gradient is taken.
-// The patterns are in ops/patterns: attention goes to the library, GELU becomes one op where a
-// library knows it, and slices move ahead of transposes. Then the rows that no output depends on
+// The patterns are in ops/patterns: attention goes to the library, GELU becomes one op,
+// and slices move ahead of transposes. Then the rows that no output depends on
 // become zeros, if the target's products skip those.
 
 #include "ops/patterns/unused_rows.h"

@@ -1,5 +1,6 @@
 """Each choice of vector instructions against PyTorch, on sizes that no vector width divides."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -39,10 +40,14 @@ def mixture(tmp_path_factory):
     return Exported(tmp_path_factory.mktemp("mixture"), Mixture(), batch(5, 7, 9), {"x": (0, 2, 3)})
 
 
-@pytest.mark.parametrize("cpu", NEEDS)
+@pytest.fixture(params=NEEDS)
+def cpu(request):
+    if NEEDS[request.param] not in Path("/proc/cpuinfo").read_text().split():
+        pytest.skip(f"this processor lacks {request.param}")
+    return request.param
+
+
 def test_kernels_agree_with_pytorch(mixture, cpu):
-    if NEEDS[cpu] not in Path("/proc/cpuinfo").read_text().split():
-        pytest.skip(f"this processor lacks {cpu}")
     batches = [batch(5, 7, 9), batch(1, 3, 33), batch(17, 5, 1), batch(33, 9, 13)]
     plan = mixture.check_training(batches, splits=((1,), (1, 2)), cpu=cpu, momentum=0.9, clip_norm=1)
     assert f"for cpu ({cpu})" in inspect(plan)
@@ -53,3 +58,40 @@ def test_tanh_and_erf_reach_one_without_fused_multiply_add(export):
     exported = export(program(lambda _, x: torch.stack([x.tanh(), x.erf()], 1)), batch)
     (result,) = exported.run(exported.compile(eval=True, cpu="portable"), [batch]).outputs.values()
     assert torch.equal(result, batch["x"].sign()[:, None].expand(4, 2))
+
+
+GELUS = [
+    F.gelu,
+    lambda x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))),
+    lambda x: F.gelu(x, approximate="tanh"),
+    lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+]
+
+
+def values_and_slopes(x):
+    """Of each GELU and of tanh, as PyTorch computes them in the type of `x`."""
+    x = x[:, None].repeat(1, len(GELUS) + 1).requires_grad_()
+    values = torch.stack([f(column) for f, column in zip([*GELUS, torch.tanh], x.unbind(1), strict=True)], 1)
+    return values.detach(), torch.autograd.grad(values.sum(), x)[0]
+
+
+def test_gelu_and_tanh_are_as_exact_as_stated(export, cpu):
+    x = torch.cat([torch.linspace(-12, 12, 20001), torch.tensor([0, 1e-30, -1e-12, 1e4, -1e4, 1e11, -1e11])])
+
+    def forward(self, x):
+        columns = (x[:, None] + self.offsets).unbind(1)
+        values = torch.stack([f(column) for f, column in zip([*GELUS, torch.tanh], columns, strict=True)], 1)
+        return values.sum(), values
+
+    # After one step at a rate of 1, the offsets are minus the slopes.
+    model = program(forward, offsets=nn.Parameter(torch.zeros(len(x), len(GELUS) + 1)))
+    exported, batches = export(model, {"x": x}, {"x": ()}), [{"x": x}]
+    plan = exported.compile(lr=1, cpu=cpu, batch_axis="x=none")
+    assert all(name in inspect(plan) for name in (" gelu_gradient", " erf_gelu_gradient"))
+    slopes = -exported.run(plan, batches).weights["offsets"]
+    outputs = exported.run(exported.compile(eval=True, cpu=cpu, batch_axis="x=none"), batches).outputs
+    (values,) = [output[0] for output in outputs.values() if output.dim() == 3]
+    exact_values, exact_slopes = values_and_slopes(x.double())
+    assert ((values - exact_values).abs() <= 4e-7 * x.abs()[:, None]).all()
+    # Near 1, tanh may be off by 3e-7. Its slope doubles that, and GELU's multiplies it by up to 12.
+    assert ((slopes - exact_slopes).abs() <= torch.tensor([2e-7, 2e-7, 4e-6, 4e-6, 7e-7])).all()

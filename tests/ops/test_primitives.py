@@ -135,7 +135,8 @@ def test_every_differentiable_primitive(tmp_path):
     used = set(re.findall(r"= ls\.(\w+)", min(dumps.glob("*.mlir")).read_text()))
     primitives = differentiable_primitives()
     assert {"matmul", "exp"} <= primitives and "equal" not in primitives
-    # Patterns make the first three, and PyTorch's grouped product takes no float64. tests/end_to_end and tests/cuda
+    # Patterns make the first set, and PyTorch's grouped product takes no float64. tests/end_to_end and tests/cuda
     # cover those, and tests/python covers the package's own.
-    elsewhere = {"fused_attention", "gelu", "gelu_gradient", "grouped_matmul", "custom_gradient", "watch"}
+    patterned = {"fused_attention", "gelu", "gelu_gradient", "erf_gelu", "erf_gelu_gradient"}
+    elsewhere = patterned | {"grouped_matmul", "custom_gradient", "watch"}
     assert primitives - used == elsewhere

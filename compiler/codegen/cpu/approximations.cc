@@ -41,11 +41,8 @@ class Lanes : public mlir::ImplicitLocOpBuilder {
     const Value replaced = test(beyond, x, bound);
     return select(replaced, number(bound), x);
   }
-  // `y`, or the sign of `x` once that is beyond the bound. Without fused multiply-add, a polynomial
-  // may stop just short of 1, and then the function's slope never becomes 0.
-  Value saturate(Value y, Value x, float bound) {
-    const Value beyond = test(Test::OGT, create<math::AbsFOp>(x), bound);
-    return select(beyond, create<math::CopySignOp>(number(1), x), y);
+  Value clamp(Value x, float least, float most) {
+    return limit(Test::OLT, limit(Test::OGT, x, most), least);
   }
   // The highest power comes first.
   Value polynomial(llvm::ArrayRef<float> terms, Value x) {
@@ -63,10 +60,22 @@ class Lanes : public mlir::ImplicitLocOpBuilder {
   mlir::VectorType vector_;
 };
 
-// x * P(x^2) / Q(x^2), fitted for the least relative error, which is 3.1e-7 in float32. MLIR's
-// own has three pieces, and selects each coefficient.
+// x * P(x^2) / Q(x^2), for an odd function that tends to 1. At `largest` the quotient must exceed 1
+// by more than any rounding, so that the result is exactly 1 from there on, and the slope 0.
+void expandAsQuotient(mlir::Operation* op, llvm::ArrayRef<float> p, llvm::ArrayRef<float> q,
+                      float largest) {
+  Lanes b(op);
+  const Value x = b.clamp(op->getOperand(0), -largest, largest);
+  const Value square = b.times(x, x);
+  const Value numerator = b.times(x, b.polynomial(p, square));
+  const Value quotient = b.create<arith::DivFOp>(numerator, b.polynomial(q, square));
+  op->getResult(0).replaceAllUsesWith(b.clamp(quotient, -1, 1));
+  op->erase();
+}
+
+// Fitted for the least relative error, which is 3.1e-7 in float32. MLIR's own has three pieces, and
+// selects each coefficient.
 void expandErf(math::ErfOp op) {
-  constexpr float kLargest = 3.92F;  // from here on the result rounds to 1
   constexpr std::array kP = {2.30382284e-4F, 3.58117558e-3F, 5.14987037e-2F, 0.189720035F,
                              1.12837911F};
   constexpr std::array kQ = {-1.1220996e-7F,
@@ -76,24 +85,14 @@ void expandErf(math::ErfOp op) {
                              0.112800121F,
                              0.501467407F,
                              1.0F};
-  Lanes b(op);
-  auto clamp = [&](Value x, float bound) {
-    return b.limit(Test::OLT, b.limit(Test::OGT, x, bound), -bound);
-  };
-  const Value x = clamp(op.getOperand(), kLargest);
-  const Value square = b.times(x, x);
-  const Value numerator = b.times(x, b.polynomial(kP, square));
-  const Value y = clamp(b.create<arith::DivFOp>(numerator, b.polynomial(kQ, square)), 1);
-  op.replaceAllUsesWith(b.saturate(y, op.getOperand(), kLargest));
-  op.erase();
+  expandAsQuotient(op, kP, kQ, 4.25F);
 }
 
-void saturateTanh(math::TanhOp op) {
-  constexpr float kLargest = 8;  // MLIR's polynomial goes no further
-  Lanes b(op);
-  const Value x = op.getOperand();
-  op.replaceAllUsesWith(b.saturate(b.create<math::TanhOp>(x), x, kLargest));
-  op.erase();
+// Likewise 2.9e-7. MLIR's own takes longer, and may stop short of 1.
+void expandTanh(math::TanhOp op) {
+  constexpr std::array kP = {1.52923736e-8F, 2.19390658e-5F, 3.5743101e-3F, 0.13446793F, 1.0F};
+  constexpr std::array kQ = {8.54766029e-7F, 3.41571314e-4F, 2.61747912e-2F, 0.467801213F, 1.0F};
+  expandAsQuotient(op, kP, kQ, 10);
 }
 
 // exp(x) = exp(r) * 2^n, where r = x - n*log(2) is small. The power of two is applied in halves,
@@ -147,7 +146,7 @@ void scaleSubnormals(math::LogOp op) {
 void approximateFunctions(mlir::Operation* kernel) {
   kernel->walk(expandErf);
   kernel->walk(expandExp);
-  kernel->walk(saturateTanh);
+  kernel->walk(expandTanh);
   kernel->walk(scaleSubnormals);
 }
 

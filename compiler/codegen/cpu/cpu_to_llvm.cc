@@ -32,7 +32,7 @@ bool hasPolynomial(llvm::StringRef name) {
 bool needsLibm(Operation* op) {
   if (!llvm::isa<math::MathDialect>(op->getDialect()) ||
       llvm::isa<math::AbsFOp, math::AbsIOp, math::SqrtOp, math::FloorOp, math::CeilOp,
-                math::TruncOp, math::CopySignOp, math::RoundEvenOp>(op)) {
+                math::TruncOp, math::CopySignOp, math::RoundEvenOp, math::FmaOp>(op)) {
     return false;
   }
   return !mlir::getElementTypeOrSelf(op->getResult(0)).isF32() ||

@@ -27,3 +27,27 @@ ls.program do {
   %y = ls.slice %other {axis = 0, start = <1>, step = 1} : f32[3, 4] -> f32[1, 4]
   ls.output %y {name = "y"} : f32[1, 4]
 }
+
+// -----
+
+// The second has another scale, so it is no GELU.
+// CHECK-LABEL: ls.program
+// CHECK: %[[X:.*]] = ls.input
+// CHECK: %[[GELU:.*]] = ls.erf_gelu %[[X]]
+// CHECK-NOT: ls.erf_gelu
+// CHECK: ls.output %[[GELU]]
+ls.program do {
+  %x = ls.input {name = "x"} : f32[n]
+  %half = ls.constant {value = 0.5 : f32} : f32[]
+  %root = ls.constant {value = 1.41421356 : f32} : f32[]
+  %halved = ls.mul %x, %half : f32[n], f32[] -> f32[n]
+  %scaled = ls.div %x, %root : f32[n], f32[] -> f32[n]
+  %odd = ls.erf %scaled : f32[n]
+  %bent = ls.mul %halved, %odd : f32[n]
+  %y = ls.add %halved, %bent : f32[n]
+  %other = ls.erf %halved : f32[n]
+  %other_bent = ls.mul %halved, %other : f32[n]
+  %z = ls.add %halved, %other_bent : f32[n]
+  ls.output %y {name = "y"} : f32[n]
+  ls.output %z {name = "z"} : f32[n]
+}
