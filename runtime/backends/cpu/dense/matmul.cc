@@ -1,8 +1,9 @@
 // Divides a batch of products among threads: by item, and then along m, n or k.
 
 #include <array>
-#include <cmath>
+#include <tuple>
 #include "runtime/backends/cpu/dense/calls.h"
+#include "runtime/backends/cpu/dense/division.h"
 #include "runtime/backends/cpu/dense/partials.h"
 #include "runtime/backends/cpu/dense/sparse_gemm.h"
 #include "runtime/backends/cpu/parallel.h"
@@ -50,6 +51,7 @@ class MatMul final : public Call {
         threads_(team.ThreadsFor(1.0 * items_ * shape_.m * shape_.n * shape_.k)) {
     Divide();
     if (threads_ > 1) Subdivide();
+    parts_ = PartsOf(piece_);
     Reserve((parts_.k - 1) * items_ * shape_.m * shape_.n);
   }
 
@@ -59,26 +61,26 @@ class MatMul final : public Call {
   void Divide() {
     // As in the gradient of a weight.
     const bool rows_along_k = shape_.a_strides.back() != 1 && shape_.b_strides.back() == 1;
-    double best = INFINITY;
-    for (int64_t k = 1; k <= threads_; ++k) {
-      for (int64_t m = 1; k * m <= threads_; ++m) {
-        for (int64_t n = 1; k * m * n <= threads_; ++n) {
-          const Extents piece = {RoundUp(CeilDiv(shape_.m, m), m == 1 ? 1 : kSliver),
-                                 RoundUp(CeilDiv(shape_.n, n), kLine), CeilDiv(shape_.k, k)};
-          const Extents parts = {CeilDiv(shape_.m, piece.m), CeilDiv(shape_.n, piece.n),
-                                 CeilDiv(shape_.k, piece.k)};
-          const double shared =
-              (parts.n > 1 ? piece.m * piece.n : 0) +
-              (rows_along_k && parts.m * parts.n > 1 ? (piece.m + piece.n) * piece.k : 0);
-          const double each = 1.0 * piece.m * piece.n * piece.k / routines_.lanes +
-                              kReadCost * piece.m * piece.k + kPackCost * piece.n * piece.k +
-                              kSumCost * (parts.k > 1 ? piece.m * piece.n : 0) +
-                              kShareCost * shared;
-          const double cost = each * CeilDiv(items_ * parts.m * parts.n * parts.k, threads_);
-          if (cost < best) std::tie(best, piece_, parts_) = std::tie(cost, piece, parts);
-        }
-      }
-    }
+    const auto piece_of = [&](int64_t k, int64_t m, int64_t n) {
+      return Extents{RoundUp(CeilDiv(shape_.m, m), m == 1 ? 1 : kSliver),
+                     RoundUp(CeilDiv(shape_.n, n), kLine), CeilDiv(shape_.k, k)};
+    };
+    const auto cost = [&](int64_t k, int64_t m, int64_t n) {
+      const Extents piece = piece_of(k, m, n);
+      const Extents parts = PartsOf(piece);
+      const double shared =
+          (parts.n > 1 ? piece.m * piece.n : 0) +
+          (rows_along_k && parts.m * parts.n > 1 ? (piece.m + piece.n) * piece.k : 0);
+      const double each = 1.0 * piece.m * piece.n * piece.k / routines_.lanes +
+                          kReadCost * piece.m * piece.k + kPackCost * piece.n * piece.k +
+                          kSumCost * (parts.k > 1 ? piece.m * piece.n : 0) + kShareCost * shared;
+      return each * CeilDiv(items_ * parts.m * parts.n * parts.k, threads_);
+    };
+    piece_ = std::apply(piece_of, Cheapest(threads_, {threads_, threads_, threads_}, cost));
+  }
+
+  [[nodiscard]] Extents PartsOf(const Extents& piece) const {
+    return {CeilDiv(shape_.m, piece.m), CeilDiv(shape_.n, piece.n), CeilDiv(shape_.k, piece.k)};
   }
 
   // Smaller pieces, where they cost next to nothing, let a quick thread relieve a slow one.
@@ -87,7 +89,6 @@ class MatMul final : public Call {
     const int64_t width = 32 * routines_.lanes;  // of a block of B
     if (piece_.n % width == 0) piece_.n = width;
     if (piece_.m >= 2 * kHeight) piece_.m = RoundUp(CeilDiv(piece_.m, piece_.m / kHeight), kSliver);
-    parts_ = {CeilDiv(shape_.m, piece_.m), CeilDiv(shape_.n, piece_.n), parts_.k};
   }
 
   [[nodiscard]] Matrix ItemOf(const float* data, int64_t item, const Dims& strides) const {
