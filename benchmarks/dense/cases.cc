@@ -82,6 +82,13 @@ constexpr Named<Convolution> kStridedDepthwise[] = {
     {"MobileNetV2, late, strided", {8, 14, 576, 576, 3, 2, 576}},
     {"EfficientNet, strided", {8, 56, 144, 144, 5, 2, 144}},
 };
+constexpr Named<Convolution> kGrouped[] = {
+    {"ResNeXt-50, stage 1", {8, 56, 128, 128, 3, 1, 32}},
+    {"ResNeXt-101 64x4d, stage 1", {8, 56, 256, 256, 3, 1, 64}},
+    {"groups of four, strided", {8, 56, 128, 128, 3, 2, 32}},
+    {"groups of four, wide", {8, 28, 96, 96, 7, 1, 24}},
+    {"groups of two", {8, 28, 128, 128, 3, 1, 64}},
+};
 constexpr Named<Convolution> kPointwise[] = {
     {"MobileNetV2, expansion", {8, 56, 24, 144, 1}},
     {"MobileNetV2, projection", {8, 14, 384, 64, 1}},
@@ -165,6 +172,7 @@ std::vector<Case> AllCases() {
   AddConvolutions(cases, "depthwise", dense::PrepareDepthwise, kDepthwise);
   AddConvolutions(cases, "depthwise", dense::PrepareDepthwise, kStridedDepthwise,
                   std::span(kDirections).last(1));
+  AddConvolutions(cases, "grouped", dense::PrepareDepthwise, kGrouped);
   AddConvolutions(cases, "pointwise", dense::PreparePointwise, kPointwise);
   AddConvolutions(cases, "unfolded", dense::PrepareUnfolded, kUnfolded,
                   std::span(kDirections).last(1));

@@ -327,6 +327,22 @@ TEST_P(Dense, Depthwise) {
   }
 }
 
+TEST_P(Dense, GroupsNarrowerThanAVector) {
+  for (int64_t members = 2; members < GetParam()->lanes; members *= 2) {
+    for (int round = 0; round < 30; ++round) {
+      const int64_t groups = 1 + Upto(20);
+      CheckConvolution(
+          {.input = {Upto(3), 8 + Upto(9), 19 + Upto(25), groups * members},
+           .filter = {groups * members, members, Upto(4), round % 3 == 0 ? 3 : Upto(9)},
+           .strides = {Upto(3), round % 2 == 0 ? 1 : Upto(3)},
+           .padding = {Upto(4) - 1, Upto(6) - 1},
+           .dilations = {Upto(2), round % 2 == 0 ? 1 : Upto(2)},
+           .groups = groups},
+          PrepareDepthwise);
+    }
+  }
+}
+
 TEST_P(Dense, DepthwiseWithAWindowWiderThanTheImage) {
   CheckConvolution({.input = {2, 9, 14, 20},
                     .filter = {20, 1, 31, 31},

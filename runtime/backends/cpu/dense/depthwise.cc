@@ -1,5 +1,5 @@
-// Two-dimensional convolutions in which each channel has a filter of its own, a few pixels at a
-// time.
+// Two-dimensional convolutions in which each channel has a filter of its own, or is in a group that
+// is narrower than a vector, a few pixels at a time.
 
 #include "absl/container/fixed_array.h"
 #include "runtime/backends/cpu/dense/calls.h"
@@ -20,11 +20,13 @@ class Depthwise final : public Call {
   Depthwise(const Team& team, const ConvolutionShape& shape)
       : routines_(team.routines),
         s_(shape),
-        channels_(s_.groups),
+        channels_(s_.input[3]),
+        members_(s_.filter[1]),
         taps_(s_.filter[2] * s_.filter[3]),
+        weights_(members_ * taps_),
         row_(OddLines(channels_)),
-        threads_(team.ThreadsFor(4.0 * ElementsOf(s_.output) * taps_)) {
-    Reserve((s_.kind == Kind::FilterGradient ? 2 * parts_[2] : 1) * taps_ * row_);
+        threads_(team.ThreadsFor(4.0 * ElementsOf(s_.output) * weights_)) {
+    Reserve((s_.kind == Kind::FilterGradient ? 2 * parts_[2] : 1) * weights_ * row_);
     zeros_ = Reserve(row_);
     spares_ = Reserve(threads_ * row_);
   }
@@ -54,9 +56,9 @@ class Depthwise final : public Call {
   }
 
   // Neighbouring pixels share what their taps reach, unless there are gaps.
-  [[nodiscard]] int64_t GroupWidth() const {
+  [[nodiscard]] int64_t RunWidth() const {
     if (s_.strides[1] != 1 || s_.dilations[1] != 1) return 1;
-    int64_t width = kWidestGroup;
+    int64_t width = members_ == 1 ? kWidestRun : kWidestGroupedRun;
     while (s_.filter[3] % width != 0) width -= 2;
     return width;
   }
@@ -140,12 +142,21 @@ class Depthwise final : public Call {
         for (const int64_t tap : block.taps) taps[count++] = filter + tap * row_;
       }
       routine({pixels.data(), reached.data(), taps.data(), count / width_, width_, x.channels,
-               block.repeats, ahead * walked_step_, ahead * other_step_});
+               members_, taps_ * row_, block.repeats, ahead * walked_step_, ahead * other_step_});
     }
   }
 
+  // To [members, taps, channels], where the members are those of the other tensor.
+  void Arrange(const float* filter, float* to) const {
+    if (!backward_ || members_ == 1)
+      return routines_.transpose(filter, weights_, channels_, weights_, to, row_);
+    for (int64_t c = 0; c < channels_; ++c)
+      routines_.transpose(filter + c * weights_, taps_, members_, taps_,
+                          to + c % members_ * taps_ * row_ + c - c % members_, row_);
+  }
+
   void Apply(float* from, const float* filter, float* to, float* workspace) const {
-    routines_.transpose(filter, taps_, channels_, taps_, workspace, row_);
+    Arrange(filter, workspace);
     BalancedFor(threads_, walked()[0] * walked()[1], [&](int thread, int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row)
         WalkRow(row,
@@ -172,7 +183,7 @@ class Depthwise final : public Call {
 
   // Moves some channels of every tap from one set of sums to another.
   void MoveSums(float* from, float* to, int64_t channels) const {
-    for (int64_t first = 0; first < taps_ * row_; first += row_) {
+    for (int64_t first = 0; first < weights_ * row_; first += row_) {
       for (int64_t i = first; i < first + channels; ++i) to[i] += std::exchange(from[i], 0.0F);
     }
   }
@@ -180,14 +191,14 @@ class Depthwise final : public Call {
   // A few rows are summed by themselves first, which keeps the rounding small.
   void FindFilter(float* input, float* gradient, float* filter, float* workspace) const {
     constexpr int64_t kParallelSums = 32 * 1024;
-    const int64_t size = taps_ * row_;
+    const int64_t size = weights_ * row_;
     const int64_t slices = parts_[1];
     const int64_t shares = parts_[2];
     ForEach(threads_, shares * slices, [&](int, int64_t task) {
       const auto [channel, channels] = columns_.PartOf(task % slices, slices);
       const auto [first, rows] = rows_.PartOf(task / slices, shares);
       float* total = workspace + 2 * (task / slices) * size + channel;
-      routines_.copy_pieces(nullptr, 0, 2 * taps_, channels, total, row_);
+      routines_.copy_pieces(nullptr, 0, 2 * weights_, channels, total, row_);
       for (int64_t row = 0; row < rows; ++row) {
         WalkRow(first + row,
                 {gradient + channel, input + channel, total + size, workspace + zeros_,
@@ -203,8 +214,8 @@ class Depthwise final : public Call {
                   float* total = workspace + begin * kLine;
                   for (int64_t share = 1; share < shares; ++share)
                     MoveSums(total + 2 * share * size, total, channels);
-                  routines_.transpose(total, row_, taps_, channels, filter + begin * kLine * taps_,
-                                      taps_);
+                  routines_.transpose(total, row_, weights_, channels,
+                                      filter + begin * kLine * weights_, weights_);
                 });
   }
 
@@ -218,10 +229,12 @@ class Depthwise final : public Call {
 
   const Routines& routines_;
   const ConvolutionShape s_;
-  const int64_t channels_, taps_, row_;
+  const int64_t channels_, members_;  // in all, and in a group
+  const int64_t taps_, weights_;      // of a channel
+  const int64_t row_;
   const int threads_;
   const bool backward_ = s_.kind == Kind::InputGradient;
-  const int64_t width_ = GroupWidth();
+  const int64_t width_ = RunWidth();
   // From one pixel of a block to the next. Those of the input have the same taps a stride apart.
   const int64_t walked_step_ = backward_ ? s_.strides[1] : 1,
                 other_step_ = backward_ ? 1 : s_.strides[1];
@@ -234,15 +247,19 @@ class Depthwise final : public Call {
 }  // namespace
 
 std::shared_ptr<LibraryCall> PrepareDepthwise(const Team& team, const ConvolutionShape& shape) {
-  if (shape.input.size() != 4 || shape.groups == 1 || shape.input[3] != shape.groups ||
-      shape.output[3] != shape.groups)
+  if (shape.input.size() != 4 || shape.groups == 1 || shape.input[3] != shape.output[3])
+    return nullptr;
+  // oneDNN is as fast once a group fills a vector.
+  const int64_t members = shape.filter[1];
+  if (members > 1 && (team.routines.lanes / 2 % members != 0 || shape.filter_channels_last))
     return nullptr;
   // Each pixel that reaches the padding has its own list of taps.
   constexpr int64_t kMostListed = 1 << 18;
   if (shape.filter[3] * std::min(shape.padding[1], shape.output[2]) > kMostListed) return nullptr;
   // oneDNN is faster where an image is halved by a small window.
-  const bool halves = shape.strides == Dims{2, 2} && ElementsOf(shape.dilations) == 1 &&
-                      shape.filter[2] == shape.filter[3] && shape.filter[3] <= 5 &&
+  const bool halves = members == 1 && shape.strides == Dims{2, 2} &&
+                      ElementsOf(shape.dilations) == 1 && shape.filter[2] == shape.filter[3] &&
+                      shape.filter[3] <= 5 &&
                       std::ranges::max(shape.padding) <= shape.filter[3] / 2;
   return !halves || shape.kind == Kind::FilterGradient ? std::make_shared<Depthwise>(team, shape)
                                                        : nullptr;

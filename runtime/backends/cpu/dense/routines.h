@@ -111,16 +111,19 @@ struct Dropout {
 };
 
 inline constexpr int64_t kPixels = 4;
-inline constexpr int kWidestGroup = 7;
+inline constexpr int kWidestRun = 7, kWidestGroupedRun = 3;
 
-// A few pixels of a depthwise convolution. Its taps come in groups of `width`, and a group reaches
+// A few pixels of a depthwise convolution. Its taps come in runs of `width`, and a run reaches
 // `width + kPixels - 1` pixels of the other tensor: tap t of pixel p reaches number p + t.
 struct PixelBlock {
   float* const* pixels;
-  const float* const* reached;  // by group
+  const float* const* reached;  // by run
   float* const* taps;           // likewise
-  int64_t groups, width;        // the width is odd
+  int64_t runs, width;          // the width is odd
   int64_t channels;
+  // A channel meets all the members of its group, and has taps for each. There are 1, 2, 4 or 8,
+  // and fewer than a vector's lanes.
+  int64_t members, member_step;
   int64_t repeats;                      // how many such blocks follow each other
   int64_t pixels_ahead, reached_ahead;  // from one to the next
 };
