@@ -4,15 +4,12 @@
 //
 // Lengths are symbols, so each has a fixed number of rounds, and the last takes whatever is left.
 
-#include "ops/contraction_ops.h"
-#include "ops/core/addressing.h"
+#include "ops/patterns/long_lines.h"
+
 #include "ops/generators.h"
 #include "ops/indexing.h"
-#include "ops/indexing_ops.h"
 #include "ops/padding.h"
-#include "ops/patterns/uses.h"
 #include "ops/pointwise.h"
-#include "ops/pointwise_ops.h"
 #include "ops/reduction_ops.h"
 #include "ops/reductions.h"
 #include "ops/views.h"
@@ -164,34 +161,13 @@ void ArgSortOp::tune(Builder& b, const RewriteOptions& options) {
     replaceAllUsesWith(mergeSort(b(getOperand()), getDescending()).value());
 }
 
-void ScatterOp::tune(Builder& b, const RewriteOptions& options) {
-  const Tensor index = b(getIndex());
-  // What would be added to the result anyway is a better base than zeros.
-  mlir::Value result = getResult();
-  Tensor base = b(getBase());
-  if (mlir::OpOperand* use = onlyUseBy<AddOp>(result);
-      use && use->get() == result && getKind() == "sum" && constantValue(base) == 0 &&
-      isFloat(base.element())) {
-    base = b(use->getOwner()->getOperand(1 - use->getOperandNumber()));
-    result = use->getOwner()->getResult(0);
-    b.moveBefore(use->getOwner());
-  }
-  if (!options.target.dividesLines ||
-      isAtMost(product(index.shape().drop_front(getBatch())), kScatterRun)) {
-    // A tied embedding's gradient so touches only the rows of its tokens. Other bases, such as a
-    // running count, may be too large for the updates to register one by one.
-    if (result == getResult() || !base.element().isF32() ||
-        !baseOf(base.value()).getDefiningOp<MatMulOp>())
-      return;
-    mlir::Operation* moved = b.clone(**this);
-    moved->setOperand(0, base.value());
-    return result.replaceAllUsesWith(moved->getResult(0));
-  }
-  const int64_t lastPick = getAxis() + index.rank() - getBatch() - 1;
-  result.replaceAllUsesWith(
-      SortedScatter(*this)
-          .run(base, flatten(index, getBatch(), -1), flatten(b(getUpdates()), getAxis(), lastPick))
-          .value());
+Tensor dividedScatter(ScatterOp op, const Tensor& base) {
+  Builder& b = base.builder();
+  const Tensor index = b(op.getIndex());
+  if (isAtMost(product(index.shape().drop_front(op.getBatch())), kScatterRun)) return {};
+  const int64_t lastPick = op.getAxis() + index.rank() - op.getBatch() - 1;
+  return SortedScatter(op).run(base, flatten(index, op.getBatch(), -1),
+                               flatten(b(op.getUpdates()), op.getAxis(), lastPick));
 }
 
 }  // namespace lockstep
