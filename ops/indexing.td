@@ -4,7 +4,7 @@ include "ops/core/interfaces.td"
 
 def GatherOp : Primitive<"gather", [MovesElements, Implements<Differentiable>, Implements<Shardable>,
                                     Implements<Elemental, ["readsPerElement"]>,
-                                    Implements<Divisible>]> {
+                                    Implements<Tunable>, Implements<Divisible>]> {
   let summary = "result[b..., p..., m..., q...] = operand[b..., p..., index[b..., m...], q...]";
   let description = [{
     There are `batch` axes b, and `axis` is the one that is indexed. An index out of range gives 0;

@@ -26,8 +26,8 @@ struct Target {
   bool productEpilogues = false;
   // One thread is slow, so a long scan, sort or scatter must be divided among many.
   bool dividesLines = false;
-  // How many rows of a very wide product, such as logits, are in memory at once. 0 for all.
-  int64_t wideRowBlock = 0;
+  // How many rows of a very wide product, such as logits, are in memory at once.
+  int64_t wideRowBlock = 2048;
   // If not 0, a kernel that reduces rows can also sum their columns, over this many rows each.
   int64_t rowsWithColumnSums = 0;
   // If not 0, products read their second matrix in strips of this many columns. They would pack it

@@ -340,7 +340,7 @@ void blockAll(Pass& pass, mlir::Block& body, llvm::DenseSet<Operation*>& made) {
 }  // namespace
 
 void blockRows(Pass& pass) {
-  if (pass.recipe.describeTarget().wideRowBlock == 0 || pass.body().empty()) return;
+  if (pass.body().empty()) return;
   llvm::DenseSet<Operation*> made;
   blockAll(pass, pass.body(), made);
   if (!made.empty()) simplify(pass);

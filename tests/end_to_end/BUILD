@@ -21,6 +21,7 @@ pytest(
         "test_attention.py",
         "test_collectives.py",
         "test_layouts.py",
+        "test_logits.py",
         "test_long_sums.py",
         "test_optimizers.py",
         "test_processors.py",
@@ -117,6 +118,7 @@ pytest(
     name = "gpu_training_test",
     size = "large",
     srcs = SAVING + [
+        "test_logits.py",
         "test_shapes.py",
         "test_splits.py",
         "test_state.py",
