@@ -343,6 +343,22 @@ TEST_P(Dense, GroupsNarrowerThanAVector) {
   }
 }
 
+TEST_P(Dense, DepthwiseIgnoresAColumnThatNoOutputReads) {
+  Values input = {1, 1, 2, 2, 3, 3, 4, 4, 5, 5, NAN, NAN};
+  Values gradient = {1, 2, 1, 2};
+  Values filter(6);
+  Run(*PrepareDepthwise(SomeTeam(), {.kind = plan::ConvolutionKind::FilterGradient,
+                                     .input = {1, 1, 6, 2},
+                                     .filter = {2, 1, 1, 3},
+                                     .output = {1, 1, 2, 2},
+                                     .strides = {1, 2},
+                                     .padding = {0, 0},
+                                     .dilations = {1, 1},
+                                     .groups = 2}),
+      {&input, &gradient, &filter});
+  EXPECT_EQ(filter, (Values{4, 6, 8, 8, 12, 16}));
+}
+
 TEST_P(Dense, DepthwiseWithAWindowWiderThanTheImage) {
   CheckConvolution({.input = {2, 9, 14, 20},
                     .filter = {20, 1, 31, 31},

@@ -68,10 +68,12 @@ class Depthwise final : public Call {
     for (int64_t p = 0; p < kPixels; ++p)
       block.places[p] =
           first + p * walked_step_ < walked()[2] ? first + p * walked_step_ : kOutside;
+    // A pixel past the row's end reaches nothing of its own, since 0 times that might be NaN.
+    const int64_t inside = kPixels - std::ranges::count(block.places, kOutside);
     for (int64_t start = 0; start < s_.filter[3]; start += width_) {
       const auto tap = [&](int64_t t) { return start + (backward_ ? width_ - 1 - t : t); };
-      std::vector<int64_t> reached(width_ + kPixels - 1);
-      for (int64_t i = 0; i < std::ssize(reached); ++i)
+      std::vector<int64_t> reached(width_ + kPixels - 1, kOutside);
+      for (int64_t i = 0; i < width_ + inside - 1; ++i)
         reached[i] = Reach(1, first + i * walked_step_, tap(0));
       if (std::ranges::max(reached) == kOutside) continue;
       block.reached.insert(block.reached.end(), reached.begin(), reached.end());
