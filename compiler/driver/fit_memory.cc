@@ -6,6 +6,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "ops/core/location.h"
 #include "runtime/base/text.h"
+#include "runtime/plan/effects.h"
 
 namespace lockstep::driver {
 namespace {
@@ -33,6 +34,20 @@ double workOf(const plan::Command& command, const runtime::Sizes& sizes) {
   return 0;
 }
 
+// How often each command runs, in rounds as large as its loops' first.
+std::vector<double> countRounds(const plan::Program& program, const runtime::Sizes& sizes) {
+  std::vector<double> rounds(program.commands()->size(), 1);
+  for (uint32_t at = 0; at < rounds.size(); ++at) {
+    const plan::Repeat* loop = program.commands()->Get(at)->action_as_Repeat();
+    if (!loop || sizes[loop->step()] < 1) continue;
+    const double own =
+        static_cast<double>(sizes[loop->rows()]) / static_cast<double>(sizes[loop->step()]);
+    std::fill(rounds.begin() + at, rounds.begin() + runtime::EndOfBody(program, at),
+              rounds[at] * std::max(own, 1.0));
+  }
+  return rounds;
+}
+
 // One compilation, measured.
 struct Trial {
   struct Module {
@@ -56,6 +71,7 @@ void measure(const plan::Program& program, const runtime::ForecastOptions& optio
   trial.need = worst.stats.peak_needed;
   std::map<uint32_t, std::string> live;  // each buffer's module
   std::vector<uint32_t> fresh;
+  const std::vector<double> rounds = countRounds(program, *sizes);
   for (uint32_t at = 0; at < program.commands()->size(); ++at) {
     const plan::Command& command = *program.commands()->Get(at);
     if (const auto* start = command.action_as_Allocate(); start && at < worst.peak_command)
@@ -65,8 +81,9 @@ void measure(const plan::Program& program, const runtime::ForecastOptions& optio
     if (!command.source()) continue;
     const std::string path(runtime::TextOf(command.source()->module_()));
     for (const uint32_t buffer : std::exchange(fresh, {})) live[buffer] = path;
-    trial.modules[path].work += workOf(command, *sizes);
-    trial.work += workOf(command, *sizes);
+    const double work = rounds[at] * workOf(command, *sizes);
+    trial.modules[path].work += work;
+    trial.work += work;
   }
   for (const auto& [index, path] : live) {
     const plan::Buffer& buffer = *program.buffers()->Get(index);
