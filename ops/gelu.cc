@@ -84,7 +84,9 @@ Value emitErfGeluGradient(Emitter& e, Value g, Value x) {
 Tensor geluCurvature(const Tensor& x) {
   const Tensor odd = tanh(x * (x * x * kGeluCubic + kGeluLinear));
   const Tensor rate = x * x * (3 * kGeluCubic) + kGeluLinear;
-  return (1 - odd * odd) * (rate + x * (x * (3 * kGeluCubic) - rate * rate * odd));
+  // It is multiplied in first, since what it would multiply may overflow where it is 0.
+  const Tensor spread = 1 - odd * odd;
+  return spread * (x * x * (6 * kGeluCubic) + kGeluLinear) - spread * odd * x * rate * rate;
 }
 
 Tensor erfGeluCurvature(const Tensor& x) { return exp(x * x * -0.5) * kPeakDensity * (2 - x * x); }

@@ -143,6 +143,7 @@ def test_ways_to_call_it(loss):
 FUNCTIONS = [
     *(F.elu, F.selu, F.gelu, F.softplus, F.mish, F.logsigmoid, torch.sinh, torch.cosh, torch.sinc, torch.erf),
     lambda x: F.gelu(x, approximate="tanh"),
+    lambda x: x * F.gelu(x - 1e9, approximate="tanh").exp(),
     lambda x: x.sigmoid().logit() * x.sigmoid().log2() * x.tanh().mul(0.9).atanh(),
     lambda x: x.var(1) + x.std(0).sum(),
     lambda x: x.logsumexp(1) + x.log_softmax(1)[:, 0] + x.softmax(0)[:, 1],

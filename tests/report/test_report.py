@@ -179,7 +179,7 @@ def test_gpt2_draws_only_what_is_open(browser, tmp_path):
     lockstep("inspect", plan, "--batch-size", 4, "--html", tmp_path / "report.html")
     browser.open(tmp_path / "report.html")
     browser.type("//input[@type='search']", "h.11.mlp.act" + ENTER)
-    browser.find("//summary[@title='transformer.h.11.mlp.act']/..//td[starts-with(., 'tanh')]")
+    browser.find("//summary[@title='transformer.h.11.mlp.act']/..//td[starts-with(., 'gelu')]")
     for name in "Graph", "Passes", "Memory", "Kernels", "Plan":
         view(browser, name)
         assert 10 < len(browser.texts("main *")) < 6000

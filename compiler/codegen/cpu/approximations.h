@@ -8,7 +8,7 @@
 
 namespace lockstep::cpu {
 
-// Replaces each erf and exp in `kernel` by arithmetic, and prepares each log and tanh for MLIR's
+// Replaces each erf, exp and tanh in `kernel` by arithmetic, and prepares each log for MLIR's
 // polynomial. All must be of float32 scalars or vectors.
 void approximateFunctions(mlir::Operation* kernel);
 

@@ -25,8 +25,7 @@ using mlir::Value;
 
 bool hasPolynomial(llvm::StringRef name) {
   return llvm::is_contained({"exp", "expm1", "log", "log1p", "tanh", "erf"},
-                            name.rsplit('.').second) ||
-         llvm::is_contained({"exp", "expm1", "log", "log1p", "tanh", "erf"}, name);
+                            name.contains('.') ? name.rsplit('.').second : name);
 }
 
 bool needsLibm(Operation* op) {
