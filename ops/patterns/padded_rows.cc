@@ -4,6 +4,7 @@
 #include "ops/generator_ops.h"
 #include "ops/generators.h"
 #include "ops/padding.h"
+#include "ops/patterns/picked_logits.h"
 #include "ops/pointwise.h"
 #include "ops/reduction_ops.h"
 #include "ops/reductions.h"
@@ -96,15 +97,21 @@ void reduceInPaddedRows(const Tensor& sliced, const Size& length) {
   llvm::SetVector<Value> rows;
   rows.insert(sliced.value());
   llvm::SmallVector<ReduceOp> reductions;
+  llvm::SmallVector<GatherOp> picks;
   for (size_t next = 0; next < rows.size(); ++next) {
     if (rows.size() > kMostOps) return;
     for (Operation* user : rows[next].getUsers()) {
       auto along = llvm::dyn_cast<ReduceOp>(user);
       if (keepsRows(user)) rows.insert(user->getResult(0));
+      if (auto pick = llvm::dyn_cast<GatherOp>(user)) picks.push_back(pick);
       if (along && along.getAxes() == llvm::ArrayRef(typeOf(rows[next]).rank() - 1) &&
           !along.getBlock())
         reductions.push_back(along);
     }
+  }
+  for (const GatherOp pick : picks) {
+    if (const Tensor total = pickBySum(b, pick))
+      reductions.push_back(total.value().getDefiningOp<ReduceOp>());
   }
   for (ReduceOp op : reductions) {
     b.moveBefore(op);

@@ -39,9 +39,13 @@ def test_logits_are_never_whole(export, name):
     plan = export(predictor(loss), batches[0], SEQUENCE_AXES).check_training(batches, splits=((1,), (0, 1, 3)))
     whole = 4 * 64 * 1024 * WORDS
     assert (forecast(plan, batch_size=64, size="tokens_dim1=1024")["peak"] < whole / 4) == blocked
-    # The gradient takes the place of the logits.
-    one, two = (forecast(plan, batch_size=rows, size="tokens_dim1=1024")["peak"] for rows in (1, 2))
-    assert two - one < 1.2 * whole / 64
+
+
+@pytest.mark.parametrize(("precision", "width"), [("f32", 4), ("bf16", 2)])
+def test_the_gradient_takes_the_place_of_the_logits(export, precision, width):
+    plan = export(predictor(plain), sentences(4, 9, WORDS), SEQUENCE_AXES).compile(precision=precision)
+    one, two = (forecast(plan, batch_size=rows, size="tokens_dim1=1024")["activations"] for rows in (1, 2))
+    assert 0.9 < (two - one) / (1024 * WORDS * width) < 1.2
 
 
 @pytest.mark.parametrize("recipe", [{"zero": 3}, {"micro_batch": 2}, {"recompute": "head"}], ids=str)
