@@ -68,10 +68,15 @@ GELUS = [
 ]
 
 
+def by_column(x):
+    """Each GELU of one column, and tanh of the last."""
+    return torch.stack([f(column) for f, column in zip([*GELUS, torch.tanh], x.unbind(1), strict=True)], 1)
+
+
 def values_and_slopes(x):
-    """Of each GELU and of tanh, as PyTorch computes them in the type of `x`."""
+    """As PyTorch computes them in the type of `x`."""
     x = x[:, None].repeat(1, len(GELUS) + 1).requires_grad_()
-    values = torch.stack([f(column) for f, column in zip([*GELUS, torch.tanh], x.unbind(1), strict=True)], 1)
+    values = by_column(x)
     return values.detach(), torch.autograd.grad(values.sum(), x)[0]
 
 
@@ -79,8 +84,7 @@ def test_gelu_and_tanh_are_as_exact_as_stated(export, cpu):
     x = torch.cat([torch.linspace(-12, 12, 20001), torch.tensor([0, 1e-30, -1e-12, 1e4, -1e4, 1e11, -1e11])])
 
     def forward(self, x):
-        columns = (x[:, None] + self.offsets).unbind(1)
-        values = torch.stack([f(column) for f, column in zip([*GELUS, torch.tanh], columns, strict=True)], 1)
+        values = by_column(x[:, None] + self.offsets)
         return values.sum(), values
 
     # After one step at a rate of 1, the offsets are minus the slopes.
