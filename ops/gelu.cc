@@ -63,7 +63,7 @@ Value emitErfGelu(Emitter& e, Value x) {
 
 // The slope at -a is the normal distribution's tail beyond a, less a times its density there, and
 // the slope at a is what that leaves of 1. Both terms have the factor exp(-a^2 / 2), so no erf is
-// needed. The largest error in float32 is 1.9e-7, and that of PyTorch's slope is 2.8e-7.
+// needed. The largest error in float32 is 1.9e-7. PyTorch's is 1.2e-7 to 2.8e-7, by the layout.
 Value emitErfGeluGradient(Emitter& e, Value g, Value x) {
   // The tail's other factor is t times this polynomial of t = 1 / (1 + kFall * a). It is fitted for
   // the least error in the tail, which is 5.4e-9 before rounding.

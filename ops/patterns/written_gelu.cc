@@ -1,6 +1,6 @@
-// Finds GELU with tanh or with erf, however it was spelt. As one op, its gradient takes less
-// arithmetic, and a GPU's products can apply it. Both the function's argument and the whole are
-// multiplied out, and their coefficients are compared.
+// Finds GELU with tanh or with erf, spelt with sums, products and quotients. As one op, its
+// gradient takes less arithmetic, and a GPU's products can apply it. Both the function's argument
+// and the whole are multiplied out, and their coefficients are compared.
 
 #include <cmath>
 #include <map>
